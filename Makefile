@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The stub generator pins the oldest protobuf that we support, so it gets an environment of its own.
+PROTOC := .tools/protoc
+
+.PHONY: install demo test quick lint stubs bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(PROTOC)/installed:
+	$(PYTHON) -m venv $(PROTOC)
+	$(PROTOC)/bin/pip install --quiet grpcio-tools==1.71.0
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest
+
+quick: install
+	$(BIN)/pytest -m 'not slow'
+
+lint: install $(PROTOC)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	scripts/stubs $(PROTOC)/bin/python --check
+
+stubs: $(PROTOC)/installed
+	scripts/stubs $(PROTOC)/bin/python
+
+bench: install
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.faults

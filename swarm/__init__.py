@@ -1,0 +1,1 @@
+"""Train language models on cheap, mixed, unreliable GPUs. Failures never change the result."""

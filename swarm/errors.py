@@ -1,0 +1,23 @@
+"""Errors whose message is written for the user."""
+
+
+class SwarmError(Exception):
+    """The run cannot go on. The command prints the message and exits with status 1."""
+
+
+class InputError(SwarmError):
+    """Something that the user supplied is wrong. The command exits with status 2."""
+
+
+class DamagedCheckpoint(SwarmError):
+    """A checkpoint's files are not what its manifest says."""
+
+    def __init__(self, folder: str, problem: str) -> None:
+        super().__init__(f"checkpoint {folder} is damaged: {problem}")
+        self.folder = folder
+
+
+def describe(error: BaseException) -> str:
+    """An error in one line."""
+    text = " ".join(str(error).split())[:600]
+    return text if isinstance(error, SwarmError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,99 @@
+"""A linear layer that adds its weight gradient straight into the accumulator.
+
+Autograd would allocate each weight gradient and add it afterwards, which for a large head costs as much memory as
+the head, and under autocast it would keep a 16-bit copy of the weights for every microbatch in flight.
+"""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Weight gradients are computed this many elements at a time, so that the temporary stays small.
+_SLAB = {"cpu": 1 << 20}
+_DEVICE_SLAB = 1 << 26
+
+
+def _onednn(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """PyTorch's default BLAS runs at about half of oneDNN's fp32 speed on some processors, and beats it on others."""
+    if os.environ.get("SWARM_ONEDNN") == "0" or not torch.backends.mkldnn.is_available():
+        return False
+    x, weight = torch.ones(256, 512), torch.ones(512, 512)
+
+    def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+        start = time.perf_counter()
+        product(x, weight)
+        return time.perf_counter() - start
+
+    ours, default = zip(*((seconds(_onednn), seconds(functional.linear)) for _ in range(8)), strict=True)
+    return min(ours) < 0.85 * min(default)
+
+
+def _use_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and _onednn_is_faster()
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T"""
+    return _onednn(x, weight) if _use_onednn(x) else functional.linear(x, weight)
+
+
+def _add_weight_gradient(accumulator: Tensor, left: Tensor, right: Tensor) -> None:
+    """accumulator += left.T @ right"""
+    if left.dtype == accumulator.dtype and not _use_onednn(left):
+        accumulator.addmm_(left.T, right)
+        return
+    rows = max(1, _SLAB.get(left.device.type, _DEVICE_SLAB) // accumulator.shape[1])
+    for slab, columns in zip(accumulator.split(rows), left.split(rows, dim=1), strict=True):
+        slab.add_(_product(columns.T, right.T))
+
+
+class Adding:
+    """Whether backward passes add to the accumulators; a repeated microbatch must not."""
+
+    enabled = True
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, adding: Adding) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.transposed, ctx.adding = weight, transposed, adding
+        return _product(x, (weight.T if transposed else weight).to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None]:
+        (x,) = ctx.saved_tensors
+        gradient, weight = gradient.contiguous(), ctx.weight.detach()
+        if ctx.adding.enabled and ctx.needs_input_grad[1]:
+            rows, inputs = gradient.view(-1, gradient.shape[-1]), x.reshape(-1, x.shape[-1])
+            _add_weight_gradient(ctx.weight.grad, *((inputs, rows) if ctx.transposed else (rows, inputs)))
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, None
+        return _product(gradient, (weight if ctx.transposed else weight.T).to(x.dtype)), None, None, None
+
+
+def accumulate_in_place(module: nn.Module, adding: Adding) -> None:
+    """Reroute a module if it is a plain linear layer. Its weight's `.grad` must exist."""
+    transposed = type(module).__name__ == "Conv1D"
+    if type(module) is not nn.Linear and not transposed:
+        return
+    weight, bias = module.weight, module.bias
+
+    def forward(x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        y = _Linear.apply(x, weight, transposed, adding)
+        return y if bias is None else y + bias.to(y.dtype)
+
+    module.forward = forward

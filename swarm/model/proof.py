@@ -1,0 +1,112 @@
+"""Prove that a family can be cut: a shrunken random copy must give the same loss and gradients, cut and uncut."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swarm.errors import InputError, describe
+from swarm.model.skeleton import Skeleton, build
+from swarm.model.stage import IGNORED, Inputs, Stage, trainable
+
+_MAX_BLOCKS = 6  # enough to meet both kinds of attention in families that alternate them
+_MAX_PARAMETERS = 100_000_000
+_VOCABULARY = 96
+_LENGTH = 12
+_TOLERANCE = 1e-3  # of a tensor's gradient norm; a wrong cut is off by far more
+_SMALLER = {
+    "vocab_size": _VOCABULARY,
+    "sliding_window": 5,
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 32),
+    **dict.fromkeys(["n_inner", "ffn_dim", "ffn_hidden_size", "q_lora_rank", "kv_lora_rank"], 32),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "num_experts_per_tok"], 2),
+}
+
+
+@dataclass(frozen=True)
+class Proof:
+    has_dropout: bool
+
+
+def prove_cut(config: Any) -> Proof:
+    family = config.model_type
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(0)
+            return _compare(shrink(config))
+    except Exception as error:
+        raise InputError(f"model family {family} cannot be cut into stages: {describe(error)}") from error
+
+
+def shrink(config: Any) -> Any:
+    """The same architecture with few blocks and two heads. The heads keep their size, on which much else depends."""
+    values = config.to_dict()
+    blocks, heads = config.num_hidden_layers, config.num_attention_heads
+    kept = min(blocks, _MAX_BLOCKS)
+    for key, value in values.items():
+        if isinstance(value, list) and len(value) == blocks and key != "architectures":
+            values[key] = value[:kept]
+    head_size = values.get("head_dim") or config.hidden_size // heads
+    sizes = {"num_hidden_layers": kept, "num_attention_heads": 2, "hidden_size": 2 * head_size}
+    if getattr(config, "word_embed_proj_dim", None):
+        sizes["word_embed_proj_dim"] = sizes["hidden_size"] if config.word_embed_proj_dim == config.hidden_size else 16
+    for key in ("num_key_value_heads", "num_kv_heads"):
+        if values.get(key):
+            sizes[key] = 2 if values[key] == heads else 1
+    for key, limit in _SMALLER.items():
+        value = getattr(config, key, None)
+        if value:
+            sizes[key] = min(value, limit) if isinstance(value, int) else limit
+    for key, value in sizes.items():
+        stored = config.attribute_map.get(key, key)
+        if stored in values:
+            values[stored] = value
+    return type(config).from_dict(values)
+
+
+def _compare(config: Any) -> Proof:
+    skeleton = Skeleton(config)
+    if sum(part.size for part in skeleton.parts.values()) > _MAX_PARAMETERS:
+        raise InputError("its config has sizes that the check cannot shrink")
+    whole = build(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in whole.parameters():  # large, or errors would hide behind the residual stream
+            parameter.add_(torch.randn_like(parameter) * min(0.1, parameter.shape[-1] ** -0.5))
+    ids = torch.randint(config.vocab_size, (2, _LENGTH))
+    real = torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [_LENGTH - 4]])
+    labels = ids.masked_fill(~real, IGNORED)
+    logits = whole(input_ids=ids, attention_mask=real.long(), use_cache=False).logits
+    expected = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
+    expected.backward()
+
+    parameters = {name: trainable(value.detach(), torch.zeros_like(value)) for name, value in whole.named_parameters()}
+    loss = _run_cut(config, len(skeleton.blocks), whole.state_dict() | parameters, ids, labels)
+    if not abs(loss - expected.item()) <= 1e-4 * expected.item():
+        raise InputError(f"the loss of a small copy is {expected.item():.4f} whole and {loss:.4f} cut")
+    wanted = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in whole.named_parameters()}
+    floor = 1e-3 * max(gradient.norm() for gradient in wanted.values())
+    for name, gradient in wanted.items():
+        if not (parameters[name].grad - gradient).norm() <= _TOLERANCE * (gradient.norm() + floor):
+            raise InputError(f"the gradient of {name} changes when a small copy is cut")
+    with torch.no_grad():
+        first, second = (whole.train()(input_ids=ids, use_cache=False).logits for _ in range(2))
+    return Proof(has_dropout=not torch.equal(first, second))
+
+
+def _run_cut(config: Any, blocks: int, tensors: dict[str, Tensor], ids: Tensor, labels: Tensor) -> float:
+    """Forward and backward with every block a stage of its own."""
+    cpu = torch.device("cpu")
+    *stages, last = (Stage(config, *span, tensors, cpu, "fp32") for span in itertools.pairwise(range(blocks + 1)))
+    hidden, trail = None, []
+    for stage in stages:
+        output = stage.forward(Inputs(ids, labels, hidden, None))
+        trail.append((stage, output, hidden))
+        hidden = output.detach()
+    loss, gradient = last.loss(Inputs(ids, labels, hidden, None), 1.0, add=True)
+    for stage, output, hidden in reversed(trail):
+        gradient = stage.backward(output, gradient, hidden, add=True)
+    return loss

@@ -1,0 +1,116 @@
+"""A model with no weights, and the parts that its tensors fall into."""
+
+import copy
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
+from swarm.errors import InputError, describe
+
+# A part is the unit of checkpoints: a block, or one of these.
+EMBEDDING, HEAD, TIED = "embedding", "head", "tied"
+
+
+def block_part(index: int) -> str:
+    return f"block-{index:04d}"
+
+
+def parse_config(values: dict[str, Any] | str) -> Any:
+    """The contents of a config.json as a `transformers` config, if it is one that can be trained exactly."""
+    fields = json.loads(values) if isinstance(values, str) else copy.deepcopy(values)
+    family = fields.get("model_type")
+    if not isinstance(family, str) or family not in CONFIG_MAPPING:
+        raise InputError(f"the installed transformers has no model family {family!r}, and remote code is never run")
+    if fields.get("quantization_config"):
+        raise InputError("the model is quantized (quantization_config): train its unquantized original")
+    try:
+        config = CONFIG_MAPPING[family].from_dict(fields)
+    except Exception as error:
+        raise InputError(f"the model's config is invalid: {describe(error)}") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or "text_config" in fields:
+        raise InputError(f"model family {family} is not a text-only decoder")
+    if getattr(config, "output_router_logits", False):
+        raise InputError(
+            "output_router_logits adds a balance loss over the whole batch, which microbatches cannot compute "
+            "exactly: set config.output_router_logits to false"
+        )
+    if getattr(config, "layerdrop", 0):
+        raise InputError("layerdrop skips blocks at random: set config.layerdrop to 0")
+    return config
+
+
+def build(config: Any, **options: Any) -> Any:
+    """The causal language model of a config, in fp32 on the current default device."""
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._from_config(copy.deepcopy(config), dtype=torch.float32, **options)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    shapes: dict[str, torch.Size]  # parameters, by their names in the model
+    constants: tuple[str, ...]  # buffers that are stored with the weights
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+
+class Skeleton:
+    """The model on the meta device."""
+
+    def __init__(self, config: Any) -> None:
+        with torch.device("meta"):
+            self.model = build(config)
+        self.config = self.model.config
+        self._blocks_name = self._find_blocks()
+        self.blocks: nn.ModuleList = self.model.get_submodule(self._blocks_name)
+        self.trunk = self.model.get_submodule(self._blocks_name.rpartition(".")[0])
+        # A tied parameter goes by the first of its names.
+        first_names: dict[int, str] = {}
+        self.aliases = {
+            name: first_names.setdefault(id(parameter), name)
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
+        }
+        self.parts = self._divide()
+
+    def _find_blocks(self) -> str:
+        count = getattr(self.config, "num_hidden_layers", None)
+        for name, module in self.model.named_modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count:
+                return str(name)
+        raise InputError(f"model family {self.config.model_type} is not one stack of blocks")
+
+    def place_of(self, name: str) -> str:
+        """Where the forward pass uses a tensor. Outside the blocks this is a guess, which `prove_cut` checks."""
+        if name.startswith(self._blocks_name + "."):
+            return block_part(int(name.removeprefix(self._blocks_name + ".").partition(".")[0]))
+        module = self.model.get_submodule(name.rpartition(".")[0])
+        is_input = isinstance(module, nn.Embedding) or "embed" in name or "project_in" in name
+        return EMBEDDING if is_input and module is not self.model.get_output_embeddings() else HEAD
+
+    def _divide(self) -> dict[str, Part]:
+        places: dict[str, set[str]] = {}
+        for alias, name in self.aliases.items():
+            places.setdefault(name, set()).add(self.place_of(alias))
+        shapes: dict[str, dict[str, torch.Size]] = {}
+        for name, used in places.items():
+            if len(used) > 1 and used != {EMBEDDING, HEAD}:
+                raise InputError(f"model family {self.config.model_type} shares {name} between blocks")
+            part = TIED if len(used) > 1 else next(iter(used))
+            shapes.setdefault(part, {})[name] = self.model.get_parameter(name).shape
+        constants = [name for name in self.model.state_dict() if name not in self.aliases]
+        return {
+            part: Part(part, held, tuple(name for name in constants if self.place_of(name) == part))
+            for part, held in shapes.items()
+        }
+
+    def parts_of(self, first: int, end: int) -> list[str]:
+        """The parts that a stage of blocks [first, end) needs, the tied one included."""
+        front, back = first == 0, end == len(self.blocks)
+        wanted = [EMBEDDING] * front + [block_part(i) for i in range(first, end)] + [HEAD] * back
+        return [part for part in wanted + [TIED] * (front or back) if part in self.parts]

@@ -1,0 +1,140 @@
+"""Where a part's tensors come from: stored files, whose names may differ from the model's, or a seed."""
+
+import copy
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from swarm.errors import InputError
+from swarm.model.skeleton import Part, Skeleton
+
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+class TensorReader(Protocol):
+    def names(self) -> Collection[str]: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+
+def derive_seed(*key: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1
+
+
+class Naming:
+    """Converts between stored tensors and the model's, with the rules that `transformers` uses."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._skeleton = skeleton
+        self._state = skeleton.model.state_dict()
+        rules = get_model_conversion_mapping(skeleton.model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+
+    def _target(self, stored: str) -> tuple[str, str | None]:
+        prefix = self._skeleton.model.base_model_prefix
+        name, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, self._state)
+        return (stored, None) if name not in self._state else (name, pattern)
+
+    def sources(self, stored_names: Iterable[str]) -> dict[str, list[str]]:
+        """For each tensor of the model, the stored ones that it is made from."""
+        found: dict[str, list[str]] = {}
+        for stored in stored_names:
+            found.setdefault(self._target(stored)[0], []).append(stored)
+        for alias, name in self._skeleton.aliases.items():
+            if name not in found and alias in found:
+                found[name] = found[alias]
+        return found
+
+    def to_model(self, stored: Iterable[tuple[str, Tensor]]) -> NamedTensors:
+        """Plain tensors pass as they come; those that merge, such as experts, follow at the end."""
+        merging: dict[str, list[tuple[str, str, Tensor]]] = {}
+        for stored_name, tensor in stored:
+            name, pattern = self._target(stored_name)
+            if pattern is None:
+                yield self._skeleton.aliases.get(name, name), tensor
+            else:
+                merging.setdefault(name, []).append((stored_name, pattern, tensor))
+        while merging:
+            name, members = merging.popitem()
+            converter = copy.deepcopy(next(c for c in self._converters if members[0][1] in c.source_patterns))
+            for member in sorted(members, key=lambda member: dot_natural_key(member[0])):
+                converter.add_tensor(name, *member)
+            for merged, value in converter.convert(name, self._skeleton.model, self._skeleton.config).items():
+                yield merged, value[0] if isinstance(value, list) else value
+
+    def to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(revert_weight_conversion(self._skeleton.model, dict(tensors)))
+
+
+class Pretrained:
+    """Reads only the tensors that it is asked for."""
+
+    def __init__(self, skeleton: Skeleton, reader: TensorReader) -> None:
+        self._skeleton, self._reader, self._naming = skeleton, reader, Naming(skeleton)
+        self._sources = self._naming.sources(reader.names())
+        missing = [name for part in skeleton.parts.values() for name in part.shapes if name not in self._sources]
+        if missing:
+            raise InputError(f"the model's files lack {len(missing)} of its tensors, such as {missing[0]}")
+
+    def tensors(self, part: Part) -> NamedTensors:
+        return self._read([*part.shapes, *part.constants])
+
+    def constants(self, part: Part) -> NamedTensors:
+        return self._read(part.constants)
+
+    def _read(self, names: Iterable[str]) -> NamedTensors:
+        stored = (stored for name in names for stored in self._sources.get(name, ()))
+        return self._naming.to_model((name, self._reader.read(name)) for name in stored)
+
+
+class Seeded:
+    """The family's own initialisation, drawn on the CPU with a seed per module, so that any layout gets the same."""
+
+    def __init__(self, skeleton: Skeleton, seed: int) -> None:
+        self._skeleton, self._seed = skeleton, seed
+
+    def tensors(self, part: Part) -> NamedTensors:
+        model = Skeleton(self._skeleton.config).model if part.constants else self._skeleton.model
+        originals = {name: model.get_parameter(name) for name in part.shapes}
+        drawn = {name: nn.Parameter(torch.full(shape, torch.nan), False) for name, shape in part.shapes.items()}
+        constants = {name: torch.zeros_like(model.get_buffer(name), device="cpu") for name in part.constants}
+        for name, tensor in (drawn | constants).items():
+            set_tensor(model, name, tensor)
+        with torch.random.fork_rng(devices=[]):
+            for name, module in modules_inside_out(model):
+                if not name or any(held.startswith(name + ".") for held in drawn):
+                    torch.default_generator.manual_seed(derive_seed(self._seed, name))
+                    model._init_weights(module)
+        for name, tensor in originals.items():
+            set_tensor(model, name, tensor)
+        for name, tensor in (drawn | constants).items():
+            if tensor.isnan().any():
+                raise InputError(f"model family {model.config.model_type} does not say how to initialise {name}")
+            yield name, tensor.detach()
+
+    def constants(self, part: Part) -> NamedTensors:
+        return ((name, value) for name, value in (self.tensors(part) if part.constants else ()) if name in part.constants)
+
+
+def set_tensor(model: Any, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def modules_inside_out(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Children before parents, as `transformers` initialises them."""
+    for child_name, child in module.named_children():
+        yield from modules_inside_out(child, f"{name}.{child_name}" if name else child_name)
+    yield name, module

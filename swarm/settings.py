@@ -1,0 +1,240 @@
+"""The run file, typed. docs/run-file.md describes each key."""
+
+import difflib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from swarm.errors import InputError
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Paths = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)]
+Column = Literal["text", "messages", "prompt", "completion", "input_ids", "labels"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise _UnknownKey(str(key), list(cls.model_fields))
+        return values
+
+
+class _UnknownKey(ValueError):
+    def __init__(self, key: str, siblings: list[str]) -> None:
+        self.key, self.siblings = key, siblings
+
+
+class Data(Section):
+    path: Paths
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    shuffle: bool = True
+    columns: dict[Column, Name] = {}
+    chat_template: Name | None = None
+    max_bad_rows: Annotated[int, Field(ge=0)] = 1000
+
+
+class Eval(Section):
+    path: Paths
+    every: Count = 100
+    max_sequences: Count = 1024
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: Annotated[float, Field(ge=0)] = 1e-4
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    momentum: Fraction = 0.0
+    clip_norm: Positive | None = 1.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+
+    @model_validator(mode="after")
+    def _momentum_is_for_sgd(self) -> Self:
+        if self.momentum and self.name != "sgd":
+            raise ValueError("momentum is for sgd; adamw takes betas")
+        return self
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The state kept beside each weight, under torch.optim's names."""
+        if self.name == "adamw":
+            return ("exp_avg", "exp_avg_sq")
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """The rate of a step counted from 1, as `transformers.get_scheduler` has it."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return self.lr * done / self.warmup_steps
+        elapsed = (done - self.warmup_steps) / max(1, steps - self.warmup_steps)
+        factors = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
+        return self.lr * factors[self.schedule]
+
+
+class Workers(Section):
+    min: Count
+    max: Annotated[int, Field(gt=0, le=4096)]
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min is above max")
+        return self
+
+
+class Checkpoint(Section):
+    every: Count | None = None
+    minutes: Positive | None = None
+    keep: Count = 3
+    keep_every: Count | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        if self.minutes:
+            return 60 * self.minutes
+        return None if self.every else 600.0
+
+
+class Timeouts(Section):
+    silence: Annotated[float, Field(ge=1)] = 3.0
+    grace: Positive = 30.0
+    hang: Positive = 120.0
+    start: Positive = 300.0
+    wait: Positive = 1800.0
+    orphan: Positive = 300.0
+
+
+class Settings(Section):
+    model: Name
+    revision: Name = "main"
+    init: Literal["pretrained", "random"] = "pretrained"
+    config: dict[str, Any] = {}
+    data: Data
+    eval: Eval | None = None
+    steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Annotated[int, Field(gt=0, le=1 << 20)] = 32
+    microbatch_size: Count = 4
+    optimizer: Optimizer = Optimizer()
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    workers: Workers | None = None
+    threads: Count | Literal["auto"] = "auto"
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    stages: Count | Literal["auto"] = "auto"
+    output: Name
+    checkpoint: Checkpoint = Checkpoint()
+    timeouts: Timeouts = Timeouts()
+    seed: Annotated[int, Field(ge=0)] = 0
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _count_means_exactly(cls, value: Any) -> Any:
+        return value if value is None or isinstance(value, dict | Workers) else {"min": value, "max": value}
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs")
+        return self
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def load_settings(path: str | Path, overrides: Sequence[str] = ()) -> Settings:
+    """Read a run file and apply dotted KEY=VALUE overrides."""
+    try:
+        values = _parse_yaml(Path(path).read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read the run file {path}: {error.strerror}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold keys and values, such as 'model: ...'")
+    for override in overrides:
+        _override(values, override)
+    return parse_settings(values)
+
+
+def parse_settings(values: dict[str, Any]) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(problem) for problem in error.errors())
+        raise InputError("; ".join(problems)) from None
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} is not UTF-8 text") from None
+
+
+def _override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"an override looks like optimizer.lr=3e-5, not {override!r}")
+    *sections, last = key.split(".")
+    for section in sections:
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
+        values = values[section]
+    values[last] = _parse_yaml(text, f"override {key}")
+    if not sections and last in ("steps", "epochs") and values[last] is not None:
+        values.pop("epochs" if last == "steps" else "steps", None)
+
+
+def _explain(problem: Any) -> str:
+    # Pydantic adds the alternatives of a union to the location, as in "constrained-int".
+    path = [str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum()]
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, _UnknownKey):
+        return _unknown_key(path, cause)
+    if problem["type"] == "missing":
+        return f"{'.'.join(path)} is required"
+    text = str(cause) if cause else f"{problem['msg'].lower()}, not {problem['input']!r}"
+    return f"{'.'.join(path)}: {text}" if path else text
+
+
+def _unknown_key(path: list[str], unknown: _UnknownKey) -> str:
+    sections: dict[str, type[Section]] = {"data": Data, "optimizer": Optimizer, "checkpoint": Checkpoint}
+    known = {key: f"{name}.{key}" for name, section in sections.items() for key in section.model_fields}
+    known |= {key: key for key in Settings.model_fields}
+    known |= {key: ".".join([*path, key]) for key in unknown.siblings}
+    known |= {"learning_rate": "optimizer.lr"}
+    nearest = difflib.get_close_matches(unknown.key.lower(), known, n=1)
+    hint = f"did you mean {known[nearest[0]]}?" if nearest else f"the keys here are {', '.join(unknown.siblings)}"
+    return f"unknown key {'.'.join([*path, unknown.key])}; {hint}"
