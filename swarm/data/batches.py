@@ -1,0 +1,177 @@
+"""Batches as a function of the data, the seed and the step. A cursor only saves replaying the steps before."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import tenacity
+
+from swarm.data.encoding import Encoded, Encoder, Example
+from swarm.data.files import File
+from swarm.data.formats import Stripe
+from swarm.data.rows import Row, RowReader
+from swarm.data.sources import open_source, seed_words
+from swarm.errors import InputError
+from swarm.model.stage import IGNORED
+
+SAMPLE_WEIGHT = 4 << 20  # tokenized before the run
+_MIN_WINDOW = 1 << 20
+_WINDOW_PER_TOKEN = 1024  # a window holds some 250 sequences, so dropping the text that fills no last one costs little
+
+
+@dataclass(frozen=True)
+class Cursor:
+    epoch: int = 0
+    position: Any = None  # of the window in the source
+    taken: int = 0  # of the window's sequences
+    # Rows of the first epoch, before this window:
+    truncated: int = 0
+    without_targets: int = 0
+    bad: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    examples: list[Example]
+    cursor: str = ""  # where the next batch starts
+    truncated: int = 0  # rows, among those read so far
+    skipped: int = 0
+    problems: tuple[str, ...] = ()  # the bad rows just skipped
+
+    @property
+    def targets(self) -> int:
+        return sum(example.targets for example in self.examples)
+
+    def split(self, size: int, same_length: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Microbatches of ids and labels, each padded to its own longest row, or to the batch's."""
+        microbatches = []
+        for start in range(0, len(self.examples), size):
+            rows = self.examples[start : start + size]
+            shape = len(rows), max(len(row.ids) for row in (self.examples if same_length else rows))
+            ids, labels = np.zeros(shape, "<i4"), np.full(shape, IGNORED, "<i4")
+            for index, row in enumerate(rows):
+                ids[index, : len(row.ids)], labels[index, : len(row.ids)] = row
+            microbatches.append((ids, labels))
+        return microbatches
+
+
+class Corpus:
+    """Training data. Opening it checks it, or a sample of it."""
+
+    def __init__(
+        self, files: Sequence[File], reader: RowReader, encoder: Encoder, seed: int | None, max_bad_rows: int
+    ) -> None:
+        self._source = open_source(files, reader, seed)
+        self._encoder, self._seed, self._max_bad_rows = encoder, seed, max_bad_rows
+        self._window_weight = max(_MIN_WINDOW, _WINDOW_PER_TOKEN * encoder.seq_len)
+        self.fingerprint = self._source.fingerprint
+        self._sampled_weight, self._sampled_sequences = 0, 0
+        try:
+            self.is_counted = self._check_sample()
+        except BaseException:
+            self.close()
+            raise
+
+    def _check_sample(self) -> bool:
+        """Whether the sample was the whole corpus."""
+        position, targets = None, 0
+        while self._sampled_weight < SAMPLE_WEIGHT:
+            rows, position = self._source.window(0, position, self._window_weight)
+            encoded = self._encoder.encode(rows)
+            if encoded.bad:
+                raise InputError(encoded.bad[0])
+            self._sampled_weight += sum(row.weight for row in rows)
+            self._sampled_sequences += len(encoded.examples)
+            targets += Batch(encoded.examples).targets
+            if position is None:
+                break
+        if not targets:
+            raise InputError(f"data.path: {_why_no_targets(encoded, self._encoder.seq_len)}")
+        return position is None
+
+    def steps_in(self, epochs: float, batch_size: int) -> int:
+        """Exact if `is_counted`, and otherwise scaled up from the sample."""
+        scale = 1 if self.is_counted else self._source.total_weight() / self._sampled_weight
+        return max(1, math.ceil(epochs * self._sampled_sequences * scale / batch_size))
+
+    def batches(self, size: int, cursor: str = "") -> Iterator[Batch]:
+        """Endless: a batch may span two epochs."""
+        at = Cursor(**json.loads(cursor or "{}"))
+        examples: list[Example] = []
+        problems: list[str] = []
+        while True:
+            rows, position = self._read(at)
+            encoded = self._encoder.encode(rows)
+            order = list(range(len(encoded.examples)))
+            if self._seed is not None:
+                np.random.RandomState(seed_words(self._seed, at.epoch, json.dumps(at.position))).shuffle(order)
+            counted = self._count(at, encoded) if at.epoch == 0 else at
+            problems += encoded.bad if at.epoch == 0 and not at.taken else []
+            for taken in range(at.taken, len(order)):
+                examples.append(encoded.examples[order[taken]])
+                if len(examples) == size:
+                    after = json.dumps(asdict(replace(at, taken=taken + 1)))
+                    skipped = counted.without_targets + counted.bad
+                    yield Batch(examples, after, counted.truncated, skipped, tuple(problems))
+                    examples, problems = [], []
+            at = replace(counted, epoch=at.epoch + (position is None), position=position, taken=0)
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error.__cause__, OSError)),
+        wait=tenacity.wait_exponential(max=10),
+        stop=tenacity.stop_after_delay(60),
+        reraise=True,
+    )
+    def _read(self, at: Cursor) -> tuple[list[Row], Any]:
+        return self._source.window(at.epoch, at.position, self._window_weight)
+
+    def _count(self, at: Cursor, encoded: Encoded) -> Cursor:
+        if at.bad + len(encoded.bad) > self._max_bad_rows:
+            raise InputError(f"more than {self._max_bad_rows} bad rows (data.max_bad_rows); the last is {encoded.bad[-1]}")
+        return replace(
+            at,
+            truncated=at.truncated + encoded.truncated,
+            without_targets=at.without_targets + encoded.without_targets,
+            bad=at.bad + len(encoded.bad),
+        )
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def held_out(files: Sequence[File], reader: RowReader, encoder: Encoder, limit: int) -> tuple[Batch, bool]:
+    """The first `limit` sequences of held-out data, and whether they are all of it."""
+    stream = (row for file in files for row, _ in reader.read(Stripe(file)))
+    examples: list[Example] = []
+    truncated = skipped = 0
+    encoded = Encoded()
+    while len(examples) <= limit:
+        rows, weight = [], 0
+        while weight < _MIN_WINDOW and (row := next(stream, None)):
+            rows.append(row)
+            weight += row.weight
+        if not rows:
+            break
+        encoded = encoder.encode(rows)
+        if encoded.bad:
+            raise InputError(encoded.bad[0])
+        examples += encoded.examples + ([encoded.leftover] if encoded.leftover else [])
+        truncated, skipped = truncated + encoded.truncated, skipped + encoded.without_targets
+    stream.close()
+    batch = Batch(examples[:limit], truncated=truncated, skipped=skipped)
+    if not batch.targets:
+        raise InputError(f"eval.path: {_why_no_targets(encoded, encoder.seq_len)}")
+    return batch, len(examples) <= limit
+
+
+def _why_no_targets(encoded: Encoded, seq_len: int) -> str:
+    if encoded.leftover:
+        return f"the text's {len(encoded.leftover.ids)} tokens do not fill one sequence of {seq_len} (data.seq_len)"
+    if encoded.truncated:
+        return f"no target tokens within the first {seq_len} of any row (data.seq_len)"
+    if encoded.examples or encoded.without_targets:
+        return "no target tokens: every label is -100, or no conversation has an assistant's turn"
+    return "no target tokens: the files hold no rows"

@@ -1,0 +1,140 @@
+"""What a row may hold, whatever the file's format and the columns' names."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from swarm.data.formats import BadRow, Passage, Position, Stripe, read_entries
+from swarm.model.stage import IGNORED
+
+_KINDS = (("input_ids",), ("messages",), ("prompt", "completion"), ("text",))
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+class Row(NamedTuple):
+    record: dict[str, Any] | BadRow
+    where: str
+
+    @property
+    def weight(self) -> int:
+        """About its size in bytes, but the same for every way of storing it."""
+        if isinstance(self.record, BadRow):
+            return 64
+        if "input_ids" in self.record:
+            return 32 + 4 * len(self.record["input_ids"])
+        if "messages" in self.record:
+            return sum(32 + len(message["content"]) for message in self.record["messages"])
+        return 32 + sum(len(value) for value in self.record.values() if isinstance(value, str))
+
+
+class RowReader:
+    def __init__(self, columns: Mapping[Any, str], vocabulary: int) -> None:
+        self._columns = {name: _plain(stored) for name, stored in columns.items()}
+        self._vocabulary = vocabulary
+        mapped = [kind for kind in _KINDS if any(name in columns for name in kind)]
+        self._kinds = mapped or _KINDS
+
+    def read(self, stripe: Stripe, start: Position | None = None) -> Iterator[tuple[Row, Position]]:
+        """Rows with the position after each. Rows of empty text are passed over, like blank lines."""
+        for value, where, after in read_entries(stripe, start):
+            record: dict[str, Any] | BadRow
+            try:
+                record = self._record(value)
+                if "text" in record and not record["text"].strip():
+                    continue
+            except BadRow as problem:
+                record = problem
+            yield Row(record, f"{stripe.file.path}, {where}"), after
+
+    def _record(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, BadRow):
+            raise value
+        if isinstance(value, Passage):
+            return value._asdict()
+        if not isinstance(value, dict):
+            raise BadRow(f"a row must be an object with named columns, not {_brief(value)}")
+        cells = {_plain(name): cell for name, cell in value.items()}
+        cells.setdefault("messages", cells.get("conversations", cells.get("conversation")))
+        cells |= {name: cells.get(stored) for name, stored in self._columns.items()}
+        match next((kind[0] for kind in self._kinds if all(cells.get(name) is not None for name in kind)), None):
+            case "input_ids":
+                return self._tokens(cells["input_ids"], cells.get("labels"))
+            case "messages":
+                tools = _list(cells.get("tools") or [], "tools")
+                return {"messages": _messages(cells["messages"]), "tools": tools or None, "first_target": 0}
+            case "prompt" if isinstance(cells["prompt"], list):
+                prompt, completion = _messages(cells["prompt"]), _messages(cells["completion"])
+                return {"messages": prompt + completion, "tools": None, "first_target": len(prompt)}
+            case "prompt":
+                return {name: _string(cells[name], name) for name in ("prompt", "completion")}
+            case "text":
+                return {"text": _string(cells["text"], "text"), "opens": True, "closes": True}
+        wanted = ", or ".join(" and ".join(self._columns.get(name, name) for name in kind) for kind in self._kinds)
+        present = ", ".join(repr(name) + " (null)" * (cell is None) for name, cell in value.items())
+        raise BadRow(f"it needs {wanted}, but has {present[:300] or 'nothing'}; data.columns maps other names")
+
+    def _tokens(self, ids: Any, labels: Any) -> dict[str, Any]:
+        ids = self._integers(ids, "input_ids", set())
+        if not ids:
+            raise BadRow("input_ids is empty")
+        labels = None if labels in (None, "") else self._integers(labels, "labels", {IGNORED})
+        if labels is not None and len(labels) != len(ids):
+            raise BadRow(f"{len(labels)} labels for {len(ids)} input_ids")
+        return {"input_ids": ids, "labels": labels}
+
+    def _integers(self, cell: Any, name: str, also: set[int]) -> list[int]:
+        values = _list(cell, name)
+        if set(map(type, values)) - {int}:
+            raise BadRow(f"{name} must hold whole numbers, not {_brief(next(v for v in values if type(v) is not int))}")
+        distinct = set(values) - also
+        for extreme in (min(distinct, default=0), max(distinct, default=0)):
+            if not 0 <= extreme < self._vocabulary:
+                raise BadRow(f"{name} has {extreme}, outside the model's vocabulary of {self._vocabulary}")
+        return values
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _brief(value: Any) -> str:
+    return repr(value)[:60]
+
+
+def _string(cell: Any, name: str) -> str:
+    if type(cell) in (int, float):
+        return str(cell)
+    if not isinstance(cell, str):
+        raise BadRow(f"{name} must be text, not {_brief(cell)}")
+    try:
+        cell.encode()
+    except UnicodeEncodeError:
+        raise BadRow(f"{name} holds half of a surrogate pair") from None
+    return cell
+
+
+def _list(cell: Any, name: str) -> list[Any]:
+    """Tables hold lists as JSON text."""
+    try:
+        value = json.loads(cell) if isinstance(cell, str) else cell
+    except ValueError:
+        value = cell
+    if not isinstance(value, list):
+        raise BadRow(f"{name} must be a list, not {_brief(value)}")
+    return value
+
+
+def _messages(cell: Any) -> list[dict[str, Any]]:
+    messages = []
+    for turn in _list(cell, "messages"):
+        fields = {_plain(k): v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
+        role = fields.pop("role", None) or fields.pop("from", None)
+        content = fields.pop("content", fields.pop("value", "" if fields.get("tool_calls") else None))
+        if not isinstance(role, str) or content is None:
+            raise BadRow(f"a turn needs role and content (or from and value), not {_brief(turn)}")
+        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            content = "".join(part["text"] for part in content)
+        messages.append(fields | {"role": _ROLES.get(_plain(role), _plain(role)), "content": _string(content, "content")})
+    if not messages:
+        raise BadRow("the conversation is empty")
+    return messages
