@@ -1,0 +1,133 @@
+"""A folder at any fsspec URL, with the few operations that are safe on object stores too."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import fsspec
+import tenacity
+from fsspec.implementations.local import LocalFileSystem
+
+from swarm.errors import InputError, SwarmError, describe
+
+_BLOCK = 16 << 20  # an upload's part; S3 allows 10,000 of them
+_FINAL = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError, SwarmError)
+
+# Stores raise their own exception types for passing trouble, so everything else is tried again.
+retrying = tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and not isinstance(error, _FINAL)),
+    wait=tenacity.wait_exponential(0.2),
+    stop=tenacity.stop_after_attempt(4),
+    reraise=True,
+)
+
+
+class Folder:
+    def __init__(self, url: str) -> None:
+        try:
+            self.fs, self.path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        except ImportError as error:
+            raise InputError(f"{url}: {error}; swarm's s3 and gcs extras install the common ones") from None
+        except ValueError as error:
+            raise InputError(f"{url}: {describe(error)}") from None
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.url: str = self.path if self.is_local else url.rstrip("/")
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.url}/{name}")
+
+    def _full(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    @retrying
+    def sizes(self) -> dict[str, int]:
+        """The entries directly inside; none if the folder does not exist."""
+        try:
+            entries = self.fs.ls(self.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        inside = (entry for entry in entries if entry["name"].rstrip("/") != self.path)
+        return {posixpath.basename(entry["name"].rstrip("/")): entry["size"] for entry in inside}
+
+    @retrying
+    def read(self, name: str) -> bytes:
+        return self.fs.cat_file(self._full(name))
+
+    def open(self, name: str) -> Any:
+        """For reading, with no read-ahead."""
+        return self.fs.open(self._full(name), "rb", cache_type="none")
+
+    @retrying
+    def write(self, name: str, data: bytes) -> None:
+        """Readers see the old file or the new, never a part."""
+        if not self.is_local:
+            self.fs.pipe_file(self._full(name), data)
+            return
+        scratch = f".{uuid.uuid4().hex}"
+        with self.stream(scratch) as file:
+            file.write(data)
+        os.replace(self._full(scratch), self._full(name))
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[Any]:
+        """Write a large file. An error leaves neither a truncated file nor an open upload, as far as the store allows."""
+        if self.is_local:
+            self.fs.makedirs(self.path, exist_ok=True)
+        file = self.fs.open(self._full(name), "wb", block_size=_BLOCK, autocommit=self.is_local)
+        try:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+            file.close()
+            if not self.is_local:
+                file.commit()
+        except BaseException:
+            with suppress(Exception):
+                self.fs.rm_file(self._full(name)) if self.is_local else file.discard()
+            with suppress(Exception):
+                file.close()
+            raise
+
+    def create(self, name: str) -> bool:
+        """Create a file unless it exists. Of several callers, exactly one gets True."""
+        return self._create(name, uuid.uuid4().hex.encode())
+
+    @retrying
+    def _create(self, name: str, mark: bytes) -> bool:
+        if self.is_local:
+            self.fs.makedirs(self.path, exist_ok=True)
+        try:
+            with self.fs.open(self._full(name), "xb") as file:
+                file.write(mark)
+        except OSError:  # on S3 the loser's error has no type of its own, and an earlier try may have got through
+            if name not in self.sizes():
+                raise
+            return self.read(name) == mark
+        return True
+
+    @retrying
+    def remove(self, name: str) -> None:
+        """Remove a file, or a folder of files. Names are never taken for patterns."""
+        with suppress(FileNotFoundError):
+            if not self.fs.isdir(self._full(name)):
+                self.fs.rm_file(self._full(name))
+                return
+            for path in self.fs.find(self._full(name)):
+                self.fs.rm_file(path)
+            if self.fs.isdir(self._full(name)):
+                self.fs.rmdir(self._full(name))
+
+    def open_uploads(self) -> Iterator[tuple[str, dict[str, str]]]:
+        """S3's unfinished multipart uploads, which no listing shows and which are billed: relative name and handle."""
+        if hasattr(self.fs, "call_s3"):
+            bucket, key, _ = self.fs.split_path(self.path)
+            for upload in self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key + "/").get("Uploads", []):
+                handle = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                yield upload["Key"].removeprefix(key + "/"), handle
+
+    def abort_upload(self, handle: dict[str, str]) -> None:
+        self.fs.call_s3("abort_multipart_upload", **handle)

@@ -1,0 +1,155 @@
+"""A model's files, on the hub, in a folder or at an fsspec URL."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from swarm.errors import InputError, describe
+from swarm.storage.folder import Folder, retrying
+from swarm.storage.tensorfile import BadTensorFile, Stored, read_header, read_tensor
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_EXTRAS = (
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+
+class ModelFiles:
+    """Also the model's `TensorReader`. A hub file is downloaded when it is first needed."""
+
+    def __init__(self, name: str, revision: str = "main") -> None:
+        is_path = "://" in name or os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
+        self._folder = Folder(name) if is_path else None
+        self.name = self._folder.url if self._folder else name
+        self.revision = revision
+        self._headers: dict[str, dict[str, Stored]] = {}
+        if os.path.isfile(name):
+            raise InputError(f"model {name} is a file; give the folder that holds config.json")
+        if (home := self._locate("config.json")) is None:
+            raise InputError(f"model {name} was not found: there is no config.json")
+        if self._folder is None:
+            self.revision = Path(home.path).name  # the hub's cache names a snapshot by its commit
+
+    @property
+    def on_hub(self) -> bool:
+        return self._folder is None
+
+    @cached_property
+    def _listing(self) -> dict[str, int]:
+        return self._folder.sizes() if self._folder else {}
+
+    def _locate(self, file: str) -> Folder | None:
+        """The folder that has a file, if the model has it."""
+        if self._folder:
+            return self._folder if file in self._listing else None
+        try:
+            return Folder(os.path.dirname(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision)))
+        except hub_errors.GatedRepoError:
+            raise InputError(f"model {self.name} is gated: accept its terms on the hub, then set HF_TOKEN") from None
+        except hub_errors.RevisionNotFoundError:
+            raise InputError(f"model {self.name} has no revision {self.revision}") from None
+        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+            raise InputError(f"model {self.name} is neither a folder nor on the hub; a private one needs HF_TOKEN") from None
+        except hub_errors.RemoteEntryNotFoundError:
+            return None
+        except OSError as error:
+            if file != "config.json" and huggingface_hub.constants.HF_HUB_OFFLINE:
+                return None
+            reason = describe(error.__cause__ or error)
+            raise InputError(f"model {self.name} is not a folder, and the hub did not give its {file}: {reason}") from None
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        if (folder := self._locate(file)) is None:
+            return None
+        try:
+            return dict(json.loads(folder.read(file)))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{file} of model {self.name} is not a JSON object: {error}") from None
+
+    def tokenizer(self) -> Any:
+        """None if the model has none."""
+        vocabulary = next((name for name in _VOCABULARIES if self._locate(name)), None)
+        if vocabulary is None:
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in ("config.json", vocabulary, *_TOKENIZER_EXTRAS):
+                if folder := self._locate(name):
+                    Path(scratch, name).write_bytes(folder.read(name))
+            try:
+                return AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+            except Exception as error:
+                raise InputError(f"cannot load the tokenizer of {self.name}: {describe(error)}") from None
+
+    @cached_property
+    def _files_by_tensor(self) -> dict[str, str]:
+        if self._locate(WEIGHTS):
+            return dict.fromkeys(self._header(WEIGHTS), WEIGHTS)
+        if (index := self.read_json(WEIGHTS_INDEX)) and "weight_map" in index:
+            return dict(index["weight_map"])
+        raise InputError(f"model {self.name} has no {WEIGHTS}; pickled weights are never read, and init: random needs none")
+
+    def _home(self, file: str) -> Folder:
+        if (folder := self._locate(file)) is None:
+            raise InputError(f"model {self.name} lacks {file}")
+        return folder
+
+    @retrying
+    def _header(self, file: str) -> dict[str, Stored]:
+        if file not in self._headers:
+            with self._home(file).open(file) as stream:
+                size = stream.seek(0, os.SEEK_END)
+                stream.seek(0)
+                try:
+                    self._headers[file] = read_header(stream, size)
+                except BadTensorFile as problem:
+                    raise InputError(f"cannot read {file} of model {self.name}: {problem}") from None
+        return self._headers[file]
+
+    def names(self) -> Collection[str]:
+        return self._files_by_tensor.keys()
+
+    def _stored(self, name: str) -> Stored:
+        file = self._files_by_tensor[name]
+        if name not in self._header(file):
+            raise InputError(f"{file} of model {self.name} lacks {name}")
+        return self._header(file)[name]
+
+    def known_shapes(self) -> dict[str, list[int]]:
+        """The shapes that can be had without a download."""
+        cheap = (name for name, file in self._files_by_tensor.items() if self._folder or file == WEIGHTS)
+        return {name: self._stored(name).shape for name in cheap}
+
+    @retrying
+    def read(self, name: str) -> Tensor:
+        file, stored = self._files_by_tensor[name], self._stored(name)
+        with self._home(file).open(file) as stream:
+            stream.seek(stored.offset)
+            return read_tensor(stream, stored)
+
+    def weights_fingerprint(self) -> str:
+        """Tells one set of weights from another, without reading them all."""
+        if self._folder is None:
+            return self.revision
+        digest = hashlib.sha256()
+        for file in sorted(set(self._files_by_tensor.values())):
+            with self._folder.open(file) as stream:
+                tensors = list(self._header(file).values())
+                for stored in tensors[:: max(1, len(tensors) // 8)]:
+                    stream.seek(stored.offset + stored.nbytes // 2)
+                    digest.update(stream.read(min(4096, stored.nbytes // 2)))
+        return digest.hexdigest()

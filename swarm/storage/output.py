@@ -1,0 +1,122 @@
+"""A run's `output` folder: which run it holds, who may write to it, and its metrics."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from swarm.errors import InputError, SwarmError, describe
+from swarm.storage.checkpoints import FORMAT, Checkpoints
+from swarm.storage.folder import Folder
+
+_RECORD = "run.json"
+_OURS = ("assets", "checkpoints", "generations", "metrics")
+_LINES_PER_FILE = 5000
+
+
+class Superseded(SwarmError):
+    def __init__(self) -> None:
+        super().__init__("another coordinator has taken over this output")
+
+
+class RunRecord(pydantic.BaseModel):
+    """What is fixed when a run first starts."""
+
+    format: int = FORMAT
+    id: str
+    model: str
+    asked_revision: str
+    revision: str
+    date: str
+    identity: dict[str, Any]  # what a resume must not change, by the name of its setting
+
+
+class Output:
+    def __init__(self, url: str) -> None:
+        self.folder = Folder(url)
+        self.checkpoints = Checkpoints(self.folder)
+        self.assets = self.folder / "assets"  # config, tokenizer and stop tokens, as they are exported
+        self._generations = self.folder / "generations"
+        self.generation = 0
+
+    def record(self) -> RunRecord | None:
+        url = self.folder.url
+        try:
+            if self.folder.fs.isfile(self.folder.path):
+                raise InputError(f"output {url} is a file")
+            present = self.folder.sizes()
+            if _RECORD not in present:
+                if foreign := [name for name in _OURS if name in present]:
+                    raise InputError(f"output {url} holds {foreign[0]}/ but no {_RECORD}: it is not a run of swarm's")
+                return None
+            text = self.folder.read(_RECORD)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"cannot read output {url}: {describe(error)}") from None
+        try:
+            record = RunRecord.model_validate_json(text)
+        except ValueError:
+            raise InputError(f"output {url} holds a {_RECORD} that is not swarm's") from None
+        if record.format > FORMAT:
+            raise InputError(f"output {url} has format {record.format}: it needs a newer release of swarm")
+        return record
+
+    def has_progress(self) -> bool:
+        return bool((self.folder / "checkpoints").sizes() or (self.folder / "metrics").sizes())
+
+    def start(self, record: RunRecord, assets: Mapping[str, bytes]) -> None:
+        """Record the run, and take the next generation."""
+        try:
+            if record != self.record():
+                self.folder.write(_RECORD, record.model_dump_json(indent=1).encode())
+                self.folder.remove("assets")
+            for name in assets.keys() - self.assets.sizes().keys():
+                self.assets.write(name, assets[name])
+            self.generation = self._newest_generation()
+            while not self._take_next():
+                self.generation += 1
+        except Exception as error:
+            raise InputError(f"cannot write to output {self.folder.url}: {describe(error)}") from None
+        if self.record() != record:
+            raise InputError(f"output {self.folder.url} holds another run, which started at the same moment")
+
+    def _newest_generation(self) -> int:
+        return max((int(name) for name in self._generations.sizes() if name.isdecimal()), default=0)
+
+    def _take_next(self) -> bool:
+        taken = self._generations.create(f"{self.generation + 1:06d}")
+        self.generation += taken
+        return taken
+
+    def next_generation(self) -> int:
+        if not self._take_next():
+            raise Superseded
+        return self.generation
+
+    def check_ownership(self) -> None:
+        if self._newest_generation() > self.generation:
+            raise Superseded
+
+
+class Metrics:
+    """Events as JSON Lines. Object stores cannot append, so each coordinator rewrites files of its own, of bounded size."""
+
+    def __init__(self, output: Output) -> None:
+        self._folder, self._generation = output.folder / "metrics", output.generation
+        self._lines: list[str] = []
+        self._file = 0
+        self._written = 0
+
+    def add(self, event: Mapping[str, Any]) -> None:
+        self._lines.append(json.dumps(event) + "\n")
+
+    def flush(self) -> None:
+        while self._written < len(self._lines):
+            lines = self._lines[:_LINES_PER_FILE]
+            self._folder.write(f"{self._generation:06d}-{self._file:04d}.jsonl", "".join(lines).encode())
+            self._written = len(lines)
+            if len(lines) == _LINES_PER_FILE:
+                del self._lines[:_LINES_PER_FILE]
+                self._file, self._written = self._file + 1, 0

@@ -1,0 +1,1 @@
+"""Generated stubs, tensor frames, channels and the token check."""

@@ -1,0 +1,486 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("id", "address")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    address: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class RunSpec(_message.Message):
+    __slots__ = ("run", "settings", "config")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    settings: str
+    config: str
+    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ...) -> None: ...
+
+class Cut(_message.Message):
+    __slots__ = ("bounds", "tied", "precision")
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    TIED_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    bounds: _containers.RepeatedScalarFieldContainer[int]
+    tied: bool
+    precision: str
+    def __init__(self, bounds: _Optional[_Iterable[int]] = ..., tied: bool = ..., precision: _Optional[str] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("step", "updates", "loss_scale", "clean_steps", "cursor")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_SCALE_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_STEPS_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    updates: int
+    loss_scale: float
+    clean_steps: int
+    cursor: str
+    def __init__(self, step: _Optional[int] = ..., updates: _Optional[int] = ..., loss_scale: _Optional[float] = ..., clean_steps: _Optional[int] = ..., cursor: _Optional[str] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_SCALE_FIELD_NUMBER: _ClassVar[int]
+    commit: int
+    base: int
+    progress: Progress
+    skip: bool
+    lr: float
+    gradient_scale: float
+    def __init__(self, commit: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., skip: bool = ..., lr: _Optional[float] = ..., gradient_scale: _Optional[float] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("part", "size", "sha256")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    part: str
+    size: int
+    sha256: str
+    def __init__(self, part: _Optional[str] = ..., size: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("welcome", "load", "hold", "forward", "release", "reduce", "update", "save", "receive", "donate", "end_transfer", "leave")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    REDUCE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    RECEIVE_FIELD_NUMBER: _ClassVar[int]
+    DONATE_FIELD_NUMBER: _ClassVar[int]
+    END_TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    load: Load
+    hold: Hold
+    forward: Forward
+    release: Release
+    reduce: Reduce
+    update: Update
+    save: Save
+    receive: Receive
+    donate: Donate
+    end_transfer: EndTransfer
+    leave: Leave
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., receive: _Optional[_Union[Receive, _Mapping]] = ..., donate: _Optional[_Union[Donate, _Mapping]] = ..., end_transfer: _Optional[_Union[EndTransfer, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("generation",)
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    def __init__(self, generation: _Optional[int] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("cut", "stages", "state", "checkpoint", "shards")
+    CUT_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    cut: Cut
+    stages: _containers.RepeatedScalarFieldContainer[int]
+    state: Update
+    checkpoint: str
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    def __init__(self, cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., checkpoint: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ...) -> None: ...
+
+class Hold(_message.Message):
+    __slots__ = ("stages", "accumulator", "state")
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    ACCUMULATOR_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    stages: _containers.RepeatedScalarFieldContainer[int]
+    accumulator: int
+    state: Update
+    def __init__(self, stages: _Optional[_Iterable[int]] = ..., accumulator: _Optional[int] = ..., state: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("microbatch", "stage", "route")
+    MICROBATCH_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    microbatch: int
+    stage: int
+    route: int
+    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ...) -> None: ...
+
+class Split(_message.Message):
+    __slots__ = ("group", "pieces", "members")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    pieces: int
+    members: _containers.RepeatedCompositeFieldContainer[Peer]
+    def __init__(self, group: _Optional[int] = ..., pieces: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
+
+class Reduce(_message.Message):
+    __slots__ = ("attempt", "splits", "resync")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
+    RESYNC_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    splits: _containers.RepeatedCompositeFieldContainer[Split]
+    resync: bool
+    def __init__(self, attempt: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., resync: bool = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("save", "step", "parts")
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    save: int
+    step: int
+    parts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, save: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Receive(_message.Message):
+    __slots__ = ("transfer", "cut", "splits", "commit")
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    transfer: int
+    cut: Cut
+    splits: _containers.RepeatedCompositeFieldContainer[Split]
+    commit: int
+    def __init__(self, transfer: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., commit: _Optional[int] = ...) -> None: ...
+
+class Donate(_message.Message):
+    __slots__ = ("transfer", "joiner", "splits")
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    JOINER_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
+    transfer: int
+    joiner: Peer
+    splits: _containers.RepeatedCompositeFieldContainer[Split]
+    def __init__(self, transfer: _Optional[int] = ..., joiner: _Optional[_Union[Peer, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ...) -> None: ...
+
+class EndTransfer(_message.Message):
+    __slots__ = ("transfer",)
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    transfer: int
+    def __init__(self, transfer: _Optional[int] = ...) -> None: ...
+
+class Leave(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("hello", "heartbeat", "loaded", "added", "released", "reduced", "applied", "saved", "unreachable", "draining")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    REDUCED_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    heartbeat: Heartbeat
+    loaded: Loaded
+    added: Added
+    released: Released
+    reduced: Reduced
+    applied: Applied
+    saved: Saved
+    unreachable: Unreachable
+    draining: Draining
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., added: _Optional[_Union[Added, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., reduced: _Optional[_Union[Reduced, _Mapping]] = ..., applied: _Optional[_Union[Applied, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., unreachable: _Optional[_Union[Unreachable, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ...) -> None: ...
+
+class Profile(_message.Message):
+    __slots__ = ("block_seconds", "head_seconds", "block_activation_bytes")
+    BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_ACTIVATION_BYTES_FIELD_NUMBER: _ClassVar[int]
+    block_seconds: _containers.RepeatedScalarFieldContainer[float]
+    head_seconds: float
+    block_activation_bytes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Machine(_message.Message):
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    peer: Peer
+    host: str
+    pid: int
+    device: str
+    precision: str
+    memory: int
+    profile: Profile
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_checkpoint")
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SUMMED_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    machine: Machine
+    generation: int
+    cut: Cut
+    stages: _containers.RepeatedScalarFieldContainer[int]
+    state: Update
+    summed: int
+    error: str
+    damaged_checkpoint: str
+    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_checkpoint: _Optional[str] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("activity", "busy_seconds")
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    activity: int
+    busy_seconds: float
+    def __init__(self, activity: _Optional[int] = ..., busy_seconds: _Optional[float] = ...) -> None: ...
+
+class Loaded(_message.Message):
+    __slots__ = ("commit", "transfer")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    commit: int
+    transfer: int
+    def __init__(self, commit: _Optional[int] = ..., transfer: _Optional[int] = ...) -> None: ...
+
+class Added(_message.Message):
+    __slots__ = ("microbatch", "stage", "route", "loss", "seconds")
+    MICROBATCH_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    microbatch: int
+    stage: int
+    route: int
+    loss: float
+    seconds: float
+    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ..., loss: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Released(_message.Message):
+    __slots__ = ("microbatch", "stage", "route")
+    MICROBATCH_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    microbatch: int
+    stage: int
+    route: int
+    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ...) -> None: ...
+
+class Reduced(_message.Message):
+    __slots__ = ("attempt", "squared_norm")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    squared_norm: float
+    def __init__(self, attempt: _Optional[int] = ..., squared_norm: _Optional[float] = ...) -> None: ...
+
+class Applied(_message.Message):
+    __slots__ = ("commit",)
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    commit: int
+    def __init__(self, commit: _Optional[int] = ...) -> None: ...
+
+class Saved(_message.Message):
+    __slots__ = ("save", "shards", "error")
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    save: int
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    error: str
+    def __init__(self, save: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Unreachable(_message.Message):
+    __slots__ = ("worker",)
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    def __init__(self, worker: _Optional[str] = ...) -> None: ...
+
+class Draining(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("header", "data")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    header: Parcel
+    data: bytes
+    def __init__(self, header: _Optional[_Union[Parcel, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class TensorType(_message.Message):
+    __slots__ = ("dtype", "shape")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Parcel(_message.Message):
+    __slots__ = ("forward", "backward", "contribution", "sum", "state_piece", "update_piece", "tensor", "to")
+    FORWARD_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    STATE_PIECE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_PIECE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    forward: Forward
+    backward: Backward
+    contribution: Contribution
+    sum: Sum
+    state_piece: StatePiece
+    update_piece: UpdatePiece
+    tensor: TensorType
+    to: str
+    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_piece: _Optional[_Union[StatePiece, _Mapping]] = ..., update_piece: _Optional[_Union[UpdatePiece, _Mapping]] = ..., tensor: _Optional[_Union[TensorType, _Mapping]] = ..., to: _Optional[str] = ...) -> None: ...
+
+class Hop(_message.Message):
+    __slots__ = ("peer", "accumulator")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    ACCUMULATOR_FIELD_NUMBER: _ClassVar[int]
+    peer: Peer
+    accumulator: int
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., accumulator: _Optional[int] = ...) -> None: ...
+
+class Tokens(_message.Message):
+    __slots__ = ("rows", "ids", "labels")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    ids: bytes
+    labels: bytes
+    def __init__(self, rows: _Optional[int] = ..., ids: _Optional[bytes] = ..., labels: _Optional[bytes] = ...) -> None: ...
+
+class Forward(_message.Message):
+    __slots__ = ("commit", "step", "microbatch", "route", "hops", "stage", "first_backward", "loss_weight", "tokens")
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MICROBATCH_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    HOPS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    LOSS_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    commit: int
+    step: int
+    microbatch: int
+    route: int
+    hops: _containers.RepeatedCompositeFieldContainer[Hop]
+    stage: int
+    first_backward: int
+    loss_weight: float
+    tokens: Tokens
+    def __init__(self, commit: _Optional[int] = ..., step: _Optional[int] = ..., microbatch: _Optional[int] = ..., route: _Optional[int] = ..., hops: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ..., stage: _Optional[int] = ..., first_backward: _Optional[int] = ..., loss_weight: _Optional[float] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
+
+class Backward(_message.Message):
+    __slots__ = ("microbatch", "stage", "route")
+    MICROBATCH_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    microbatch: int
+    stage: int
+    route: int
+    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ...) -> None: ...
+
+class Contribution(_message.Message):
+    __slots__ = ("attempt", "group", "piece", "sender")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    group: int
+    piece: int
+    sender: str
+    def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
+
+class Sum(_message.Message):
+    __slots__ = ("attempt", "group", "piece")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    group: int
+    piece: int
+    def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ...) -> None: ...
+
+class StatePiece(_message.Message):
+    __slots__ = ("transfer", "group", "piece")
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    transfer: int
+    group: int
+    piece: int
+    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ...) -> None: ...
+
+class UpdatePiece(_message.Message):
+    __slots__ = ("transfer", "group", "piece", "update")
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    transfer: int
+    group: int
+    piece: int
+    update: Update
+    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
