@@ -1,0 +1,130 @@
+"""What the scheduler is given, and what it hands back for its caller to carry out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from swarm.wire import swarm_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Policy:
+    # Seconds:
+    silence: float = 3.0  # without a heartbeat, before a worker is evicted
+    grace: float = 30.0  # for a stage's last holder to come back
+    hang: float = 120.0  # in one job, or twenty times the usual if that is more
+    wait: float = 1800.0  # for workers, a load or a last checkpoint, before giving up
+    pause: float = 10.0  # that training waits for a joiner to catch up, or one step's time if that is more
+
+    clip_norm: float | None = None
+    save_every: int | None = None
+    save_seconds: float | None = None
+    milestone_every: int | None = None
+    same_device: bool = False  # dropout masks differ between kinds of device
+    rebalance: bool = True
+    piece_size: int = 1 << 19  # parameters in one message of a reduce or transfer
+
+
+@dataclass(frozen=True)
+class Work:
+    """The next step's batch, or the held-out data."""
+
+    microbatches: int
+    targets: int
+    lr: float = 0.0
+    cursor: str = ""
+    is_eval: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    worker: str
+    command: Any
+
+
+@dataclass(frozen=True)
+class HangUp:
+    worker: str
+
+
+@dataclass(frozen=True)
+class WorkerChanged:
+    machine: pb.Machine
+    state: str  # joined, active, draining, left or lost
+    blocks: list[tuple[int, int]]
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """A commit that at least one worker has, so that it outlives the coordinator."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    tokens: int
+    seconds: float
+    lr: float
+    skipped: bool
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    step: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Every shard is written: write the manifest, then call `published`."""
+
+    save: int
+    progress: pb.Progress
+    shards: list[pb.Shard]
+
+
+@dataclass(frozen=True)
+class RollBack:
+    """Take a new generation, find the newest good checkpoint, then call `restore`."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Damaged:
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """`finish` is done: the last commit is checkpointed."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Outranked:
+    """A worker has obeyed a newer coordinator."""
+
+
+Decision = (
+    Outranked
+    | Send
+    | HangUp
+    | WorkerChanged
+    | Stepped
+    | Evaluated
+    | Publish
+    | RollBack
+    | Damaged
+    | Notice
+    | Finished
+    | Failed
+)

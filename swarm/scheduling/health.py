@@ -1,0 +1,90 @@
+"""Telling the dead from the slow, a lost message from a busy link, and bad luck from a crash loop."""
+
+from swarm.scheduling.decisions import Failed
+from swarm.scheduling.roster import Member, Roster
+from swarm.wire import swarm_pb2 as pb
+
+HEARTBEAT_SECONDS = 0.5
+_MAX_PATIENCE = 8.0
+_MAX_STALL_SECONDS = 60.0
+_SLOW_JOB = 20  # times the usual
+_QUIET_WAIT_SECONDS = 2.0  # shorter waits are not worth a line
+
+
+class Health:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._ticked_at: float | None = None
+        self._active_at, self._stalls = 0.0, 0
+        self._failures, self._most_workers, self._furthest_step = 0, 0, 0
+        self._wait: tuple[str, float] | None = None
+        self._said = ""
+
+    def note_activity(self) -> None:
+        self._active_at = self._roster.now
+
+    def is_hung(self, member: Member, beat: pb.Heartbeat) -> bool:
+        roster = self._roster
+        if beat.activity != member.activity or beat.busy_seconds:
+            member.activity = beat.activity
+            self.note_activity()
+        if not member.stages:
+            return beat.busy_seconds > roster.policy.wait
+        return beat.busy_seconds > max(roster.policy.hang, _SLOW_JOB * roster.seconds(member))
+
+    def silent(self) -> list[Member]:
+        """Call every fraction of a second. Time in which the coordinator itself stood still counts against nobody."""
+        roster = self._roster
+        gap = 0.0 if self._ticked_at is None else roster.now - self._ticked_at
+        self._ticked_at = roster.now
+        if gap > roster.policy.silence / 2:
+            self.note_activity()
+            for member in roster.members.values():
+                member.heard_at = roster.now
+        limit = roster.policy.silence
+        silent = [m for m in roster.members.values() if roster.now - m.heard_at > limit * m.record.patience]
+        for member in silent:  # if it comes back, it was only slow to be heard
+            member.record.patience = min(2 * member.record.patience, _MAX_PATIENCE)
+        return silent
+
+    def has_stalled(self) -> bool:
+        """Nobody has computed or received anything for a while, so whatever is awaited was lost."""
+        roster = self._roster
+        limit = (roster.policy.silence + 1) * 2 ** min(self._stalls, 10)
+        if roster.now - self._active_at <= min(limit, _MAX_STALL_SECONDS):
+            return False
+        self._stalls += 1
+        self.note_activity()
+        if self._stalls * _MAX_STALL_SECONDS > roster.policy.wait:
+            roster.decisions.append(Failed("the workers answer, but what they send each other does not arrive"))
+        return True
+
+    def failed(self, cause: str) -> None:
+        """A worker raised an error or died. Three such for each worker, with no new step, end the run."""
+        roster = self._roster
+        self._most_workers = max(self._most_workers, len(roster.members))
+        self._failures += 1
+        if self._failures >= 3 * max(2, self._most_workers):
+            roster.decisions.append(Failed(f"{self._failures} workers failed with no step between; the last: {cause}"))
+
+    def committed(self) -> None:
+        roster = self._roster
+        self._stalls = 0
+        if roster.state.progress.step > self._furthest_step:
+            self._furthest_step, self._failures = roster.state.progress.step, 0
+        for member in roster.members.values():
+            member.record.patience = max(1.0, 0.9 * member.record.patience)
+
+    def waiting_for(self, what: str | None) -> None:
+        """Say what the run is waiting for, once, and end a wait that goes on too long."""
+        roster = self._roster
+        if what is None:
+            self._wait, self._said = None, ""
+            return
+        since = self._wait[1] if self._wait else roster.now
+        self._wait = what, since
+        if roster.now - since >= _QUIET_WAIT_SECONDS and what != self._said:
+            self._said = what
+            roster.notice(f"waiting for {what}")
+        if roster.now - since > roster.policy.wait:
+            roster.decisions.append(Failed(f"gave up after waiting {roster.policy.wait:.0f} s for {what}"))

@@ -1,0 +1,76 @@
+"""What a worker's ledger acts through. Tensors are opaque to it: the simulator passes numbers instead."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from swarm.wire import swarm_pb2 as pb
+
+Payload = Any
+
+
+class Piece(NamedTuple):
+    group: int
+    number: int
+    total: int
+
+
+class Result(NamedTuple):
+    payload: Payload  # the output after a forward pass; the input's gradient after a backward pass
+    seconds: float
+    kept: Any = None  # what the backward pass will need
+    loss: float = 0.0
+
+
+class Post(Protocol):
+    def report(self, report: Any) -> None:
+        """To the coordinator: in order, or else the stream breaks."""
+
+    def send(self, peer: pb.Peer, parcel: Any, payload: Payload) -> None:
+        """To another worker: it may be lost, repeated or overtaken."""
+
+
+class Engine(Protocol):
+    """Holds the tensors. Each group has weights, optimizer state, an accumulator and a buffer for the reduced sum."""
+
+    def load(self, load: pb.Load) -> None: ...
+
+    def allocate(self, cut: pb.Cut, groups: Sequence[int]) -> None:
+        """Make room for groups whose state will arrive in pieces."""
+
+    def retain(self, stages: Sequence[int], groups: Sequence[int]) -> None:
+        """Be ready to run these stages, and free every other group."""
+
+    def empty_accumulators(self) -> None: ...
+
+    def forward(self, route: pb.Forward, hidden: Payload, keep: bool) -> Result: ...
+
+    def backward(self, kept: Any, gradient: Payload, add: bool) -> Result: ...
+
+    def last_stage(self, route: pb.Forward, hidden: Payload, backward: bool, add: bool) -> Result: ...
+
+    def sum_alone(self, group: int) -> float:
+        """The accumulator is the sum. Returns its squared norm."""
+
+    def contribution(self, piece: Piece) -> Payload: ...
+
+    def add_to_sum(self, piece: Piece, contribution: Payload, is_first: bool) -> None:
+        """The first call adds the worker's own contribution too."""
+
+    def finish_sum(self, piece: Piece, with_state: bool) -> tuple[Payload, float]:
+        """What the other members need, and the piece's squared norm."""
+
+    def put_sum(self, piece: Piece, payload: Payload) -> None: ...
+
+    def apply(self, groups: Sequence[int], update: pb.Update) -> None:
+        """Also empties their accumulators."""
+
+    def copy_state(self, piece: Piece) -> Payload: ...
+
+    def put_state(self, piece: Piece, payload: Payload) -> None: ...
+
+    def copy_sum(self, piece: Piece) -> Payload: ...
+
+    def apply_piece(self, piece: Piece, update: pb.Update, gradient: Payload) -> None: ...
+
+    def save(self, save: pb.Save) -> None:
+        """Snapshot now; write, and report `Saved`, in the background."""

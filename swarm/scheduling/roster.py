@@ -1,0 +1,133 @@
+"""Who is in the swarm and what each holds: the state that the scheduler's parts share."""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from swarm.scheduling.decisions import Decision, Notice, Policy, Send, WorkerChanged
+from swarm.scheduling.layout import Layout, groups_of
+from swarm.wire import swarm_pb2 as pb
+
+_FIRST_BENCH_SECONDS = 30.0
+
+
+def generation_of(serial: int) -> int:
+    return serial >> 32
+
+
+@dataclass(slots=True)
+class Record:
+    """What is remembered of a worker from one Hello to the next."""
+
+    pace: float = 0.0  # its seconds for a microbatch, over the layout's; 0 until first guessed
+    is_measured: bool = False
+    patience: float = 1.0  # multiplies the silence allowed, after it was wrongly given up on
+    errors: int = 0  # since it last took part in a commit
+    benchings: int = 0
+    benched_until: float = 0.0
+    moved_at: float = -math.inf
+    is_draining: bool = False
+
+
+class Member:
+    """A worker from one Hello until its eviction, which voids everything that it owned."""
+
+    def __init__(self, hello: pb.Hello, record: Record, now: float) -> None:
+        self.hello, self.record = hello, record
+        self.machine = hello.machine
+        self.peer = hello.machine.peer
+        self.id: str = self.peer.id
+        self.heard_at = now
+        self.activity = 0
+        self.stages: tuple[int, ...] = ()
+        self.loading: tuple[int, ...] = ()  # from a checkpoint
+        self.hop = pb.Hop()
+
+
+class Roster:
+    layout: Layout  # from the first restore on
+    state: pb.Update  # the newest commit, likewise
+
+    def __init__(self, generation: int, policy: Policy, seed: int) -> None:
+        self.policy, self.random = policy, random.Random(seed)
+        self.now = 0.0
+        self.members: dict[str, Member] = {}
+        self.holders: list[dict[str, Member]] = []  # by stage; empty while the swarm has no weights
+        self.decisions: list[Decision] = []
+        self.start_generation(generation)
+
+    def start_generation(self, generation: int) -> None:
+        self.generation, self._serial = generation, generation << 32
+
+    def serial(self) -> int:
+        self._serial += 1
+        return self._serial
+
+    def send(self, member: Member, command: Any) -> None:
+        self.decisions.append(Send(member.id, command))
+
+    def notice(self, text: str) -> None:
+        self.decisions.append(Notice(text))
+
+    def announce(self, member: Member, state: str | None = None, reason: str = "") -> None:
+        state = state or ("draining" if member.record.is_draining else "active" if member.stages else "joined")
+        blocks = [] if state in ("left", "lost") else [self.layout.spans[stage] for stage in member.stages]
+        self.decisions.append(WorkerChanged(member.machine, state, blocks, reason))
+
+    def set_stages(self, member: Member, stages: Sequence[int]) -> None:
+        for stage in member.stages:
+            del self.holders[stage][member.id]
+        member.stages, member.loading = tuple(sorted(stages)), ()
+        for stage in member.stages:
+            self.holders[stage][member.id] = member
+
+    def group_holders(self, group: int) -> list[Member]:
+        is_tied = group == len(self.holders)
+        return list((self.holders[0] | self.holders[-1] if is_tied else self.holders[group]).values())
+
+    def groups(self, stages: Iterable[int]) -> list[int]:
+        return groups_of(self.layout.cut, stages)
+
+    def split(self, group: int, members: Sequence[Member]) -> pb.Split:
+        each = math.ceil(self.layout.group_sizes[group] / len(members) / self.policy.piece_size)
+        return pb.Split(group=group, pieces=max(1, each) * len(members), members=[member.peer for member in members])
+
+    @property
+    def is_covered(self) -> bool:
+        return bool(self.holders) and all(self.holders)
+
+    def staying(self, stage: int) -> list[Member]:
+        return [member for member in self.holders[stage].values() if not member.record.is_draining]
+
+    def endangered(self) -> list[int]:
+        """Stages whose every holder is about to leave."""
+        return [s for s, held in enumerate(self.holders) if held and all(m.record.is_draining for m in held.values())]
+
+    def is_available(self, member: Member) -> bool:
+        return not member.record.is_draining and member.record.benched_until <= self.now
+
+    def bench(self, member: Member, reason: str) -> None:
+        """Give a worker nothing to hold for a while, twice as long each time."""
+        seconds = _FIRST_BENCH_SECONDS * 2 ** min(member.record.benchings, 6)
+        member.record.benchings += 1
+        member.record.benched_until = self.now + seconds
+        self.notice(f"worker {member.id} is set aside for {seconds:.0f} s: {reason}")
+
+    def pace(self, member: Member) -> float:
+        record = member.record
+        if not record.pace:
+            own = sum(member.machine.profile.block_seconds)
+            record.pace = own / sum(self.layout.model.block_seconds) if own else 1.0
+        return record.pace
+
+    def seconds(self, member: Member, stages: Iterable[int] | None = None) -> float:
+        """What a microbatch takes a worker over all that it holds, or would over other stages."""
+        seconds = self.layout.seconds
+        return self.pace(member) * sum([seconds[stage] for stage in (member.stages if stages is None else stages)])
+
+    def observe(self, member: Member, stage: int, seconds: float) -> None:
+        record = member.record
+        record.pace += (0.3 if record.is_measured else 1.0) * (seconds / self.layout.seconds[stage] - record.pace)
+        record.is_measured = True

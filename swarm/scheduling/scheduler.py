@@ -1,0 +1,401 @@
+"""The coordinator's side of the protocol. Events and the time go in; decisions come out through `take`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from swarm.scheduling import decisions as out
+from swarm.scheduling.commit import Reduction
+from swarm.scheduling.decisions import Decision, Policy, Work
+from swarm.scheduling.health import Health
+from swarm.scheduling.layout import Layout
+from swarm.scheduling.placement import Placer
+from swarm.scheduling.recovery import Recovery, Survivors, can_reach, find_survivors
+from swarm.scheduling.roster import Member, Record, Roster
+from swarm.scheduling.saving import Saver
+from swarm.scheduling.step import Step
+from swarm.scheduling.transfers import Transfers
+from swarm.wire import swarm_pb2 as pb
+
+MAX_SKIPS = 5  # non-finite gradients in a row
+_ERRORS_BEFORE_BENCH = 3
+_MAX_RECORDS = 10_000
+
+
+class Scheduler:
+    def __init__(self, generation: int, policy: Policy, seed: int) -> None:
+        self._roster = Roster(generation, policy, seed)
+        self._records: dict[str, Record] = {}
+        self._health = Health(self._roster)
+        self._recovery = Recovery(self._roster)
+        self._transfers = Transfers(self._roster)
+        self._placer = Placer(self._roster, self._transfers, self._hold)
+        self._saver = Saver(self._roster, 0)
+        self._step: Step | None = None
+        self._reduction: Reduction | None = None
+        self._unreported: out.Stepped | None = None
+        self._is_ready = self._is_finishing = False
+        self._skips, self._step_seconds = 0, 0.0
+
+    # What the caller asks.
+
+    def take(self) -> list[Decision]:
+        decisions, self._roster.decisions = self._roster.decisions, []
+        return decisions
+
+    @property
+    def machines(self) -> list[pb.Machine]:
+        return [member.machine for member in self._roster.members.values()]
+
+    @property
+    def survivors(self) -> Survivors | None:
+        return find_survivors(member.hello for member in self._roster.members.values())
+
+    @property
+    def wants_work(self) -> pb.Progress | None:
+        """Where the run stands, if it is time to `supply` or `finish`."""
+        return self._roster.state.progress if self._is_ready and not (self._step or self._is_finishing) else None
+
+    # What the caller tells. Each call passes the time through `at`.
+
+    def at(self, now: float) -> "Scheduler":
+        self._roster.now = now
+        return self
+
+    def restore(
+        self, generation: int, layout: Layout, progress: pb.Progress, checkpoint: str, shards: Sequence[pb.Shard]
+    ) -> None:
+        """Have every worker load a checkpoint or, without one, the model."""
+        roster = self._roster
+        self._drop_weights()
+        if generation != roster.generation:
+            roster.start_generation(generation)
+        self._begin(layout, pb.Update(commit=roster.serial(), progress=progress), progress.step)
+        self._recovery.begin(pb.Load(cut=layout.cut, state=roster.state, checkpoint=checkpoint, shards=shards))
+        self._review()
+
+    def adopt(self, layout: Layout, state: pb.Update, saved_step: int) -> None:
+        """Go on from the weights of workers that outlived an earlier coordinator."""
+        self._begin(layout, state, saved_step)
+        for member in self._roster.members.values():
+            self._admit(member)
+        self._review()
+
+    def supply(self, work: Work) -> None:
+        self._step = Step(self._roster, work)
+        self._health.note_activity()
+        self._step.dispatch()
+
+    def finish(self) -> None:
+        """Abandon the step in progress and checkpoint the last commit."""
+        self._step = self._reduction = None
+        if not self._is_finishing:
+            self._is_finishing = True
+            self._transfers.abort()
+            self._saver.make_final()
+            self._review()
+
+    def dismiss(self, reason: str) -> None:
+        self._step = self._reduction = None
+        for member in list(self._roster.members.values()):
+            self._let_go(member, reason)
+
+    def published(self, save: int, error: str = "") -> None:
+        self._saver.published(save, error)
+        self._review()
+
+    def disconnected(self, worker: str) -> None:
+        if member := self._roster.members.get(worker):
+            self._lose(member, "its connection closed")
+            self._review()
+
+    def died(self, worker: str, cause: str) -> None:
+        """The worker is known never to come back."""
+        if member := self._roster.members.get(worker):
+            self._lose(member, cause)
+        self._recovery.forget(worker)
+        record = self._records.pop(worker, None)
+        if record is None:
+            self._roster.notice(f"worker {worker} ended before it joined: {cause}")
+        if not (record and record.is_draining):
+            self._health.failed(f"worker {worker} died: {cause}")
+        self._review()
+
+    def drain(self, worker: str) -> None:
+        member = self._roster.members.get(worker)
+        if member and not member.record.is_draining:
+            member.record.is_draining = True
+            self._roster.announce(member)
+            self._transfers.abort(lambda transfer: transfer.joiner is member)
+            if self._step:
+                self._step.enlist(member)
+            self._review()
+
+    def tick(self) -> None:
+        for member in self._health.silent():
+            self._lose(member, f"silent for {self._roster.now - member.heard_at:.1f} s")
+        is_expecting = self._reduction or any(self._transfers) or (self._step and not self._step.is_complete)
+        if not (is_expecting and self._roster.is_covered):
+            self._health.note_activity()
+        elif self._health.has_stalled():
+            self._roster.notice("nothing has moved for a while: sending the work in flight again")
+            self._reduction = None
+            self._transfers.abort()
+            if self._step:
+                self._step.resend()
+        self._review()
+
+    def report(self, worker: str, report: Any) -> None:
+        if isinstance(report, pb.Hello):
+            self._hello(report)
+            return
+        if (member := self._roster.members.get(worker)) is None:
+            return
+        member.heard_at = self._roster.now
+        match report:
+            case pb.Added() if self._step:
+                self._health.note_activity()
+                self._step.added(member, report)
+                self._advance()
+            case pb.Heartbeat() if self._health.is_hung(member, report):
+                self._health.failed(f"worker {worker} hung")
+                self._lose(member, f"stuck in one job for {report.busy_seconds:.0f} s")
+                self._review()
+            case pb.Released() if self._step:
+                self._step.released(member, report)
+                self._advance()
+            case pb.Reduced() if self._reduction and self._reduction.reduced(member, report):
+                self._commit()
+            case pb.Applied() if self._unreported and report.commit == self._roster.state.commit:
+                self._report_step()
+            case pb.Loaded():
+                self._loaded(member, report)
+            case pb.Saved():
+                self._saver.saved(member, report)
+            case pb.Unreachable() if report.worker in self._roster.members:
+                self._repair_link({member, self._roster.members[report.worker]})
+            case pb.Draining():
+                self.drain(worker)
+
+    # Members.
+
+    def _hello(self, hello: pb.Hello) -> None:
+        roster, worker = self._roster, hello.machine.peer.id
+        if hello.generation > roster.generation:
+            roster.decisions.append(out.Outranked())
+            return
+        record = self._records[worker] = self._records.pop(worker, None) or Record()
+        if len(self._records) > _MAX_RECORDS:
+            del self._records[next(iter(self._records))]
+        if earlier := roster.members.get(worker):
+            self._remove(earlier)
+        member = roster.members[worker] = Member(hello, record, roster.now)
+        self._recovery.forget(worker)
+        roster.send(member, pb.Welcome(generation=roster.generation))
+        roster.announce(member)
+        if hello.damaged_checkpoint:
+            roster.decisions.append(out.Damaged(hello.damaged_checkpoint))
+        if hello.error:
+            roster.notice(f"worker {worker}: {hello.error}")
+        if hello.error and not hello.damaged_checkpoint:
+            record.errors += 1
+            self._health.failed(hello.error)
+        if roster.holders:
+            self._recovery.screen([member])
+            self._admit(member)
+        self._review()
+
+    def _admit(self, member: Member) -> None:
+        """Take a worker back with the weights that it has, if they are the run's."""
+        roster, hello = self._roster, member.hello
+        is_needed = any(stage < len(roster.holders) and not roster.holders[stage] for stage in hello.stages)
+        if member.record.errors >= _ERRORS_BEFORE_BENCH and roster.is_covered:
+            member.record.errors = 0
+            roster.bench(member, "it keeps failing")
+        if can_reach(hello, roster.state) and (is_needed or roster.is_available(member)):
+            roster.send(member, roster.state)  # applied only if it is behind, and answered either way
+            self._hold(member, hello.stages)
+        else:
+            roster.send(member, pb.Hold())
+
+    def _loaded(self, member: Member, report: pb.Loaded) -> None:
+        if report.transfer:
+            self._transfers.loaded(member, report)
+        elif member.loading and report.commit == self._recovery.commit:
+            self._hold(member, member.loading if report.commit == self._roster.state.commit else ())
+        self._review()
+
+    def _hold(self, member: Member, stages: Sequence[int], reason: str = "") -> None:
+        """Within a step a worker may gain stages or give up all; between steps, anything."""
+        roster = self._roster
+        if not stages:
+            self._disown(member)
+        elif not member.stages:
+            member.hop = pb.Hop(peer=member.peer, accumulator=roster.serial())
+        roster.set_stages(member, stages)
+        if stages:
+            self._reduction = None  # its members are no longer all the holders
+        roster.send(member, pb.Hold(stages=member.stages, accumulator=member.hop.accumulator, state=roster.state))
+        roster.announce(member, reason=reason)
+        if self._step:
+            self._step.enlist(member)
+
+    def _disown(self, member: Member) -> None:
+        if member.stages:
+            self._reduction = None
+            if self._step:
+                self._step.evict(member)
+        self._roster.set_stages(member, ())
+
+    def _remove(self, member: Member) -> None:
+        del self._roster.members[member.id]
+        self._disown(member)
+        self._transfers.lose(member)
+        self._saver.lose(member)
+        self._health.note_activity()
+
+    def _lose(self, member: Member, reason: str) -> None:
+        self._recovery.note_absent(member)
+        self._remove(member)
+        self._roster.decisions.append(out.HangUp(member.id))
+        self._roster.announce(member, "lost", reason)
+
+    def _let_go(self, member: Member, reason: str) -> None:
+        self._roster.send(member, pb.Leave(reason=reason))
+        self._remove(member)
+        self._roster.announce(member, "left", reason)
+
+    def _repair_link(self, ends: set[Member]) -> None:
+        if all(member.stages for member in ends):
+            self._reduction = None
+            if self._step:
+                self._step.resend(ends.issubset)
+        self._transfers.abort(lambda t: t.joiner in ends and not ends.isdisjoint(t.donors))
+        self._review()
+
+    # Weights.
+
+    def _begin(self, layout: Layout, state: pb.Update, saved_step: int) -> None:
+        roster = self._roster
+        roster.layout, roster.state, roster.holders = layout, state, [{} for _ in layout.stages]
+        self._saver = Saver(roster, saved_step)
+        self._is_finishing = False
+        self._recovery.screen(roster.members.values())
+
+    def _drop_weights(self, announce: bool = True) -> None:
+        self._step = self._reduction = self._unreported = None
+        self._is_ready = False
+        self._transfers.abort()
+        for member in self._roster.members.values():
+            had_stages = member.stages
+            self._roster.set_stages(member, ())
+            if had_stages and announce:
+                self._roster.announce(member)
+        self._roster.holders = []
+
+    def _review(self) -> None:
+        """Everything that does not happen for each microbatch."""
+        roster = self._roster
+        if not roster.holders:
+            return
+        self._recovery.send_loads()
+        for transfer in self._transfers:
+            if self._transfers.is_caught_up(transfer) and not self._reduction:
+                self._hold(transfer.joiner, (*transfer.joiner.stages, transfer.stage))
+                self._transfers.end(transfer)
+                self._placer.move_seconds = roster.now - transfer.started_at
+        self._saver.review(is_urgent=self._is_finishing or bool(roster.endangered()))
+        if self._is_finishing and self._saver.is_current:
+            self._report_step()
+            self._drop_weights(announce=False)
+            roster.decisions.append(out.Finished())
+            return
+        if roster.is_covered and not self._is_finishing:
+            self._placer.review(between_steps=self._step is None)
+        self._release_leavers()
+        if (stage := self._recovery.lost_stage()) is not None and not self._saver.is_writing:
+            first, end = roster.layout.spans[stage]
+            self._drop_weights()
+            roster.decisions.append(out.RollBack(f"no worker holds blocks {first} to {end - 1}"))
+            return
+        awaited = self._recovery.waiting_for()
+        self._is_ready = awaited is None
+        self._health.waiting_for(awaited or self._holding_up())
+        self._advance()
+
+    def _release_leavers(self) -> None:
+        """A draining worker goes once nothing is lost with it: its stages have other holders, or are checkpointed."""
+        roster = self._roster
+        for member in [member for member in roster.members.values() if member.record.is_draining]:
+            if self._saver.involves(member) or self._transfers.involves(member):
+                continue
+            is_working = member.stages and (self._reduction or (self._step and self._step.involves(member)))
+            is_replaced = all(roster.staying(stage) for stage in member.stages)
+            if (not is_working) if is_replaced else (self._saver.is_current and not self._reduction):
+                self._let_go(member, "drained")
+
+    # The step.
+
+    def _holding_up(self) -> str | None:
+        """What a step whose gradients are all added must wait for before its reduce."""
+        if not (self._step and self._step.is_complete) or self._step.work.is_eval or self._reduction:
+            return None
+        if endangered := self._roster.endangered():
+            return f"stage {endangered[0]} to be handed over or checkpointed"
+        limit = max(self._roster.policy.pause, self._step_seconds)
+        return self._transfers.holding_up(limit) or self._saver.holding_up()
+
+    def _advance(self) -> None:
+        roster, step = self._roster, self._step
+        if step is None:
+            return
+        step.dispatch()
+        if not step.is_complete or self._reduction or not roster.is_covered or self._holding_up():
+            return
+        if step.work.is_eval:
+            roster.decisions.append(out.Evaluated(roster.state.progress.step, step.mean_loss))
+            self._step = None
+        else:
+            self._reduction = Reduction(roster, self._saver.is_due(roster.state.progress.step + 1))
+            self._health.note_activity()
+
+    def _commit(self) -> None:
+        roster, step, reduction = self._roster, self._step, self._reduction
+        assert step and reduction
+        self._report_step()
+        before, norm, update = roster.state.progress, reduction.grad_norm, reduction.decide(step.work)
+        roster.state, self._step, self._reduction = update, None, None
+        for member in roster.members.values():
+            if member.stages:
+                roster.send(member, update)
+            if step.involves(member):
+                member.record.errors = member.record.benchings = 0
+            elif member.stages:
+                member.record.pace *= 0.97  # too slow to be given work, it is tried again in time
+        self._transfers.committed()
+        self._health.committed()
+        self._step_seconds, number = roster.now - step.started_at, update.progress.step
+        if number == before.step:
+            roster.notice(f"fp16 overflow: step {number + 1} is redone at loss scale {update.progress.loss_scale:g}")
+        else:
+            work = step.work
+            self._unreported = out.Stepped(
+                number, step.mean_loss, norm, work.targets, self._step_seconds, work.lr, update.skip
+            )
+            self._saver.stepped()
+            self._count_skips(number, norm, update.skip)
+        self._review()
+
+    def _count_skips(self, step: int, norm: float, is_skipped: bool) -> None:
+        self._skips = 0 if math.isfinite(norm) else self._skips + 1
+        if is_skipped:
+            cause = "its batch has no target tokens" if math.isfinite(norm) else "its gradient is not finite"
+            self._roster.notice(f"step {step} is skipped: {cause}")
+        if self._skips >= MAX_SKIPS:
+            advice = "lower optimizer.lr, or use a wider precision"
+            self._roster.decisions.append(out.Failed(f"{MAX_SKIPS} gradients in a row were not finite: {advice}"))
+
+    def _report_step(self) -> None:
+        if self._unreported:
+            self._roster.decisions.append(self._unreported)
+            self._unreported = None

@@ -1,0 +1,164 @@
+"""One batch on its way through the stages: who owns each (microbatch, stage), and which are added.
+
+Ownership moves in two cases only: the owner releases work under the current route, or it is evicted. Anything else
+that goes wrong is repaired by sending the microbatch to the same owners again, who count it once.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from swarm.scheduling.decisions import Work
+from swarm.scheduling.roster import Member, Roster
+from swarm.scheduling.routing import Router
+from swarm.wire import swarm_pb2 as pb
+
+_IN_FLIGHT_PER_HOLDER = 4
+_WORTH_MOVING = 1.2  # how much later its owner must finish a microbatch than another would
+
+
+class _Microbatch:
+    __slots__ = ("added", "asked", "index", "loss", "owners", "route")
+
+    def __init__(self, index: int, stages: int) -> None:
+        self.index, self.route, self.loss = index, 0, 0.0
+        self.owners: list[Member | None] = [None] * stages
+        self.added = [False] * stages
+        self.asked = False  # to be released, under this route
+
+
+class Step:
+    def __init__(self, roster: Roster, work: Work) -> None:
+        self._roster, self.work = roster, work
+        self.started_at = roster.now
+        self._first_route = roster.serial()
+        self._stages = len(roster.holders)
+        self._microbatches = [_Microbatch(index, self._stages) for index in range(work.microbatches)]
+        self._waiting = deque(self._microbatches)
+        self._in_flight: dict[int, _Microbatch] = {}
+        self._owned: dict[Member, dict[int, None]] = {}
+        self._routers = [Router(roster) for _ in roster.holders]
+        self._window = 0
+        for member in roster.members.values():
+            self.enlist(member)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._waiting and not self._in_flight
+
+    @property
+    def mean_loss(self) -> float:
+        return sum(batch.loss for batch in self._microbatches) / self.work.targets if self.work.targets else math.nan
+
+    def involves(self, member: Member) -> bool:
+        return member in self._owned
+
+    def enlist(self, member: Member) -> None:
+        """Call when a worker gains a stage or starts to drain."""
+        for stage in member.stages:
+            self._window += _IN_FLIGHT_PER_HOLDER * (member not in self._routers[stage].queues)
+            self._routers[stage].add(member)
+
+    def evict(self, member: Member) -> None:
+        """Its accumulators are gone, so all that it owned is to be done again, added or not."""
+        for stage in member.stages:
+            self._routers[stage].remove(member)
+            self._window -= _IN_FLIGHT_PER_HOLDER
+        for index in self._owned.pop(member, ()):
+            batch = self._microbatches[index]
+            if member in batch.owners and not (self.work.is_eval and all(batch.added)):
+                is_waiting = index not in self._in_flight and not all(batch.added)
+                for stage, owner in enumerate(batch.owners):
+                    if owner is member:
+                        batch.owners[stage], batch.added[stage] = None, False
+                if not is_waiting:
+                    self._requeue(batch)
+
+    def resend(self, affected: Callable[[list[Member | None]], bool] = lambda _: True) -> None:
+        """Send again the microbatches in flight whose owners pass the test."""
+        for batch in [batch for batch in reversed(self._in_flight.values()) if affected(batch.owners)]:
+            self._requeue(batch)
+
+    def _requeue(self, batch: _Microbatch) -> None:
+        self._in_flight.pop(batch.index, None)
+        self._waiting.appendleft(batch)
+
+    def dispatch(self) -> None:
+        while self._waiting and len(self._in_flight) < self._window and self._roster.is_covered:
+            self._send(self._waiting.popleft())
+
+    def _send(self, batch: _Microbatch) -> None:
+        roster, owners = self._roster, []
+        for stage, router in enumerate(self._routers):
+            if (owner := batch.owners[stage]) is None:
+                queue = router.soonest
+                queue.microbatches[batch.index] = None
+                router.refresh(queue)
+                owner = batch.owners[stage] = queue.member
+                self._owned.setdefault(owner, {})[batch.index] = None
+            owners.append(owner)
+        batch.route, batch.asked = roster.serial(), False
+        self._in_flight[batch.index] = batch
+        progress = roster.state.progress
+        forward = pb.Forward(
+            commit=roster.state.commit,
+            step=progress.step + 1,
+            microbatch=batch.index,
+            route=batch.route,
+            hops=[owner.hop for owner in owners],
+            first_backward=self._stages if self.work.is_eval else batch.added.index(False),
+            loss_weight=progress.loss_scale / max(1, self.work.targets),
+        )
+        roster.send(owners[0], forward)
+
+    def _pending(self, member: Member, report: pb.Added | pb.Released) -> _Microbatch | None:
+        """The microbatch that a report is about, if the reporter still owes it."""
+        index, stage = report.microbatch, report.stage
+        if report.route < self._first_route or index >= len(self._microbatches) or stage >= self._stages:
+            return None
+        batch = self._microbatches[index]
+        return batch if batch.owners[stage] is member and not batch.added[stage] else None
+
+    def _dequeue(self, batch: _Microbatch, stage: int) -> None:
+        if (owner := batch.owners[stage]) is not None:
+            queue = self._routers[stage].queues[owner]
+            del queue.microbatches[batch.index]
+            self._routers[stage].refresh(queue)
+
+    def added(self, member: Member, report: pb.Added) -> None:
+        if (batch := self._pending(member, report)) is None:
+            return
+        stage = report.stage
+        if report.seconds > 0:
+            self._roster.observe(member, stage, report.seconds)
+        if stage == self._stages - 1:
+            batch.loss = report.loss
+        for done in range(self._stages) if self.work.is_eval else (stage,):  # an evaluation ends at the last stage
+            self._dequeue(batch, done)
+            batch.added[done] = True
+        if all(batch.added) and self._in_flight.pop(batch.index, None) is None:
+            self._waiting.remove(batch)
+        if not self._waiting:
+            self._relieve_straggler(stage)
+
+    def released(self, member: Member, report: pb.Released) -> None:
+        batch = self._pending(member, report)
+        if batch is not None and batch.route == report.route:
+            self._dequeue(batch, report.stage)
+            batch.owners[report.stage] = None
+            if batch.index in self._in_flight:
+                self._requeue(batch)
+
+    def _relieve_straggler(self, stage: int) -> None:
+        """Ask the replica that will finish last for the work that another would finish clearly sooner."""
+        fast, slow = self._routers[stage].soonest, self._routers[stage].latest
+        taken, kept = len(fast.microbatches), len(slow.microbatches)
+        detour = stage / 3  # the earlier stages run forward again
+        for index in reversed(slow.microbatches):
+            if kept < 2 or kept * slow.seconds <= _WORTH_MOVING * (taken + 1 + detour) * fast.seconds:
+                break
+            batch = self._microbatches[index]
+            if not batch.asked:
+                batch.asked = True
+                self._roster.send(slow.member, pb.Release(microbatch=index, stage=stage, route=batch.route))
+            taken, kept = taken + 1, kept - 1

@@ -1,0 +1,102 @@
+"""Bringing a worker up to date while training goes on: a snapshot from several donors, then each later update."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from swarm.scheduling.roster import Member, Roster
+from swarm.wire import swarm_pb2 as pb
+
+_DONORS_PER_GROUP = 4
+_TRANSFERS_PER_DONOR = 2  # each costs it a copy of its share
+# Donors queue the updates that the joiner has yet to take. Training pauses rather than queue more.
+_LOG_BYTES = 256 << 20
+_MIN_LOG, _MAX_LOG = 3, 200
+
+
+@dataclass(eq=False)
+class Transfer:
+    id: int
+    joiner: Member
+    stage: int
+    donors: list[Member]
+    log_room: int
+    started_at: float
+    at: int = 0  # the commit that the joiner has reached
+    paused_at: float | None = None
+
+
+class Transfers:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._by_joiner: dict[Member, Transfer] = {}
+        self._donations: Counter[Member] = Counter()
+
+    def __iter__(self) -> Iterator[Transfer]:
+        return iter(list(self._by_joiner.values()))
+
+    def involves(self, member: Member) -> bool:
+        return member in self._by_joiner or member in self._donations
+
+    def start(self, joiner: Member, stage: int) -> bool:
+        """False if the donors are all busy."""
+        roster, chosen = self._roster, {}
+        for group in sorted(set(roster.groups([stage])) - set(roster.groups(joiner.stages))):
+            holders = roster.group_holders(group)
+            holders = [member for member in holders if not member.record.is_draining] or holders
+            free = [member for member in holders if self._donations[member] < _TRANSFERS_PER_DONOR]
+            if not free:
+                return False
+            roster.random.shuffle(free)
+            chosen[group] = sorted(free, key=lambda member: self._donations[member])[:_DONORS_PER_GROUP]
+        splits = {group: roster.split(group, donors) for group, donors in chosen.items()}
+        donors = list(dict.fromkeys(donor for group in chosen.values() for donor in group))
+        gradient_bytes = 4 * sum(roster.layout.group_sizes[group] for group in chosen)
+        log_room = min(max(_LOG_BYTES // gradient_bytes, _MIN_LOG), _MAX_LOG)
+        transfer = self._by_joiner[joiner] = Transfer(roster.serial(), joiner, stage, donors, log_room, roster.now)
+        self._donations.update(donors)
+        cut, commit = roster.layout.cut, roster.state.commit
+        roster.send(joiner, pb.Receive(transfer=transfer.id, cut=cut, splits=splits.values(), commit=commit))
+        for donor in donors:
+            own = [splits[group] for group in chosen if donor in chosen[group]]
+            roster.send(donor, pb.Donate(transfer=transfer.id, joiner=joiner.peer, splits=own))
+        return True
+
+    def loaded(self, member: Member, report: pb.Loaded) -> None:
+        if (transfer := self._by_joiner.get(member)) and transfer.id == report.transfer:
+            transfer.at = max(transfer.at, report.commit)
+
+    def is_caught_up(self, transfer: Transfer) -> bool:
+        return transfer.at == self._roster.state.commit
+
+    def end(self, transfer: Transfer) -> None:
+        """Whatever the joiner has not been told to hold by now, it drops."""
+        del self._by_joiner[transfer.joiner]
+        self._donations -= Counter(transfer.donors)
+        for member in (transfer.joiner, *transfer.donors):
+            if self._roster.members.get(member.id) is member:
+                self._roster.send(member, pb.EndTransfer(transfer=transfer.id))
+
+    def abort(self, affected: Callable[[Transfer], bool] = lambda _: True) -> None:
+        for transfer in filter(affected, self):
+            self.end(transfer)
+
+    def lose(self, member: Member) -> None:
+        self.abort(lambda t: t.joiner is member or (member in t.donors and not self.is_caught_up(t)))
+
+    def committed(self) -> None:
+        for transfer in self:
+            transfer.log_room -= 1
+
+    def holding_up(self, limit: float) -> str | None:
+        """Why no commit may be made now, if so. A joiner that has held it up for `limit` seconds is turned away."""
+        reason, now = None, self._roster.now
+        for transfer in self:
+            if transfer.log_room <= 0:
+                transfer.paused_at = now if transfer.paused_at is None else transfer.paused_at
+                if now - transfer.paused_at <= limit:
+                    reason = f"worker {transfer.joiner.id} to catch up"
+                else:
+                    self.end(transfer)
+                    self._roster.bench(transfer.joiner, "its link is too slow to catch up with the run")
+        return reason
