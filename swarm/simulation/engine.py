@@ -1,0 +1,216 @@
+"""An engine whose tensors are numbers that prove where they came from.
+
+Weights are the count of steps applied to them. A gradient is a large random tag for (weights, microbatch, stage), and
+an accumulator a sum of tags, so one comparison at each update shows that every pair counted once, on the right weights.
+"""
+
+import functools
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from swarm.scheduling.layout import Layout, groups_of
+from swarm.scheduling.ports import Piece, Result
+from swarm.wire import swarm_pb2 as pb
+
+_FORWARD_SHARE = 1 / 3
+
+
+class Violation(BaseException):
+    """A broken promise. Not an Exception, which the ledger would take for a worker's fault and recover from."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """The training run that is simulated."""
+
+    layout: Layout
+    microbatches: int
+    tokens: int  # in a step
+    activation_bytes: int  # of a microbatch between two stages
+    state_bytes_per_parameter: int = 12
+    memory_bytes_per_second: float = 5e11  # for updates and copies
+    store_bytes_per_second: float = 1.25e8  # of one worker
+    update_seconds: float = 0.0  # beyond the memory traffic
+
+
+class Blob(NamedTuple):
+    value: Any
+    size: float  # on a link
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _tag(microbatch: int, stage: int) -> int:
+    return random.Random(microbatch * 4096 + stage).getrandbits(60)
+
+
+@functools.lru_cache(maxsize=1024)
+def _all_tags(microbatches: int, stage: int) -> int:
+    return sum(_tag(microbatch, stage) for microbatch in range(microbatches))
+
+
+def loss_of(microbatch: int) -> float:
+    return float(microbatch + 1)
+
+
+@dataclass
+class _Group:
+    weights: int | None = None  # None while they arrive in pieces
+    pieces: dict[int, int] = field(default_factory=dict)
+    accumulator: int = 0
+    sums: dict[tuple[int, int], int] = field(default_factory=dict)  # like a buffer, never cleared
+    sum_pieces: int = 0
+
+
+class SymbolicEngine:
+    def __init__(self, job: Job, pace: Callable[[], float], write: Callable[[pb.Saved, float], None]) -> None:
+        self._job, self._pace, self._write = job, pace, write
+        self._layout = job.layout
+        self._groups: dict[int, _Group] = {}
+        self.spent = 0.0  # virtual seconds, which the caller collects
+        self.fail_in: set[str] = set()  # operations whose next call raises
+        self.overflow = False
+
+    def _maybe_fail(self, operation: str) -> None:
+        if operation in self.fail_in:
+            self.fail_in.remove(operation)
+            raise MemoryError(f"out of memory in {operation}")
+
+    def _bytes(self, piece: Piece, per_parameter: int = 4) -> float:
+        return self._layout.group_sizes[piece.group] * per_parameter / piece.total
+
+    def load(self, load: pb.Load) -> None:
+        self._maybe_fail("load")
+        versions = {int(shard.sha256) for shard in load.shards} or {0}
+        if versions != {load.state.progress.step}:
+            raise Violation(f"the checkpoint of step {load.state.progress.step} holds steps {versions}")
+        self._groups = {group: _Group(min(versions)) for group in groups_of(load.cut, load.stages)}
+        size = sum(self._layout.group_sizes[group] for group in self._groups) * self._job.state_bytes_per_parameter
+        self.spent += size / self._job.store_bytes_per_second
+
+    def allocate(self, cut: pb.Cut, groups: Sequence[int]) -> None:
+        self._maybe_fail("transfer")
+        self._groups |= {group: _Group() for group in groups}
+
+    def retain(self, stages: Sequence[int], groups: Sequence[int]) -> None:
+        self._groups = {group: self._groups[group] for group in groups}
+        for number in groups_of(self._layout.cut, stages):
+            if (group := self._groups[number]).weights is None:
+                if len(set(group.pieces.values())) != 1:
+                    raise Violation(f"a joiner holds pieces of steps {set(group.pieces.values())}")
+                group.weights = group.pieces[0]
+
+    def empty_accumulators(self) -> None:
+        for group in self._groups.values():
+            group.accumulator = 0
+
+    def _compute(self, stage: int, share: float) -> float:
+        seconds = self._layout.seconds[stage] * share * self._pace()
+        self.spent += seconds
+        return seconds
+
+    def _trace(self, route: pb.Forward, hidden: Blob | None) -> tuple[int, int]:
+        """The microbatch and the weights that it met, which must be the same all along."""
+        trace = route.microbatch, route.step - 1
+        for group in groups_of(self._layout.cut, [route.stage]):
+            if self._groups[group].weights != trace[1] or (hidden and hidden.value != trace):
+                raise Violation(f"step {route.step} met the weights of step {self._groups[group].weights}")
+        return trace
+
+    def forward(self, route: pb.Forward, hidden: Blob | None, keep: bool) -> Result:
+        self._maybe_fail("forward")
+        trace = self._trace(route, hidden)
+        return Result(
+            Blob(trace, self._job.activation_bytes), self._compute(route.stage, _FORWARD_SHARE), (route.stage, trace)
+        )
+
+    def backward(self, kept: tuple[int, tuple[int, int]], gradient: Blob, add: bool) -> Result:
+        stage, (microbatch, weights) = kept
+        if gradient.value != kept[1]:
+            raise Violation(f"the gradient of {gradient.value} met the activations of {kept[1]}")
+        for group in groups_of(self._layout.cut, [stage]) if add else ():
+            self._groups[group].accumulator += _tag(microbatch, stage) * (weights + 1)
+            self._maybe_fail("backward")
+        return Result(gradient, self._compute(stage, 1 - _FORWARD_SHARE))
+
+    def last_stage(self, route: pb.Forward, hidden: Blob | None, backward: bool, add: bool) -> Result:
+        result = self.forward(route, hidden, backward)
+        seconds = result.seconds + (self.backward(result.kept, result.payload, add).seconds if backward else 0.0)
+        return Result(result.payload, seconds, loss=loss_of(route.microbatch))
+
+    def _squared_norm(self) -> float:
+        is_overflow, self.overflow = self.overflow, False
+        return math.inf if is_overflow else 1.0
+
+    def sum_alone(self, group: int) -> float:
+        self.put_sum(Piece(group, 0, 1), Blob(self._groups[group].accumulator, 0))
+        return self._squared_norm()
+
+    def contribution(self, piece: Piece) -> Blob:
+        return Blob(self._groups[piece.group].accumulator, self._bytes(piece))
+
+    def add_to_sum(self, piece: Piece, contribution: Blob, is_first: bool) -> None:
+        group = self._groups[piece.group]
+        self.put_sum(piece, Blob((group.accumulator if is_first else group.sums[piece[1:]]) + contribution.value, 0))
+
+    def finish_sum(self, piece: Piece, with_state: bool) -> tuple[Blob, float]:
+        return Blob(self._groups[piece.group].sums[piece[1:]], self._bytes(piece)), self._squared_norm()
+
+    def put_sum(self, piece: Piece, payload: Blob) -> None:
+        self._maybe_fail("reduce")
+        group = self._groups[piece.group]
+        group.sums[piece[1:]], group.sum_pieces = payload.value, piece.total
+
+    def _sum(self, number: int) -> int | None:
+        group = self._groups[number]
+        values = {group.sums.get((piece, group.sum_pieces)) for piece in range(group.sum_pieces)}
+        return values.pop() if len(values) == 1 else None
+
+    def _check(self, group: int, weights: int | None, total: int | None, update: pb.Update) -> None:
+        last, step = len(self._layout.stages) - 1, update.progress.step
+        stages = (0, last) if group > last else (group,)
+        if weights != step - 1:
+            raise Violation(f"step {step} was applied to the weights of step {weights}")
+        if total != step * sum(_all_tags(self._job.microbatches, stage) for stage in stages):
+            raise Violation(f"step {step} does not count each microbatch once in group {group}")
+
+    def apply(self, groups: Sequence[int], update: pb.Update) -> None:
+        for number in groups:
+            group = self._groups[number]
+            if not update.skip:
+                self._check(number, group.weights, self._sum(number), update)
+                group.weights = update.progress.step
+            group.accumulator = 0
+            self.spent += 32 * self._layout.group_sizes[number] / self._job.memory_bytes_per_second
+            self._maybe_fail("apply")
+        self.spent += self._job.update_seconds
+
+    def copy_state(self, piece: Piece) -> Blob:
+        self._maybe_fail("transfer")
+        return Blob(self._groups[piece.group].weights, self._bytes(piece, self._job.state_bytes_per_parameter))
+
+    def put_state(self, piece: Piece, payload: Blob) -> None:
+        self._groups[piece.group].pieces[piece.number] = payload.value
+
+    def copy_sum(self, piece: Piece) -> Blob:
+        return Blob(self._sum(piece.group), self._bytes(piece))
+
+    def apply_piece(self, piece: Piece, update: pb.Update, gradient: Blob | None) -> None:
+        if gradient is not None:
+            pieces = self._groups[piece.group].pieces
+            self._check(piece.group, pieces[piece.number], gradient.value, update)
+            pieces[piece.number] += 1
+
+    def save(self, save: pb.Save) -> None:
+        self._maybe_fail("save")
+        shards = [
+            pb.Shard(part=part.name, size=part.size * self._job.state_bytes_per_parameter, sha256=str(group.weights))
+            for number, group in self._groups.items()
+            for part in self._layout.group_parts[number]
+            if part.name in save.parts
+        ]
+        self._write(
+            pb.Saved(save=save.save, shards=shards), sum(s.size for s in shards) / self._job.store_bytes_per_second
+        )

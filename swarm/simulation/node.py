@@ -1,0 +1,174 @@
+"""A simulated worker: the real ledger, a symbolic engine, a network card and a control stream."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from swarm.scheduling.ledger import Ledger
+from swarm.simulation.engine import Blob, SymbolicEngine
+from swarm.wire import swarm_pb2 as pb
+
+if TYPE_CHECKING:
+    from swarm.simulation.world import World
+
+_REDIAL_SECONDS = 0.2
+_NOTICE_SECONDS = 1.0  # for a sender to find that a link is cut
+_RELAY_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Hardware:
+    pace: float = 1.0  # compute time, over the layout's
+    bytes_per_second: float = math.inf  # each way
+    latency: float = 0.0002
+    memory: int = 1 << 62
+    device: str = "simulated"
+
+
+@dataclass(eq=False)
+class Stream:
+    """Ordered and reliable until it closes; a partition only delays it."""
+
+    is_open: bool = True
+    up_at: float = 0.0
+    down_at: float = 0.0
+
+
+class Node:
+    def __init__(self, world: "World", name: str, hardware: Hardware, ledger: type[Ledger]) -> None:
+        self._world, self._clock = world, world.clock
+        self.id, self.hardware = name, hardware
+        self.engine = SymbolicEngine(world.job, self._pace, self._write)
+        machine = pb.Machine(peer=pb.Peer(id=name), memory=hardware.memory, device=hardware.device)
+        self._ledger = ledger(machine, self.engine, self)
+        self._inbox: deque[tuple[Any, ...]] = deque()
+        self._outbox: list[tuple[Any, ...]] = []
+        self._busy_since: float | None = None
+        self._is_awake = False
+        self._sent_at = self._received_at = 0.0  # when the card is next free, each way
+        self._relayed_until: dict[str, float] = {}
+        self._activity = 0
+        self.stream = Stream(is_open=False)
+        self.is_alive = True
+        # Faults, which the world's user sets.
+        self.slowdown = 1.0
+        self.frozen_until = self.mute_until = self.deaf_until = 0.0
+        self.is_draining = False
+
+    def _pace(self) -> float:
+        noise = self._world.weather.compute_noise
+        return self.hardware.pace * self.slowdown * (1 + noise * (2 * self._world.random.random() - 1))
+
+    def _write(self, saved: pb.Saved, seconds: float) -> None:
+        if self._clock.now < self._world.store_down_until:
+            saved = pb.Saved(save=saved.save, error="the store is down")
+        self._clock.after(seconds, self._report_now, saved, self.stream)
+
+    # The control stream.
+
+    def dial(self) -> None:
+        if self.is_alive and self._world.scheduler is None:
+            self._clock.after(_REDIAL_SECONDS, self.dial)
+        else:
+            self._enqueue(self._connected)
+
+    def _connected(self) -> None:
+        self.stream = Stream()
+        self._world.connect(self)
+        self._ledger.hello()
+        if self.is_draining:
+            self.report(pb.Draining())
+
+    def hang_up(self) -> None:
+        if self.stream.is_open:
+            self.stream.is_open = False
+            self._clock.at(max(self.stream.down_at, self.deaf_until, self._clock.now) + _REDIAL_SECONDS, self.dial)
+
+    def command(self, command: Any) -> None:
+        stream = self.stream
+        stream.down_at = max(stream.down_at, self.deaf_until, self._clock.now + self._world.delay(self))
+        if isinstance(command, pb.Leave):
+            self._clock.at(stream.down_at, self._world.crash, self.id)
+        else:
+            self._clock.at(stream.down_at, self._enqueue, self._ledger.command, command)
+
+    def report(self, report: Any) -> None:
+        self._outbox.append((self._report_now, report, self.stream))
+
+    def _report_now(self, report: Any, stream: Stream) -> None:
+        if self.is_alive:
+            stream.up_at = max(
+                stream.up_at, self.mute_until, self.frozen_until, self._clock.now + self._world.delay(self)
+            )
+            self._clock.at(stream.up_at, self._world.hear, self, stream, report)
+
+    def heartbeat(self) -> pb.Heartbeat | None:
+        now = self._clock.now
+        if not self.stream.is_open or now < self.frozen_until or now < self.mute_until:
+            return None
+        self._activity += now < self._received_at
+        return pb.Heartbeat(
+            activity=self._activity, busy_seconds=0 if self._busy_since is None else now - self._busy_since
+        )
+
+    # Links to other workers. A message holds the sender's card and then the receiver's, for its size each time.
+
+    def send(self, peer: pb.Peer, parcel: Any, payload: Blob | None) -> None:
+        self._outbox.append((self._send_now, peer.id, parcel, payload))
+
+    def _send_now(self, to: str, parcel: Any, payload: Blob | None) -> None:
+        world, now = self._world, self._clock.now
+        start, size = max(now, self._sent_at), payload.size if payload else 0.0
+        self._sent_at = start + size / self.hardware.bytes_per_second
+        if (target := world.nodes.get(to)) is None:
+            return
+        if world.is_cut(self.id, to) and self._relayed_until.get(to, 0.0) < now:
+            self._clock.after(_NOTICE_SECONDS, self._notice_cut, to)
+            return
+        for delay in world.deliveries(self):
+            self._clock.at(start + delay, target._arrive, parcel, payload, size, self._sent_at + delay)
+
+    def _notice_cut(self, to: str) -> None:
+        self._relayed_until[to] = self._clock.now + _RELAY_SECONDS
+        self._report_now(pb.Unreachable(worker=to), self.stream)
+
+    def _arrive(self, parcel: Any, payload: Blob | None, size: float, sent_by: float) -> None:
+        self._received_at = max(self._clock.now, self._received_at) + size / self.hardware.bytes_per_second
+        self._clock.at(max(self._received_at, sent_by), self._enqueue, self._ledger.parcel, parcel, payload)
+
+    # The compute thread: empty the inbox, run one job, and again. What it sends leaves when its time is spent.
+
+    def _enqueue(self, *call: Any) -> None:
+        self._activity += 1
+        self._inbox.append(call)
+        if not self._is_awake:
+            self._is_awake = True
+            self._turn()
+
+    def _turn(self) -> None:
+        now, engine = self._clock.now, self.engine
+        if not self.is_alive:
+            return
+        if now < self.frozen_until:
+            self._clock.at(self.frozen_until, self._turn)
+            return
+        self._busy_since = None
+        while True:
+            outbox, self._outbox = self._outbox, []
+            for action, *arguments in outbox:
+                action(*arguments)
+            if self._inbox:
+                action, *arguments = self._inbox.popleft()
+                action(*arguments)
+            elif self._ledger.has_work:
+                self._ledger.work()
+                self._activity += 1
+            else:
+                self._is_awake = False
+                return
+            if engine.spent:
+                self._busy_since = now
+                self._clock.at(now + engine.spent, self._turn)
+                engine.spent = 0.0
+                return

@@ -1,0 +1,195 @@
+"""A whole swarm on virtual time. The world plays the coordinator's shell, the store and the network."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from swarm.scheduling import decisions as out
+from swarm.scheduling.commit import with_precision
+from swarm.scheduling.decisions import Policy, Work
+from swarm.scheduling.health import HEARTBEAT_SECONDS
+from swarm.scheduling.ledger import Ledger
+from swarm.scheduling.scheduler import Scheduler
+from swarm.simulation.clock import Clock
+from swarm.simulation.engine import Job, Violation, loss_of
+from swarm.simulation.node import Hardware, Node, Stream
+from swarm.wire import swarm_pb2 as pb
+
+_GATHER_SECONDS = 2.0  # that a new coordinator listens to the workers
+_STORE_SECONDS = 0.05
+
+
+@dataclass
+class Weather:
+    """Chances are per parcel."""
+
+    compute_noise: float = 0.0
+    loss: float = 0.0
+    duplication: float = 0.0
+    holdup: float = 0.0  # the chance of a long delay, also for control messages
+    holdup_seconds: float = 2.0
+
+
+class World:
+    def __init__(
+        self,
+        job: Job,
+        policy: Policy,
+        seed: int,
+        steps: float = math.inf,
+        eval_every: int | None = None,
+        ledger: type[Ledger] = Ledger,
+        scheduler: type[Scheduler] = Scheduler,
+    ) -> None:
+        self.job, self._policy, self._steps, self._eval_every = job, policy, steps, eval_every
+        self._ledger_type, self._scheduler_type = ledger, scheduler
+        self.clock, self.random, self.weather = Clock(), random.Random(seed), Weather()
+        self.nodes: dict[str, Node] = {}
+        self.scheduler: Scheduler | None = None
+        self.store_down_until = 0.0
+        self.log: list[tuple[float, Any]] = []  # every decision but the commands, which `sent` counts
+        self.sent: Counter[str] = Counter()
+        self.outcome: out.Finished | out.Failed | None = None
+        self._cuts: dict[tuple[str, str], float] = {}
+        self._checkpoint = with_precision(pb.Progress(), job.layout.cut.precision), list[pb.Shard]()
+        self._generation = self._started = self._evaluated = 0
+        self._loss = sum(map(loss_of, range(job.microbatches))) / job.tokens
+        self.start_coordinator()
+        self._tick()
+
+    def run(self, until: float) -> None:
+        self.clock.run(until, lambda: self.outcome)
+
+    def logged(self, kind: type) -> list[tuple[float, Any]]:
+        return [(time, decision) for time, decision in self.log if isinstance(decision, kind)]
+
+    # What happens to the swarm.
+
+    def add(self, hardware: Hardware) -> Node:
+        self._started += 1
+        node = self.nodes[f"w{self._started}"] = Node(self, f"w{self._started}", hardware, self._ledger_type)
+        node.dial()
+        return node
+
+    def crash(self, worker: str, is_noticed: bool = True) -> None:
+        """A process that dies is noticed at once; a machine that vanishes only falls silent."""
+        if node := self.nodes.pop(worker, None):
+            node.is_alive = False
+            if is_noticed:
+                node.stream.is_open = False
+                self.clock.after(0.1, self._tell, "died", worker, "it crashed")
+
+    def drain(self, worker: str, notice: float) -> None:
+        self.nodes[worker].is_draining = True
+        self._tell("drain", worker)
+        self.clock.after(notice, self.crash, worker)
+
+    def cut(self, sender: str, receiver: str, seconds: float) -> None:
+        self._cuts[sender, receiver] = self.clock.now + seconds
+
+    def crash_coordinator(self) -> None:
+        self.scheduler = None
+        for node in self.nodes.values():
+            node.hang_up()
+
+    def start_coordinator(self) -> None:
+        if self.scheduler is None:
+            self._generation += 1
+            self.scheduler = self._scheduler_type(self._generation, self._policy, self.random.getrandbits(32))
+            self.clock.after(_GATHER_SECONDS, self._resume, self.scheduler)
+
+    # The network.
+
+    def is_cut(self, sender: str, receiver: str) -> bool:
+        return self._cuts.get((sender, receiver), 0.0) > self.clock.now
+
+    def delay(self, node: Node) -> float:
+        weather = self.weather
+        is_held = weather.holdup and self.random.random() < weather.holdup
+        return node.hardware.latency + (self.random.random() * weather.holdup_seconds if is_held else 0.0)
+
+    def deliveries(self, sender: Node) -> list[float]:
+        """The delay of each copy of a parcel that arrives."""
+        weather = self.weather
+        if weather.loss and self.random.random() < weather.loss:
+            return []
+        if weather.duplication and self.random.random() < weather.duplication:
+            return [self.delay(sender), self.random.random() * weather.holdup_seconds]
+        return [self.delay(sender)]
+
+    def connect(self, node: Node) -> None:
+        if self.scheduler is None:
+            node.hang_up()
+
+    def hear(self, node: Node, stream: Stream, report: Any) -> None:
+        if stream.is_open:
+            self._tell("report", node.id, report)
+
+    # The coordinator.
+
+    def _tick(self) -> None:
+        for node in list(self.nodes.values()):
+            if beat := node.heartbeat():
+                self._tell("report", node.id, beat)
+        self._tell("tick")
+        self.clock.after(HEARTBEAT_SECONDS, self._tick)
+
+    def _resume(self, scheduler: Scheduler) -> None:
+        if scheduler is self.scheduler:
+            survivors, saved_step = scheduler.survivors, self._checkpoint[0].step
+            if survivors and survivors.state.progress.step >= saved_step:
+                self._tell("adopt", self.job.layout, survivors.state, saved_step)
+            else:
+                self._restore(scheduler)
+
+    def _restore(self, scheduler: Scheduler) -> None:
+        if scheduler is self.scheduler:
+            self._generation += 1
+            self._tell("restore", self._generation, self.job.layout, self._checkpoint[0], "store", self._checkpoint[1])
+
+    def _publish(self, scheduler: Scheduler, publish: out.Publish) -> None:
+        if scheduler is self.scheduler:
+            parts = sorted(part.name for parts in self.job.layout.group_parts for part in parts)
+            if [(s.part, s.sha256) for s in publish.shards] != [(part, str(publish.progress.step)) for part in parts]:
+                raise Violation(f"the checkpoint of step {publish.progress.step} is incomplete or mixed")
+            self._checkpoint = publish.progress, publish.shards
+            self._tell("published", publish.save)
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        if (scheduler := self.scheduler) is None:
+            return
+        getattr(scheduler.at(self.clock.now), event)(*arguments)
+        self._carry_out(scheduler)
+        if (progress := scheduler.wants_work) is not None:
+            if progress.step >= self._steps:
+                scheduler.finish()
+            else:
+                is_eval = bool(
+                    self._eval_every and progress.step % self._eval_every == 0 and progress.step > self._evaluated
+                )
+                scheduler.supply(Work(self.job.microbatches, self.job.tokens, is_eval=is_eval))
+            self._carry_out(scheduler)
+
+    def _carry_out(self, scheduler: Scheduler) -> None:
+        for decision in scheduler.take():
+            if isinstance(decision, out.Send):
+                self.sent[type(decision.command).__name__] += 1
+                if (node := self.nodes.get(decision.worker)) and node.stream.is_open:
+                    node.command(decision.command)
+                continue
+            self.log.append((self.clock.now, decision))
+            match decision:
+                case out.HangUp(worker) if worker in self.nodes:
+                    self.nodes[worker].hang_up()
+                case out.Stepped() | out.Evaluated() if decision.loss != self._loss:
+                    raise Violation(f"the loss of step {decision.step} does not count each microbatch once")
+                case out.Evaluated(step):
+                    self._evaluated = step
+                case out.Publish():
+                    self.clock.after(_STORE_SECONDS, self._publish, scheduler, decision)
+                case out.RollBack():
+                    self.clock.after(_STORE_SECONDS, self._restore, scheduler)
+                case out.Finished() | out.Failed():
+                    self.outcome = self.outcome or decision

@@ -1,0 +1,107 @@
+"""Small simulated swarms, and seeded schedules of everything that can go wrong with them."""
+
+import random
+from collections import Counter
+
+from swarm.scheduling.decisions import Policy
+from swarm.scheduling.layout import Layout, ModelCosts, Part
+from swarm.simulation.engine import Job
+from swarm.simulation.node import Hardware
+from swarm.simulation.world import Weather, World
+
+FAULTS = (
+    "crash",
+    "vanish",
+    "freeze",
+    "mute",
+    "deaf",
+    "cut",
+    "error",
+    "slow",
+    "join",
+    "drain",
+    "overflow",
+    "store",
+    "coordinator",
+)
+OPERATIONS = ("forward", "backward", "reduce", "apply", "transfer", "save", "load")
+STORM_SECONDS = 25.0
+
+
+def small_job(stages=2, microbatches=6, tied=True, precision="fp32", seconds=0.3):
+    blocks = tuple(Part(f"block-{n}", 1000) for n in range(stages))
+    model = ModelCosts((), blocks, (), (Part("tied", 500),) * tied, (seconds,) * stages, 0.0, (0,) * stages, 0, 20)
+    layout = Layout(model, range(stages + 1), precision)
+    return Job(layout, microbatches, microbatches * 8, 1000, memory_bytes_per_second=1e7, store_bytes_per_second=5e4)
+
+
+def small_world(workers, job=None, steps=8, hardware=None, seed=0, **policy):
+    world = World(job or small_job(), Policy(**policy), seed, steps)
+    for _ in range(workers):
+        world.add(hardware or Hardware(bytes_per_second=1e5))
+    return world
+
+
+def run_schedule(seed, **mutations):
+    """A storm of faults, then calm. Returns the world and the count of each fault that struck."""
+    rng = random.Random(seed)
+    job = small_job(rng.randint(1, 4), rng.randint(1, 7), rng.random() < 0.5, "fp16", rng.choice([0.1, 0.3, 0.6]))
+    policy = Policy(grace=6, pause=3, save_every=rng.choice([1, 3, 5]), piece_size=rng.choice([400, 2000]))
+    world = World(job, policy, seed, steps=12, eval_every=rng.choice([None, 3]), **mutations)
+    world.weather = Weather(0.3, rng.choice([0, 0, 0.01]), rng.choice([0, 0.1]), rng.choice([0, 0.02, 0.1]))
+    struck = Counter()
+
+    def add():
+        memory = job.layout.memory(job.layout.stages) if rng.random() < 0.6 else job.layout.memory([0])
+        world.add(Hardware(rng.choice([1, 1, 3]), rng.choice([3e4, 1e6]), 0.005, memory, rng.choice("aab")))
+
+    def strike(fault):
+        if not world.nodes:
+            return
+        node, other = (rng.choice(list(world.nodes.values())) for _ in range(2))
+        seconds = rng.choice([0.5, 4, 10]) * rng.uniform(0.5, 1.5)
+        until = world.clock.now + seconds
+        struck[fault] += 1
+        match fault:
+            case "crash" | "vanish":
+                world.crash(node.id, is_noticed=fault == "crash")
+                world.clock.after(seconds, add)
+            case "freeze":
+                node.frozen_until = until
+            case "mute":
+                node.mute_until = until
+            case "deaf":
+                node.deaf_until = until
+            case "cut":
+                world.cut(node.id, other.id, 10 * seconds)
+            case "error":
+                node.engine.fail_in.add(rng.choice(OPERATIONS))
+            case "slow":
+                node.slowdown = rng.choice([1, 8])
+            case "join":
+                add()
+            case "drain":
+                world.drain(node.id, seconds)
+                world.clock.after(seconds * rng.random(), add)
+            case "overflow":
+                node.engine.overflow = True
+            case "store":
+                world.store_down_until = until
+            case "coordinator":
+                world.crash_coordinator()
+                world.clock.after(seconds / 4, world.start_coordinator)
+
+    def heal():
+        world.weather = Weather(0.3)
+        for node in world.nodes.values():
+            node.engine.fail_in.clear()
+            node.slowdown = 1
+        world.add(Hardware())
+
+    for _ in range(rng.randint(2, 7)):
+        add()
+    for _ in range(rng.randint(1, 10)):
+        world.clock.at(rng.uniform(1, STORM_SECONDS), strike, rng.choice(FAULTS))
+    world.clock.at(STORM_SECONDS + 15, heal)
+    world.run(1200)
+    return world, struck
