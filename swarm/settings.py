@@ -84,6 +84,11 @@ class Optimizer(Section):
             return ("exp_avg", "exp_avg_sq")
         return ("momentum_buffer",) if self.momentum else ()
 
+    def bytes_per_parameter(self, on_host: bool) -> int:
+        """State, gradient and reduce buffer; and a checkpoint's snapshot, if the device's memory is the host's."""
+        state = 4 * (1 + len(self.slots))
+        return state + 8 + state * on_host
+
     def lr_at(self, step: int, steps: int) -> float:
         """The rate of a step counted from 1, as `transformers.get_scheduler` has it."""
         done = step - 1

@@ -130,7 +130,9 @@ class Corpus:
 
     def _count(self, at: Cursor, encoded: Encoded) -> Cursor:
         if at.bad + len(encoded.bad) > self._max_bad_rows:
-            raise InputError(f"more than {self._max_bad_rows} bad rows (data.max_bad_rows); the last is {encoded.bad[-1]}")
+            raise InputError(
+                f"more than {self._max_bad_rows} bad rows (data.max_bad_rows); the last is {encoded.bad[-1]}"
+            )
         return replace(
             at,
             truncated=at.truncated + encoded.truncated,

@@ -36,7 +36,9 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, seq_len: int, vocabulary: int, date: datetime.date, prompts_as_chat: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, seq_len: int, vocabulary: int, date: datetime.date, prompts_as_chat: bool
+    ) -> None:
         self._given_tokenizer = tokenizer
         self.seq_len = seq_len
         self._vocabulary, self._prompts_as_chat = vocabulary, prompts_as_chat
@@ -117,7 +119,9 @@ class Encoder:
             some = texts[start : start + _TEXTS_AT_ONCE]
             for (record, where), ids in zip(some, self._tokenize([record["text"] for record, _ in some]), strict=True):
                 try:
-                    documents.append(self._array(self._opening * record["opens"] + ids + self._closing * record["closes"]))
+                    documents.append(
+                        self._array(self._opening * record["opens"] + ids + self._closing * record["closes"])
+                    )
                 except BadRow as problem:
                     result.bad.append(f"{where}: {problem}")
         stream = np.concatenate(documents)

@@ -134,7 +134,9 @@ def _messages(cell: Any) -> list[dict[str, Any]]:
             raise BadRow(f"a turn needs role and content (or from and value), not {_brief(turn)}")
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "".join(part["text"] for part in content)
-        messages.append(fields | {"role": _ROLES.get(_plain(role), _plain(role)), "content": _string(content, "content")})
+        messages.append(
+            fields | {"role": _ROLES.get(_plain(role), _plain(role)), "content": _string(content, "content")}
+        )
     if not messages:
         raise BadRow("the conversation is empty")
     return messages

@@ -85,6 +85,8 @@ class _Linear(torch.autograd.Function):
 
 def accumulate_in_place(module: nn.Module, adding: Adding) -> None:
     """Reroute a module if it is a plain linear layer. Its weight's `.grad` must exist."""
+    if isinstance(module, nn.Embedding):
+        module.sparse = True  # only the rows that were looked up, for the same reason
     transposed = type(module).__name__ == "Conv1D"
     if type(module) is not nn.Linear and not transposed:
         return

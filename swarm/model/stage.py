@@ -87,6 +87,12 @@ class Stage:
         for module in self._model.modules():
             accumulate_in_place(module, self._adding)
 
+    def release(self) -> None:
+        """Let go of the tensors now: hooks tie the model in cycles that only a full collection would free."""
+        for module in self._model.modules():
+            vars(module).pop("forward", None)
+            module._parameters.clear()
+
     def _skip_block(self, *_args: Any, **_kwargs: Any) -> Tensor | None:
         assert self._inputs
         return self._inputs.hidden
@@ -116,6 +122,8 @@ class Stage:
         training = inputs.dropout_key is not None
         if self._model.training != training:
             self._model.train(training)
+        if inputs.hidden is not None:
+            inputs.hidden.requires_grad_(torch.is_grad_enabled())
         self._inputs = inputs
         self._enter_block(-1)  # the embedding's dropout
         try:
@@ -131,10 +139,9 @@ class Stage:
             self._inputs = self._output = None
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """The output of a stage other than the last, with its graph if gradients are enabled."""
-        if inputs.hidden is not None:
-            inputs.hidden.requires_grad_(torch.is_grad_enabled())
-        return self._run_trunk(inputs)
+        """The stage's hidden states, with their graph if gradients are enabled."""
+        result = self._run_trunk(inputs)
+        return result.last_hidden_state if self.is_last else result
 
     def backward(self, output: Tensor, gradient: Tensor | None, hidden: Tensor | None, add: bool) -> Tensor | None:
         """Return the gradient of the input `hidden`; add the parameters' to their accumulators only if `add`."""
@@ -145,7 +152,7 @@ class Stage:
 
     def loss(self, inputs: Inputs, weight: float, add: bool) -> tuple[float, Tensor | None]:
         """The last stage: the loss summed over targets and, if gradients are enabled, backward from `weight` times it."""
-        result: Any = self.forward(inputs)
+        result = self._run_trunk(inputs)
         final = result.last_hidden_state
         targets = inputs.labels[:, 1:]
         wanted = targets != IGNORED
@@ -153,7 +160,9 @@ class Stage:
         limit = MAX_LOGITS.get(self._device.type, MAX_DEVICE_LOGITS)
         chunks = max(1, -(-len(targets) * self._model.config.vocab_size // limit))
         total, gradients = torch.zeros((), device=self._device), []
-        for chunk, chunk_targets in zip(states.detach().tensor_split(chunks), targets.tensor_split(chunks), strict=True):
+        for chunk, chunk_targets in zip(
+            states.detach().tensor_split(chunks), targets.tensor_split(chunks), strict=True
+        ):
             chunk.requires_grad_(torch.is_grad_enabled())
             with self._autocast(), self._trunk_returning(result, chunk[None]):
                 loss = functional.cross_entropy(self._model().logits[0].float(), chunk_targets, reduction="sum")
@@ -181,10 +190,12 @@ class Stage:
 def counting_activations() -> Iterator[dict[int, int]]:
     """Collects the bytes that the graphs built inside keep alive, by storage. Parameters are left out."""
     sizes: dict[int, int] = {}
+    alive: list[Tensor] = []
 
     def pack(tensor: Tensor) -> Tensor:
         base = tensor if tensor._base is None else tensor._base
         if not isinstance(base, nn.Parameter):
+            alive.append(tensor.detach())  # or a freed address would be counted once for two tensors
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 

@@ -125,7 +125,9 @@ class Seeded:
             yield name, tensor.detach()
 
     def constants(self, part: Part) -> NamedTensors:
-        return ((name, value) for name, value in (self.tensors(part) if part.constants else ()) if name in part.constants)
+        return (
+            (name, value) for name, value in (self.tensors(part) if part.constants else ()) if name in part.constants
+        )
 
 
 def set_tensor(model: Any, name: str, tensor: Tensor) -> None:

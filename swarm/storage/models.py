@@ -38,16 +38,13 @@ class ModelFiles:
         self.name = self._folder.url if self._folder else name
         self.revision = revision
         self._headers: dict[str, dict[str, Stored]] = {}
+        self._downloads: dict[str, Folder | None] = {}
         if os.path.isfile(name):
             raise InputError(f"model {name} is a file; give the folder that holds config.json")
         if (home := self._locate("config.json")) is None:
             raise InputError(f"model {name} was not found: there is no config.json")
         if self._folder is None:
             self.revision = Path(home.path).name  # the hub's cache names a snapshot by its commit
-
-    @property
-    def on_hub(self) -> bool:
-        return self._folder is None
 
     @cached_property
     def _listing(self) -> dict[str, int]:
@@ -57,6 +54,11 @@ class ModelFiles:
         """The folder that has a file, if the model has it."""
         if self._folder:
             return self._folder if file in self._listing else None
+        if file not in self._downloads:
+            self._downloads[file] = self._download(file)
+        return self._downloads[file]
+
+    def _download(self, file: str) -> Folder | None:
         try:
             return Folder(os.path.dirname(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision)))
         except hub_errors.GatedRepoError:
@@ -64,14 +66,24 @@ class ModelFiles:
         except hub_errors.RevisionNotFoundError:
             raise InputError(f"model {self.name} has no revision {self.revision}") from None
         except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-            raise InputError(f"model {self.name} is neither a folder nor on the hub; a private one needs HF_TOKEN") from None
-        except hub_errors.RemoteEntryNotFoundError:
-            return None
+            raise InputError(
+                f"model {self.name} is neither a folder nor on the hub; a private one needs HF_TOKEN"
+            ) from None
         except OSError as error:
+            # A mirror answers with a bare status, which arrives as the cause of a cache miss.
+            status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+            if status in (401, 403):
+                raise InputError(
+                    f"model {self.name} is not a folder, and on the hub it is missing, gated or private: check the name and HF_TOKEN"
+                ) from None
+            if status == 404 or isinstance(error, hub_errors.RemoteEntryNotFoundError):
+                return None
             if file != "config.json" and huggingface_hub.constants.HF_HUB_OFFLINE:
                 return None
             reason = describe(error.__cause__ or error)
-            raise InputError(f"model {self.name} is not a folder, and the hub did not give its {file}: {reason}") from None
+            raise InputError(
+                f"model {self.name} is not a folder, and the hub did not give its {file}: {reason}"
+            ) from None
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if (folder := self._locate(file)) is None:
@@ -101,7 +113,9 @@ class ModelFiles:
             return dict.fromkeys(self._header(WEIGHTS), WEIGHTS)
         if (index := self.read_json(WEIGHTS_INDEX)) and "weight_map" in index:
             return dict(index["weight_map"])
-        raise InputError(f"model {self.name} has no {WEIGHTS}; pickled weights are never read, and init: random needs none")
+        raise InputError(
+            f"model {self.name} has no {WEIGHTS}; pickled weights are never read, and init: random needs none"
+        )
 
     def _home(self, file: str) -> Folder:
         if (folder := self._locate(file)) is None:

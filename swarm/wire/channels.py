@@ -76,7 +76,9 @@ def listen(address: str, token: Callable[[], str]) -> tuple[grpc.Server, int]:
     try:
         return server, server.add_insecure_port(address)
     except RuntimeError:
-        raise InputError(f"cannot listen on {address}: the port is taken, or the address is not this machine's") from None
+        raise InputError(
+            f"cannot listen on {address}: the port is taken, or the address is not this machine's"
+        ) from None
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -60,7 +60,11 @@ def from_frames(frames: Iterable[pb.Frame]) -> Iterator[tuple[str, Any, Tensor |
 
 def _tensor(kind: pb.TensorType, frame: pb.Frame | None, frames: Iterator[pb.Frame]) -> Tensor:
     dtype = _DTYPES.get(kind.dtype)
-    if dtype is None or len(kind.shape) > 8 or math.prod(max(1, n) for n in kind.shape) * dtype.itemsize > MAX_TENSOR_BYTES:
+    if (
+        dtype is None
+        or len(kind.shape) > 8
+        or math.prod(max(1, n) for n in kind.shape) * dtype.itemsize > MAX_TENSOR_BYTES
+    ):
         raise BadFrame(f"a tensor must be one of {', '.join(_DTYPES)} and at most {MAX_TENSOR_BYTES >> 30} GiB")
     tensor = torch.empty(tuple(kind.shape), dtype=dtype)
     unfilled = tensor.reshape(-1).view(torch.uint8).numpy().data

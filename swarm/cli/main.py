@@ -1,0 +1,106 @@
+"""The `swarm` command. Each subcommand imports what it needs, so that help and mistakes answer at once."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swarm.errors import InputError, SwarmError, describe
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+
+
+class Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+@app.callback()
+def swarm() -> None:
+    """Train language models on cheap, mixed, unreliable GPUs."""
+
+
+@app.command()
+def train(
+    run_file: Annotated[Path, typer.Argument(metavar="RUN.yaml")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-5.")
+    ] = None,
+    as_json: Json = False,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where the coordinator listens.")] = None,
+    advertise: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Where workers reach it.")] = None,
+) -> None:
+    """Train, or resume if the run's output has a checkpoint."""
+    from swarm.cli.train import train
+
+    raise typer.Exit(train(run_file, overrides or [], as_json, listen, advertise))
+
+
+@app.command()
+def export(
+    output: Annotated[str, typer.Argument(help="A run's output.")],
+    dest: Annotated[str, typer.Argument(help="A new or empty folder, or an earlier export.")],
+    step: Annotated[int | None, typer.Option(help="Instead of the newest checkpoint.")] = None,
+    precision: Annotated[Precision, typer.Option(help="Of the exported weights.")] = Precision.fp32,
+) -> None:
+    """Write a checkpoint as a Hugging Face model folder."""
+    from swarm.storage.export import export
+
+    exported = export(output, dest, step, precision, lambda text: print(text, file=sys.stderr))
+    print(f"exported step {exported} to {dest}")
+
+
+@app.command()
+def simulate(
+    trace: Annotated[Path, typer.Argument(help="Rows of milliseconds,add|remove,node.")],
+    parameters: Annotated[float, typer.Option(min=1e6, max=1e13, help="Of the model.")] = 1e9,
+    stages: Annotated[int, typer.Option(min=1, max=128)] = 4,
+    hidden_size: Annotated[int, typer.Option(min=1)] = 2048,
+    step_tokens: Annotated[int, typer.Option(min=1)] = 1 << 22,
+    microbatch_tokens: Annotated[int, typer.Option(min=1)] = 1 << 14,
+    tflops: Annotated[float, typer.Option(min=1e-3, max=1e6, help="That a worker sustains.")] = 40,
+    gbits: Annotated[float, typer.Option(min=1e-3, max=1e6, help="Gb/s of a worker's link, each way.")] = 2,
+    latency_ms: Annotated[float, typer.Option(min=0, max=1000, help="One way.")] = 1,
+    notice: Annotated[float, typer.Option(min=0, max=3600, help="Seconds of warning before a preemption.")] = 0,
+    checkpoint_minutes: Annotated[float, typer.Option(min=0.01)] = 10,
+    rebalance: Annotated[bool, typer.Option(help="Move workers between stages.")] = True,
+    restart: Annotated[bool, typer.Option("--restart", help="Restart from a checkpoint at each preemption.")] = False,
+    seed: int = 0,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw throughput over time.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Replay a preemption trace through the real scheduler, on virtual time."""
+    from swarm.cli.simulate import simulate
+    from swarm.simulation.replay import Scenario
+
+    scenario = Scenario(
+        parameters=parameters,
+        stages=stages,
+        hidden_size=hidden_size,
+        tokens_per_step=step_tokens,
+        tokens_per_microbatch=microbatch_tokens,
+        flops=tflops * 1e12,
+        bits_per_second=gbits * 1e9,
+        latency=latency_ms / 1000,
+        notice=notice,
+        checkpoint_minutes=checkpoint_minutes,
+        rebalance=rebalance,
+        restart=restart,
+        seed=seed,
+    )
+    simulate(trace, scenario, plot, as_json)
+
+
+def main() -> None:
+    for name, value in {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}.items():
+        os.environ.setdefault(name, value)
+    try:
+        app()
+    except (SwarmError, OSError) as error:
+        print(f"swarm: {describe(error)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

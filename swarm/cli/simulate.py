@@ -1,0 +1,63 @@
+"""`swarm simulate`: the report and the plot."""
+
+import bisect
+import importlib.util
+import json
+from pathlib import Path
+
+from swarm.errors import InputError
+from swarm.simulation.replay import Replay, Scenario, replay
+from swarm.simulation.trace import read_trace
+
+_WINDOWS = 100  # of the plot's throughput line
+
+
+def simulate(trace: Path, scenario: Scenario, plot: Path | None, as_json: bool) -> None:
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib: install swarm's plot extra")
+    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
+        raise InputError(f"--plot {plot}: give a .png, .svg or .pdf file in a folder that exists")
+    result = replay(scenario, read_trace(trace))
+    report = {
+        "hours": result.seconds / 3600,
+        "preemptions": result.preemptions,
+        "rollbacks": result.rollbacks,
+        "moves": result.moves,
+        "tokens": result.progress[-1][1],
+        "tokens_per_second": result.tokens_per_second,
+        "undisturbed_tokens_per_second": result.ideal_tokens_per_second,
+        "share_of_undisturbed": result.tokens_per_second / result.ideal_tokens_per_second,
+    }
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print("{hours:.1f} h, {preemptions} preemptions, {rollbacks} rollbacks, {moves} moves".format(**report))
+        print("{tokens:,} tokens trained, {tokens_per_second:,.0f} a second".format(**report))
+        print(
+            "{share_of_undisturbed:.1%} of what the workers alive at each moment would do undisturbed".format(**report)
+        )
+    if plot:
+        _plot(result, plot)
+
+
+def _plot(result: Replay, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    times = [time for time, _ in result.progress]
+    marks = sorted({max(0, bisect.bisect(times, result.seconds * n / _WINDOWS) - 1) for n in range(_WINDOWS + 1)})
+    points = [result.progress[mark] for mark in marks]
+    rates = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in zip(points, points[1:], strict=False)]  # noqa: RUF007
+    edges = [period.start / 3600 for period in result.periods] + [result.seconds / 3600]
+    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    top.stairs(
+        [p.ideal_tokens_per_second for p in result.periods], edges, fill=True, color="#d5dde6", label="undisturbed"
+    )
+    top.stairs(
+        rates, [time / 3600 for time, _ in points], baseline=None, color="#0b5cad", linewidth=1.5, label="simulated"
+    )
+    top.set_ylabel("tokens/s")
+    top.legend(loc="lower right")
+    bottom.stairs([period.workers for period in result.periods], edges, baseline=None, color="#444444")
+    bottom.set(xlabel="hours", ylabel="workers", ylim=(0, None), xlim=(0, edges[-1]))
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,56 @@
+"""What a run tells its user. docs/commands.md lists the events."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from swarm.data.batches import Batch
+from swarm.scheduling import decisions as out
+
+Event = dict[str, Any]
+_BAD_ROWS_SHOWN = 10
+
+
+def make_event(kind: str, **fields: Any) -> Event:
+    """JSON has no infinity or NaN: they become null."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+    return {"event": kind, "time": time.time(), **finite}
+
+
+class Reporter:
+    def __init__(self, *sinks: Callable[[Event], None]) -> None:
+        self._sinks = sinks
+        self._counts = (0, 0)
+        self._bad_rows = 0
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        event = make_event(kind, **fields)
+        for sink in self._sinks:
+            sink(event)
+
+    def notice(self, text: str) -> None:
+        self.emit("notice", text=text)
+
+    def data(self, batch: Batch) -> None:
+        for problem in batch.problems[: max(0, _BAD_ROWS_SHOWN - self._bad_rows)]:
+            self.notice(f"skipped {problem}")
+        self._bad_rows += len(batch.problems)
+        if (batch.truncated, batch.skipped) != self._counts:
+            self._counts = batch.truncated, batch.skipped
+            self.emit("data", truncated=batch.truncated, skipped=batch.skipped)
+
+    def decision(self, decision: out.Decision) -> None:
+        match decision:
+            case out.Stepped():
+                self.emit("step", **vars(decision))
+            case out.Evaluated(step, loss):
+                self.emit("eval", step=step, loss=loss, perplexity=math.exp(loss) if loss < 700 else math.inf)
+            case out.WorkerChanged(machine, state, blocks, reason):
+                where = {"host": machine.host, "pid": machine.pid, "device": machine.device}
+                spans = [list(span) for span in blocks]
+                self.emit("worker", worker=machine.peer.id, state=state, **where, blocks=spans, reason=reason)
+            case out.Notice(text):
+                self.notice(text)
+            case out.RollBack(reason):
+                self.notice(f"{reason}: returning to the newest checkpoint")

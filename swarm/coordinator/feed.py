@@ -1,0 +1,81 @@
+"""Batches prepared a little ahead, on a thread of their own."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from swarm.coordinator.run import Run
+from swarm.data.batches import Batch
+from swarm.scheduling.decisions import Work
+from swarm.wire import swarm_pb2 as pb
+
+_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Prepared:
+    batch: Batch
+    work: Work
+    tokens: list[pb.Tokens]
+
+
+def prepare_batch(run: Run, batch: Batch, step: int | None) -> Prepared:
+    """Held-out data has no step."""
+    # This kind of rotary scaling depends on the length that a row is padded to.
+    same_length = "longrope" in str(getattr(run.skeleton.config, "rope_parameters", ""))
+    split = batch.split(run.settings.microbatch_size, same_length)
+    tokens = [pb.Tokens(rows=len(ids), ids=ids.tobytes(), labels=labels.tobytes()) for ids, labels in split]
+    lr = 0.0 if step is None else run.settings.optimizer.lr_at(step, run.steps)
+    return Prepared(batch, Work(len(tokens), batch.targets, lr, batch.cursor, is_eval=step is None), tokens)
+
+
+class Feed:
+    def __init__(self, run: Run, wake: Callable[[], None]) -> None:
+        self._run, self._wake = run, wake
+        self._changed = threading.Condition()
+        self._ready: dict[int, Prepared | Exception] = {}
+        self._wanted = self._next = 0  # steps: the one last asked for, and the one to prepare
+        self._batches: Iterator[Batch] | None = None
+        self._is_closed = False
+        threading.Thread(target=self._produce, name="feed", daemon=True).start()
+
+    def after(self, progress: pb.Progress) -> Prepared | None:
+        """The batch of the next step, or None for now: `wake` is called when there is more."""
+        step = progress.step + 1
+        with self._changed:
+            if step not in self._ready and step != self._next:
+                self._ready, self._next = {}, step
+                self._batches = self._run.corpus.batches(self._run.settings.batch_size, progress.cursor)
+            self._ready.pop(step - 1, None)
+            self._wanted = step
+            self._changed.notify()
+            prepared = self._ready.get(step)
+        if isinstance(prepared, Exception):
+            raise prepared
+        return prepared
+
+    def _has_room(self) -> bool:
+        return self._batches is not None and self._next <= min(self._wanted + _AHEAD, self._run.steps)
+
+    def _produce(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_closed or self._has_room())
+                batches, step = self._batches, self._next
+            if self._is_closed or batches is None:
+                self._run.corpus.close()
+                return
+            prepared: Prepared | Exception
+            try:
+                prepared = prepare_batch(self._run, next(batches), step)
+            except Exception as error:
+                prepared = error
+            with self._changed:
+                if batches is self._batches:
+                    self._ready[step], self._next = prepared, step + 1
+            self._wake()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()

@@ -1,0 +1,1 @@
+"""The Ray actors that host workers. No other package imports Ray."""

@@ -1,0 +1,63 @@
+"""A worker inside a Ray actor."""
+
+import os
+import signal
+import threading
+import time
+from dataclasses import dataclass
+
+import ray
+
+_LAST_WORDS_SECONDS = 3.0  # for the fleet to ask a broken worker why
+
+
+@dataclass(frozen=True)
+class Hosting:
+    environment: dict[str, str]
+    threads: int | None  # None: an equal share of the node's cores
+    memory: int | None
+    most_workers: int
+    cpus: float  # that Ray sets aside for each
+    has_gpu: bool
+    orphan_seconds: float
+
+
+class WorkerActor:
+    """It ends its own process, so a detached one never needs anybody to clean up after it."""
+
+    def __init__(self, id: str, address: str, token: str, generation: int, hosting: Hosting) -> None:
+        os.environ.update(hosting.environment)  # before the libraries read it
+        from swarm.worker.device import find_device
+        from swarm.worker.worker import Worker
+
+        self._generation = generation
+        self._node = ray.get_runtime_context().get_node_id()
+        neighbours, cores = self._share_of_node(hosting)
+        device = find_device(hosting.memory, neighbours, "cuda" if hosting.has_gpu else "cpu")
+        threads = hosting.threads or max(1, cores // neighbours)
+        self._worker = Worker(id, address, token, device, threads, hosting.orphan_seconds)
+        signal.signal(signal.SIGTERM, lambda *_: self._worker.drain())
+        self._worker.start()
+        threading.Thread(target=self._exit_when_done, daemon=True).start()
+
+    def _share_of_node(self, hosting: Hosting) -> tuple[int, int]:
+        """How many workers the node may come to hold, and its cores."""
+        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
+        cores = int(resources.get("CPU", 0)) or int(ray._private.utils.get_num_cpus())
+        room = resources["GPU"] if hosting.has_gpu else cores / hosting.cpus if hosting.cpus else hosting.most_workers
+        return max(1, min(int(room), hosting.most_workers)), cores
+
+    def _exit_when_done(self) -> None:
+        self._worker.wait()
+        if self._worker.failure:
+            time.sleep(_LAST_WORDS_SECONDS)
+        os._exit(0)
+
+    def status(self) -> tuple[str, str]:
+        """The node, and why the worker broke if it did."""
+        return self._node, self._worker.failure
+
+    def attach(self, address: str, token: str, generation: int) -> None:
+        if generation > self._generation:
+            self._generation = generation
+            self._worker.redirect(address, token)

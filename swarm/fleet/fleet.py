@@ -1,0 +1,134 @@
+"""Keeping a run's actors alive: adopting those of an earlier coordinator, replacing the lost, passing on drain notices."""
+
+import hashlib
+import queue
+import secrets
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from swarm.coordinator.coordinator import FleetListener
+from swarm.errors import InputError, SwarmError, describe
+from swarm.fleet.actor import Hosting, WorkerActor
+from swarm.fleet.cluster import Cluster
+from swarm.settings import Settings
+
+_POLL_SECONDS = 0.5
+_STOP_SECONDS = 10.0
+
+
+@dataclass
+class _Hosted:
+    actor: Any
+    status: Any  # the pending answer
+    node: str = ""
+    is_draining: bool = False
+
+
+class RayFleet:
+    """Actors are detached and live in a namespace named after the output, which is how the next coordinator finds them."""
+
+    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        usual = max(gpus, 1) if gpus or settings.stages == "auto" else settings.stages
+        self.minimum, self.maximum = (
+            (settings.workers.min, settings.workers.max) if settings.workers else (usual, usual)
+        )
+        if cluster.is_private and 0 < gpus < self.minimum:
+            raise InputError(f"workers: each needs a GPU of its own, and this machine has {gpus}")
+        self.head = None if cluster.is_private else ray.get_runtime_context().gcs_address
+        threads = None if settings.threads == "auto" else settings.threads
+        self._hosting = Hosting(
+            environment=cluster.environment,
+            threads=threads,
+            memory=settings.memory,
+            most_workers=self.maximum,
+            cpus=0 if cluster.is_private or gpus else threads or 1,
+            has_gpu=gpus > 0,
+            orphan_seconds=settings.timeouts.orphan,
+        )
+        self._namespace = "swarm-" + hashlib.sha256(settings.output.encode()).hexdigest()[:16]
+        self._hosted: dict[str, _Hosted] = {}
+        self._discarded: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="fleet", daemon=True)
+
+    def start(self, address: str, token: str, generation: int, listener: FleetListener) -> list[str]:
+        self._coordinator, self._listener = (address, token, generation), listener
+        for entry in ray.util.list_named_actors(all_namespaces=True):
+            if entry["namespace"] == self._namespace:
+                with suppress(ValueError):  # it has just ended
+                    actor = ray.get_actor(entry["name"], self._namespace)
+                    actor.attach.remote(*self._coordinator)
+                    self._hosted[entry["name"]] = _Hosted(actor, actor.status.remote())
+        survivors = list(self._hosted)
+        self._thread.start()
+        return survivors
+
+    def discard(self, worker: str) -> None:
+        self._discarded.put(worker)
+
+    def stop(self, keep_workers: bool) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
+        for hosted in () if keep_workers else list(self._hosted.values()):
+            ray.kill(hosted.actor)
+
+    def _watch(self) -> None:
+        try:
+            while not self._stopping.is_set():
+                self._bury()
+                self._pass_on_drains()
+                while sum(not hosted.is_draining for hosted in self._hosted.values()) < self.maximum:
+                    self._add()
+                self._stopping.wait(_POLL_SECONDS)
+        except Exception as error:
+            self._listener.failed(SwarmError(f"Ray failed: {describe(error)}"))
+
+    def _add(self) -> None:
+        id, hosting = f"w-{secrets.token_hex(4)}", self._hosting
+        options = {"num_cpus": hosting.cpus, "num_gpus": int(hosting.has_gpu), "scheduling_strategy": "SPREAD"}
+        host = _RemoteWorker.options(name=id, namespace=self._namespace, lifetime="detached", **options)
+        actor = host.remote(id, *self._coordinator, hosting)
+        self._hosted[id] = _Hosted(actor, actor.status.remote())
+
+    def _bury(self) -> None:
+        while not self._discarded.empty():
+            self._remove(self._discarded.get(), "it did not come back")
+        pending = {hosted.status: id for id, hosted in self._hosted.items()}
+        answered, _ = ray.wait(list(pending), num_returns=len(pending), timeout=0) if pending else ([], [])
+        for answer in answered:
+            id = pending[answer]
+            hosted = self._hosted[id]
+            try:
+                hosted.node, failure = ray.get(answer)
+            except ray.exceptions.ActorUnavailableError:
+                failure = ""  # Ray cannot reach it just now; whether it works is for the coordinator to say
+            except ray.exceptions.RayError as error:
+                started = hosted.node or not getattr(error, "actor_init_failed", False)
+                failure = "its process ended" if started else str(error).strip().splitlines()[-1]
+            if failure:
+                self._remove(id, failure)
+            else:
+                hosted.status = hosted.actor.status.remote()
+
+    def _remove(self, id: str, cause: str) -> None:
+        if hosted := self._hosted.pop(id, None):
+            ray.kill(hosted.actor)
+            self._listener.died(id, cause)
+
+    def _pass_on_drains(self) -> None:
+        """No signal reaches an actor whose node is to be reclaimed."""
+        draining = ray._private.state.state.get_draining_nodes()
+        for id, hosted in self._hosted.items():
+            if hosted.node in draining:
+                hosted.is_draining = True
+                self._listener.draining(id)
+
+
+_RemoteWorker: Any = ray.remote(WorkerActor)

@@ -1,0 +1,76 @@
+"""What one microbatch costs on a device, measured on a block and the head with random weights."""
+
+import copy
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from swarm.model.skeleton import Skeleton, block_part
+from swarm.model.stage import Inputs, Stage, counting_activations, trainable
+
+_MAX_VOCABULARY = 16384  # the head's cost is proportional to it
+_CPU_TOKENS = 512
+_RUNS = 3
+
+
+class Measurement(NamedTuple):
+    block_seconds: list[float]
+    head_seconds: float
+    block_activation_bytes: list[int]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+
+
+def measure(config: Any, rows: int, length: int, device: torch.device, precision: str) -> Measurement:
+    """Blocks of equal size are taken to cost the same."""
+    small = copy.deepcopy(config)
+    small.vocab_size, small.pad_token_id = min(config.vocab_size, _MAX_VOCABULARY), None
+    skeleton = Skeleton(small)
+    count = len(skeleton.blocks)
+    timed_rows = min(rows, max(1, _CPU_TOKENS // length)) if device.type == "cpu" else rows
+    ids = torch.randint(small.vocab_size, (timed_rows, length), device=device)
+
+    def fastest(run: Callable[[], Any]) -> float:
+        times = []
+        for _ in range(_RUNS):
+            start = time.perf_counter()
+            run()
+            synchronize(device)
+            times.append(time.perf_counter() - start)
+        return min(times) * rows / timed_rows
+
+    def build(index: int) -> tuple[Stage, Callable[[], Inputs]]:
+        tensors: dict[str, torch.Tensor] = {}
+        for name in skeleton.parts_of(index, index + 1):
+            for key, shape in skeleton.parts[name].shapes.items():
+                weight = torch.empty(shape, device=device).uniform_(-0.03, 0.03)
+                tensors[key] = trainable(weight, torch.zeros_like(weight))
+        hidden = torch.randn(timed_rows, length, small.hidden_size, device=device) if index else None
+        stage = Stage(small, index, index + 1, tensors, device, precision)
+        return stage, lambda: Inputs(ids, ids, None if hidden is None else hidden.detach(), (0,))
+
+    def block(index: int) -> tuple[float, int]:
+        stage, make_inputs = build(index)
+
+        def run() -> None:
+            inputs = make_inputs()
+            output = stage.forward(inputs)
+            stage.backward(output, torch.ones_like(output), inputs.hidden, add=True)
+
+        with counting_activations() as sizes:
+            stage.forward(make_inputs())
+        return fastest(run), sum(sizes.values()) * rows // timed_rows
+
+    sizes = [skeleton.parts[block_part(index)].size for index in range(count)]
+    # A block from the middle stands for its size where there is one, as the ends carry more.
+    samples = {sizes[index]: index for index in (count - 1, *range(count - 1))}
+    costs = {size: block(index) for size, index in samples.items()}
+    last, make_inputs = build(count - 1)
+    head = fastest(lambda: last.loss(make_inputs(), 1.0, add=True)) - costs[sizes[-1]][0]
+    scaled_head = max(0.0, head) * config.vocab_size / small.vocab_size
+    return Measurement([costs[size][0] for size in sizes], scaled_head, [costs[size][1] for size in sizes])

@@ -1,0 +1,1 @@
+"""A process with one device, which runs what it is told."""
