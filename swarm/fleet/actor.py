@@ -27,11 +27,13 @@ class WorkerActor:
 
     def __init__(self, id: str, address: str, token: str, generation: int, hosting: Hosting) -> None:
         os.environ.update(hosting.environment)  # before the libraries read it
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages, which fault in far faster
         from swarm.worker.device import find_device
         from swarm.worker.worker import Worker
 
         self._generation = generation
         self._node = ray.get_runtime_context().get_node_id()
+        self._handle = ray.get_runtime_context().current_actor
         neighbours, cores = self._share_of_node(hosting)
         device = find_device(hosting.memory, neighbours, "cuda" if hosting.has_gpu else "cpu")
         threads = hosting.threads or max(1, cores // neighbours)
@@ -51,7 +53,11 @@ class WorkerActor:
         self._worker.wait()
         if self._worker.failure:
             time.sleep(_LAST_WORDS_SECONDS)
-        os._exit(0)
+        try:
+            ray.kill(self._handle)  # so that Ray takes the exit for an intended one
+            time.sleep(_LAST_WORDS_SECONDS)
+        finally:
+            os._exit(0)
 
     def status(self) -> tuple[str, str]:
         """The node, and why the worker broke if it did."""

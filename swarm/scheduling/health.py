@@ -19,9 +19,14 @@ class Health:
         self._failures, self._most_workers, self._furthest_step = 0, 0, 0
         self._wait: tuple[str, float] | None = None
         self._said = ""
+        self._cuts: dict[tuple[Member, Member], None] = {}
 
     def note_activity(self) -> None:
         self._active_at = self._roster.now
+
+    def note_cut(self, sender: Member, receiver: Member) -> None:
+        """Told at the next commit, if both are still there: mostly the receiver has just died."""
+        self._cuts[sender, receiver] = None
 
     def is_hung(self, member: Member, beat: pb.Heartbeat) -> bool:
         roster = self._roster
@@ -70,6 +75,10 @@ class Health:
     def committed(self) -> None:
         roster = self._roster
         self._stalls = 0
+        for sender, receiver in self._cuts:
+            if all(roster.members.get(member.id) is member for member in (sender, receiver)):
+                roster.notice(f"worker {sender.id} lost its link to {receiver.id} and sends through the coordinator")
+        self._cuts.clear()
         if roster.state.progress.step > self._furthest_step:
             self._furthest_step, self._failures = roster.state.progress.step, 0
         for member in roster.members.values():

@@ -173,7 +173,7 @@ class Scheduler:
             case pb.Saved():
                 self._saver.saved(member, report)
             case pb.Unreachable() if report.worker in self._roster.members:
-                self._repair_link({member, self._roster.members[report.worker]})
+                self._repair_link(member, self._roster.members[report.worker])
             case pb.Draining():
                 self.drain(worker)
 
@@ -265,7 +265,9 @@ class Scheduler:
         self._remove(member)
         self._roster.announce(member, "left", reason)
 
-    def _repair_link(self, ends: set[Member]) -> None:
+    def _repair_link(self, sender: Member, receiver: Member) -> None:
+        ends = {sender, receiver}
+        self._health.note_cut(sender, receiver)
         if all(member.stages for member in ends):
             self._reduction = None
             if self._step:

@@ -1,5 +1,6 @@
 """The device that a worker computes on."""
 
+import ctypes
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,15 @@ def find_device(memory: int | None = None, neighbours: int = 1, kind: str | None
     share = max(1, int(_USABLE * total / neighbours) - _INTERPRETER_BYTES)
     name = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
     return Device(torch.device("cpu"), name, "fp32", memory or share)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands activations back to the kernel and faults them in again, for a tenth of a CPU's time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 256 << 20)
 
 
 def profile(spec: pb.RunSpec, device: Device) -> pb.Profile:

@@ -22,7 +22,7 @@ from swarm.wire import swarm_pb2 as pb
 from swarm.wire import swarm_pb2_grpc as rpc
 from swarm.wire.channels import listen, own_host_towards
 from swarm.wire.frames import BadFrame, from_frames
-from swarm.worker.device import Device, profile
+from swarm.worker.device import Device, keep_freed_memory, profile
 from swarm.worker.engine import TorchEngine
 from swarm.worker.links import Links
 from swarm.worker.uplink import Uplink
@@ -60,6 +60,7 @@ class Worker(rpc.WorkerServicer):
 
     def start(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
+        keep_freed_memory()
         self._server.start()
         for loop in (self._compute, self._keep_connected, self._beat):
             threading.Thread(target=self._until_failure, args=(loop,), name=loop.__name__, daemon=True).start()

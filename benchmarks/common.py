@@ -1,0 +1,106 @@
+"""Models, data and a `swarm train` process for the benchmarks."""
+
+import json
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+SMALL_LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 688,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "vocab_size": 4096,
+}
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+SEQ_LEN, BATCH, MICROBATCH = 128, 32, 4
+
+
+def run_file(folder, model=SMALL_LLAMA, rows=256, seq_len=SEQ_LEN, **changes):
+    """Settings for a hub model or a config, on rows that count upwards in steps of their own, which can be learned."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    vocabulary, init = 4096, "pretrained"
+    if isinstance(model, dict):
+        (folder / "config.json").write_text(json.dumps(model))
+        vocabulary, model, init = model["vocab_size"], str(folder), "random"
+    rng = np.random.default_rng(0)
+    ids = (
+        rng.integers(vocabulary, size=(rows, 1)) + rng.integers(1, 4, size=(rows, 1)) * np.arange(seq_len)
+    ) % vocabulary
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
+    settings = {
+        "model": model,
+        "init": init,
+        "data": {"path": str(folder / "rows.jsonl"), "seq_len": seq_len, "shuffle": False},
+        "steps": 100_000,
+        "batch_size": BATCH,
+        "microbatch_size": MICROBATCH,
+        "optimizer": {"schedule": "constant"},
+        "threads": 1,
+        "checkpoint": {"every": 100_000},
+        "output": str(folder / "out"),
+    }
+    return settings | changes
+
+
+class Training:
+    """`swarm train --json`, followed event by event."""
+
+    def __init__(self, folder, settings, environment=None):
+        path = Path(folder) / "run.yaml"
+        path.write_text(json.dumps(settings))
+        command = [sys.executable, "-m", "swarm", "train", str(path), "--json"]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
+        self.events, self.workers = [], {}
+        self._lines = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        for line in self.process.stdout:
+            self._lines.put(json.loads(line))
+        self._lines.put(None)
+
+    def next_event(self, timeout=600):
+        event = self._lines.get(timeout=timeout)
+        if event is None:
+            raise RuntimeError(f"swarm train ended with status {self.process.wait()}")
+        self.events.append(event)
+        if event["event"] == "worker":
+            self.workers[event["worker"]] = event
+        return event
+
+    def until(self, kind):
+        while (event := self.next_event())["event"] != kind:
+            pass
+        return event
+
+    def steps(self, count):
+        return [self.until("step") for _ in range(count)]
+
+    def active(self):
+        return [worker for worker in self.workers.values() if worker["state"] == "active"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        children = psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+        self.process.send_signal(signal.SIGINT)
+        try:
+            self.process.wait(120)
+        except subprocess.TimeoutExpired:
+            for process in (self.process, *children):
+                process.kill()
+            raise
+
+
+def report(name, value, target=""):
+    print(f"{name:<68} {value:>10}   {target}", flush=True)

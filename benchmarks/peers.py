@@ -1,0 +1,116 @@
+"""PyTorch's own data and pipeline parallelism over gloo, doing the same work as a swarm step."""
+
+import json
+import multiprocessing
+import socket
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.nn.functional import cross_entropy
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+class Peer:
+    """Two processes, which take steps when asked and sleep otherwise."""
+
+    def __init__(self, settings, cut):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        context = multiprocessing.get_context("spawn")
+        self._pipes, self._processes = [], []
+        for rank in range(2):
+            ours, theirs = context.Pipe()
+            self._pipes.append(ours)
+            self._processes.append(
+                context.Process(target=_serve, args=(theirs, rank, port, settings, cut), daemon=True)
+            )
+            self._processes[-1].start()
+
+    def seconds_per_step(self, steps):
+        for pipe in self._pipes:
+            pipe.send(steps)
+        return max(pipe.recv() for pipe in self._pipes) / steps
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def _loss(logits, ids):
+    return cross_entropy(logits.flatten(0, 1), nn.functional.pad(ids[:, 1:], (0, 1), value=-100).flatten())
+
+
+class _Half(nn.Module):
+    def __init__(self, model, rank, cut):
+        super().__init__()
+        self.rank, self.trunk = rank, model.model
+        self.trunk.layers = self.trunk.layers[cut:] if rank else self.trunk.layers[:cut]
+        if rank:
+            self.head, self.trunk.embed_tokens = model.lm_head, None
+        else:
+            self.trunk.norm = nn.Identity()
+
+    def forward(self, x):
+        if self.rank:
+            return self.head(self.trunk(inputs_embeds=x, use_cache=False).last_hidden_state)
+        return self.trunk(input_ids=x, use_cache=False).last_hidden_state
+
+
+def _pipeline(model, rank, cut, ids, size):
+    tied = model.lm_head.weight if model.config.tie_word_embeddings else None
+    half = _Half(model, rank, cut)
+    schedule = Schedule1F1B(PipelineStage(half, rank, 2, torch.device("cpu")), len(ids) // size, loss_fn=_loss)
+
+    def gradients():
+        schedule.step(target=ids, return_outputs=False) if rank else schedule.step(ids)
+        if tied is not None:
+            dist.all_reduce(tied.grad)
+        squared = nn.utils.get_total_norm([p.grad for p in half.parameters() if not (rank and p is tied)]) ** 2
+        dist.all_reduce(squared)
+        nn.utils.clip_grads_with_norm_(half.parameters(), 1.0, squared.sqrt())
+
+    return half, gradients
+
+
+def _data_parallel(model, rank, ids, size):
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    *early, last = ids.chunk(2)[rank].split(size)
+
+    def backward(rows):
+        (_loss(wrapped(input_ids=rows, use_cache=False).logits, rows) / (len(early) + 1)).backward()
+
+    def gradients():
+        with wrapped.no_sync():
+            for rows in early:
+                backward(rows)
+        backward(last)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    return model, gradients
+
+
+def _serve(pipe, rank, port, settings, cut):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    if settings["init"] == "random":
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings["model"]))
+    else:
+        model = AutoModelForCausalLM.from_pretrained(settings["model"], dtype=torch.float32).train()
+    lines = Path(settings["data"]["path"]).read_text().splitlines()[: settings["batch_size"]]
+    ids, size = torch.tensor([json.loads(line)["input_ids"] for line in lines]), settings["microbatch_size"]
+    module, gradients = _pipeline(model, rank, cut, ids, size) if cut else _data_parallel(model, rank, ids, size)
+    optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4, weight_decay=0, fused=True)
+    while steps := pipe.recv():
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(steps):
+            gradients()
+            optimizer.step()
+            optimizer.zero_grad()
+        pipe.send(time.perf_counter() - start)

@@ -1,0 +1,66 @@
+"""The `swarm` command as a user runs it."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.swarms import DEADLINE, Events
+
+SWARM = [str(Path(sys.executable).with_name("swarm"))]
+
+
+def swarm(*arguments):
+    return subprocess.run([*SWARM, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE)
+
+
+def write_run_file(settings):
+    path = Path(settings["data"]["path"]).with_name("run.yaml")
+    path.write_text(json.dumps(settings))
+    return path
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Training:
+    """`swarm train --json` in a process group of its own, as a shell would start it."""
+
+    def __init__(self, settings, *overrides, environment=None, prefix=()):
+        command = [*prefix, *SWARM, "train", write_run_file(settings), *overrides, "--json"]
+        environment = os.environ | (environment or {})
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True)
+        self.events = Events()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        for line in self.process.stdout:
+            self.events.add(json.loads(line))
+        self.events.close()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def finish(self):
+        status = self.process.wait(DEADLINE)
+        self._reader.join(DEADLINE)
+        return status
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            for process in (*self.descendants(), self.process):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.process.wait()

@@ -1,0 +1,50 @@
+import os
+import shutil
+import uuid
+
+import pytest
+import torch
+import transformers
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("RAY_ADDRESS", None)
+torch.set_num_threads(1)
+transformers.logging.disable_progress_bar()
+pytest.register_assert_rewrite("tests.reference", "tests.swarms", "tests.commands")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS: `weed` is not on PATH (.ci/run shows how to install it)")
+    from tests.seaweed import seaweed
+
+    with seaweed(tmp_path_factory.mktemp("seaweed")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3_proxy(s3_port, monkeypatch):
+    """S3 clients, here and in workers, go through this."""
+    from s3fs import S3FileSystem
+
+    from tests.proxy import Proxy
+    from tests.seaweed import environment
+
+    proxy = Proxy(s3_port)
+    for name, value in environment(proxy.port).items():
+        monkeypatch.setenv(name, value)
+    S3FileSystem.clear_instance_cache()
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture
+def s3_url(s3_proxy):
+    return f"s3://swarm/{uuid.uuid4().hex}"

@@ -1,0 +1,125 @@
+"""The same training in one process, with nothing but torch and transformers."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, get_scheduler
+
+from swarm.storage.export import export
+from tests.models import VOCABULARY, save_tiny_model
+
+
+def write_rows(path, count=40, seed=0):
+    """Ragged rows that count upwards, with masked prompts, and one that has no target at all."""
+    rng, lines = random.Random(seed), []
+    for number in range(count):
+        start, length = rng.randrange(VOCABULARY), rng.randint(4, 16)
+        ids = [(start + offset) % VOCABULARY for offset in range(length)]
+        masked = length if number == 5 else rng.randint(0, length - 2)
+        lines.append(json.dumps({"input_ids": ids, "labels": [-100] * masked + ids[masked:]}) + "\n")
+    Path(path).write_text("".join(lines))
+    return str(path)
+
+
+def make_settings(folder, family="llama", model_changes=None, **changes):
+    Path(folder).mkdir(exist_ok=True)
+    settings = {
+        "model": save_tiny_model(folder / "model", family, **model_changes or {}),
+        "data": {"path": write_rows(folder / "rows.jsonl"), "seq_len": 16, "shuffle": False},
+        "steps": 10,
+        "batch_size": 11,
+        "microbatch_size": 2,
+        "optimizer": {"lr": 1e-3, "weight_decay": 0.1, "clip_norm": 1.0, "schedule": "cosine", "warmup_steps": 2},
+        "stages": 2,
+        "output": str(folder / "out"),
+    }
+    return settings | changes
+
+
+@dataclass
+class Outcome:
+    losses: list
+    norms: list
+    weights: dict
+
+
+def load(folder):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(info.values()), info
+    return model
+
+
+def pad(rows):
+    def padded(key, value):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, value)
+
+    ids = padded("input_ids", -1)
+    return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "labels": padded("labels", -100)}
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def train_alone(settings, lose_rows_at=None, autocast=None, skip=(), device="cpu"):
+    model, rows, size = (
+        load(settings["model"]).to(device).train(),
+        read_rows(settings["data"]["path"]),
+        settings["batch_size"],
+    )
+    options = dict(settings["optimizer"])
+    name, clip, schedule = options.pop("name", "adamw"), options.pop("clip_norm"), options.pop("schedule")
+    warmup = options.pop("warmup_steps", 0)
+    optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[name](
+        model.parameters(), **{"weight_decay": 0} | options
+    )
+    scheduler = get_scheduler(
+        schedule.replace("constant", "constant_with_warmup"), optimizer, warmup, settings["steps"]
+    )
+    losses, norms = [], []
+    for step in range(1, settings["steps"] + 1):
+        batch = [rows[n % len(rows)] for n in range((step - 1) * size, step * size)]
+        batch = batch[settings["microbatch_size"] :] if step == lose_rows_at else batch
+        with torch.autocast(device, autocast, enabled=autocast is not None):
+            loss = model(**{key: value.to(device) for key, value in pad(batch).items()}).loss
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf).item())
+        if step not in skip:
+            optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    return Outcome(losses, norms, model.cpu().state_dict())
+
+
+def exported(settings, step=None):
+    folder = Path(settings["data"]["path"]).parent / "export"
+    export(settings["output"], str(folder), step, "fp32", print)
+    return load(folder)
+
+
+def outcome_of(settings, *runs):
+    steps = {event["step"]: event for events in runs for event in events.steps()}
+    assert sorted(steps) == list(range(1, settings["steps"] + 1))
+    losses, norms = ([steps[step][key] for step in sorted(steps)] for key in ("loss", "grad_norm"))
+    return Outcome(losses, norms, {name: value.clone() for name, value in exported(settings).state_dict().items()})
+
+
+def distance(a, b):
+    return sum((a[name].double() - b[name].double()).square().sum() for name in b).sqrt().item()
+
+
+def weight_error(settings, actual, expected):
+    """As a share of the distance trained."""
+    return distance(actual.weights, expected.weights) / distance(load(settings["model"]).state_dict(), expected.weights)
+
+
+def assert_exact(settings, *runs, expected=None, tolerance=1e-4, weight_tolerance=0.005):
+    actual, expected = outcome_of(settings, *runs), expected or train_alone(settings)
+    assert actual.losses == pytest.approx(expected.losses, rel=tolerance)
+    assert actual.norms == pytest.approx(expected.norms, rel=tolerance)
+    assert weight_error(settings, actual, expected) < weight_tolerance

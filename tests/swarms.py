@@ -1,0 +1,258 @@
+"""Real coordinators and worker processes without Ray, and faults that strike inside a worker at a chosen call."""
+
+import functools
+import json
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from swarm.coordinator.coordinator import Coordinator
+from swarm.coordinator.run import prepare
+from swarm.settings import parse_settings
+from swarm.wire import swarm_pb2 as pb
+from swarm.worker.device import find_device
+from swarm.worker.engine import TorchEngine
+from swarm.worker.worker import Worker
+
+# Forking from a process that has done the imports makes a worker start in a fraction of a second.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["tests.swarms", "transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"]
+)
+DEADLINE = 120
+
+
+@dataclass(frozen=True)
+class Fault:
+    """At the `nth` call of `where` in a worker, do `what`; in the first worker to get there, or with `always` in all.
+
+    `where` is an engine method, or `send:<parcel type>`. `what` is kill, freeze, term, error, hang, drop or overflow.
+    """
+
+    where: str
+    what: str
+    nth: int = 1
+    always: bool = False
+    stage: int | None = None
+
+    def marker(self, folder):
+        return Path(folder, f"fired-{self.where}-{self.what}-{self.nth}")
+
+
+class FaultyEngine(TorchEngine):
+    def __init__(self, *arguments, worker):
+        super().__init__(*arguments)
+        self.strikes = worker.strikes
+        for name in {fault.where for fault in worker.faults if ":" not in fault.where}:
+            setattr(self, name, functools.partial(self._call, name, getattr(self, name)))
+
+    def _call(self, name, method, *arguments, **options):
+        result = method(*arguments, **options)  # first, so that an error leaves the work done but unrecorded
+        if self.strikes(name, self._stages) == "overflow":
+            next(iter(self._groups.values())).accumulator[0] = torch.inf
+        return result
+
+
+class FaultyWorker(Worker):
+    def __init__(self, *arguments, faults, folder, unreachable):
+        super().__init__(*arguments)
+        self.faults, self._folder, self._calls = faults, folder, {}
+        self.engine_type = functools.partial(FaultyEngine, worker=self)
+        if unreachable:
+            self.peer = pb.Peer(id=self.peer.id, address=unreachable)
+
+    def strikes(self, where, stages):
+        count = self._calls[where] = self._calls.get(where, 0) + 1
+        for fault in self.faults:
+            is_due = fault.where == where and (count >= fault.nth if fault.always else count == fault.nth)
+            if is_due and (fault.stage is None or fault.stage in stages) and self._claim(fault):
+                signals = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
+                if fault.what in signals:
+                    signal.pthread_kill(threading.get_ident(), signals[fault.what])
+                elif fault.what == "error":
+                    raise torch.OutOfMemoryError("injected: out of memory")
+                elif fault.what == "hang":
+                    threading.Event().wait()
+                return fault.what
+        return None
+
+    def _claim(self, fault):
+        try:
+            with fault.marker(self._folder).open("a" if fault.always else "x") as marker:
+                marker.write(f"{os.getpid()}\n")
+        except FileExistsError:
+            return False
+        return True
+
+    def send(self, peer, parcel, payload):
+        if self.strikes(f"send:{type(parcel).__name__}", self._engine._stages) != "drop":
+            super().send(peer, parcel, payload)
+
+
+def _work(id, address, token, environment, faults, folder, memory=None, kind="cpu", device_name=None, unreachable=None):
+    os.environ.update(environment)
+    device = find_device(memory, kind=kind)
+    device = type(device)(**vars(device) | {"name": device_name or device.name})
+    worker = FaultyWorker(id, address, token, device, 1, 10, faults=faults, folder=folder, unreachable=unreachable)
+    signal.signal(signal.SIGTERM, lambda *_: worker.drain())
+    worker.start()
+    while not worker.wait(0.02):
+        pass
+    print(worker.failure, end="", flush=True)
+    os._exit(0)
+
+
+class ProcessFleet:
+    head = None
+
+    def __init__(self, workers, faults, folder, replace):
+        self._options = [{}] * workers if isinstance(workers, int) else workers
+        self.minimum = self.maximum = len(self._options)
+        self._faults, self._folder, self._replace = faults, folder, replace
+        self.processes = {}
+        self._lock = threading.Lock()
+        self._is_stopped = False
+
+    def start(self, address, token, generation, listener):
+        self._coordinator, self._listener = (address, token), listener
+        for options in self._options:
+            self.add(**options)
+        return []
+
+    def add(self, **options):
+        id = f"w-{uuid.uuid4().hex[:6]}"
+        arguments = id, *self._coordinator, dict(os.environ), self._faults, self._folder
+        with self._lock:
+            if not self._is_stopped:
+                self.processes[id] = PROCESSES.Process(target=_work, args=arguments, kwargs=options, daemon=True)
+                self.processes[id].start()
+                threading.Thread(target=self._watch, args=(id, options), daemon=True).start()
+        return id
+
+    def _watch(self, id, options):
+        multiprocessing.connection.wait([self.processes[id].sentinel])
+        self._listener.died(id, "its process ended")
+        if self._replace:
+            self.add(**options)
+
+    def discard(self, worker):
+        self.processes[worker].kill()
+
+    def stop(self, keep_workers):
+        with self._lock:
+            self._is_stopped = True
+        for process in self.processes.values():
+            process.kill()
+            process.join()
+
+
+class Events:
+    """A run's events, which a test can wait on from another thread."""
+
+    def __init__(self):
+        self.all = []
+        self._changed = threading.Condition()
+        self._is_closed = False
+
+    def add(self, event):
+        with self._changed:
+            self.all.append(json.loads(json.dumps(event, allow_nan=False)))
+            self._changed.notify_all()
+
+    def close(self):
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+    def of(self, kind, **fields):
+        return [e for e in list(self.all) if e["event"] == kind and all(e[k] == v for k, v in fields.items())]
+
+    def wait_for(self, condition):
+        with self._changed:
+            self._changed.wait_for(lambda: condition() or self._is_closed, DEADLINE)
+            assert (result := condition()), self.all[-20:]
+        return result
+
+    def wait(self, kind, count=1, **fields):
+        return self.wait_for(lambda: self.of(kind, **fields)[count - 1 :])[0]
+
+    def said(self, text):
+        return [event for event in self.of("notice") if text in event["text"]]
+
+    def steps(self):
+        """The last word on each step, which a rollback may have repeated."""
+        return list(dict(sorted({event["step"]: event for event in self.of("step")}.items())).values())
+
+    def active(self):
+        latest = {event["worker"]: event for event in self.of("worker")}
+        return [event for event in latest.values() if event["state"] == "active"]
+
+
+class Swarm:
+    """A run on a thread of its own. With `hold_at`, that step's batch is withheld until `release`."""
+
+    def __init__(self, settings, workers=1, faults=(), replace=False, hold_at=None):
+        self._folder = Path(settings["data"]["path"]).parent
+        self.events, self._faults = Events(), faults
+        run = prepare(parse_settings(settings), lambda text: self.events.add({"event": "notice", "text": text}))
+        self.fleet = ProcessFleet(workers, faults, self._folder, replace)
+        self.coordinator = Coordinator(run, self.fleet, self.events.add)
+        self.hold_at, feed = hold_at, self.coordinator._feed
+        after = feed.after
+        feed.after = lambda progress: None if progress.step + 1 == self.hold_at else after(progress)
+        self.error = None
+        self._thread = threading.Thread(target=self._train, daemon=True)
+        self._thread.start()
+
+    def _train(self):
+        try:
+            self.coordinator.train()
+        except Exception as error:
+            self.error = error
+        self.events.close()
+
+    def release(self, until=None):
+        self.hold_at = until
+
+    def struck(self, fault):
+        """The process in which a fault fired, once it has."""
+        marker = fault.marker(self._folder)
+        return int(eventually(lambda: marker.exists() and marker.read_text()).split()[0])
+
+    def finish(self):
+        self._thread.join(DEADLINE)
+        assert not self._thread.is_alive(), self.events.all[-20:]
+        for fault in self._faults:
+            assert fault.marker(self._folder).exists(), f"{fault} never fired; {self.error}"
+        if self.error:
+            raise self.error
+        return self.events
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.coordinator.stop()
+        self._thread.join(10)
+        self.fleet.stop(False)
+
+
+def train(settings, workers=1, faults=(), replace=False):
+    with Swarm(settings, workers, faults, replace) as swarm:
+        return swarm.finish()
+
+
+def eventually(condition):
+    """For what has no event to wait on."""
+    deadline = time.monotonic() + DEADLINE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result

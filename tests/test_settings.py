@@ -1,0 +1,58 @@
+import pytest
+
+from swarm.errors import InputError
+from swarm.settings import load_settings
+
+MINIMAL = "model: m\ndata:\n  path: d.txt\nsteps: 5\noutput: out\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides):
+        (tmp_path / "run.yaml").write_bytes(text.encode())
+        return load_settings(tmp_path / "run.yaml", overrides)
+
+    return load
+
+
+def test_overrides_and_numbers_that_yaml_takes_for_text(load):
+    settings = load(
+        MINIMAL + "optimizer: {lr: 1e-4}\nworkers: 3", "optimizer.lr=3e-5", "optimizer.clip_norm=null", "epochs=2"
+    )
+    assert (settings.optimizer.lr, settings.optimizer.clip_norm, settings.steps, settings.epochs) == (
+        3e-5,
+        None,
+        None,
+        2,
+    )
+    assert (settings.workers.min, settings.workers.max, settings.data.path) == (3, 3, ["d.txt"])
+    assert load(MINIMAL, "memory=2GiB").memory == 2 << 30
+
+
+def test_a_file_saved_on_windows(load):
+    assert load("\ufeff" + MINIMAL.replace("\n", "\r\n\r\n")) == load(MINIMAL)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        (MINIMAL + "bach_size: 2", [], "unknown key bach_size; did you mean batch_size?"),
+        (MINIMAL, ["optimizer.warmup=2"], "unknown key optimizer.warmup; did you mean optimizer.warmup_steps?"),
+        (MINIMAL + "seq_len: 2", [], "did you mean data.seq_len?"),
+        (MINIMAL + "steps: 6", [], "line 6: steps is given twice"),
+        (MINIMAL + "epochs: 1", [], "either steps or epochs"),
+        (MINIMAL, ["steps=0"], "steps: input should be greater than 0"),
+        (MINIMAL, ["optimizer.lr=.nan"], "optimizer.lr: input should be a finite number"),
+        (MINIMAL, ["stages=many"], "stages: "),
+        (MINIMAL, ["workers={min: 3, max: 2}"], "workers: min is above max"),
+        (MINIMAL, ["data.columns.answer=a"], "data.columns.answer: input should be 'text'"),
+        (MINIMAL, ["steps"], "an override looks like"),
+        ("model: m", [], "data is required; output is required"),
+        ("model: [", [], "run.yaml, line 1"),
+        ("", [], "must hold keys and values"),
+    ],
+)
+def test_mistakes_are_named(load, text, overrides, message):
+    with pytest.raises(InputError) as error:
+        load(text, *overrides)
+    assert message in str(error.value)
