@@ -40,3 +40,5 @@ bench: install
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.simulation

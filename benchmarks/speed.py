@@ -32,8 +32,8 @@ class PacedSwarm:
         self._permits, self._events = threading.Semaphore(0), queue.SimpleQueue()
         batches = run.corpus.batches
         run.corpus.batches = lambda *arguments: (batch for batch in batches(*arguments) if self._permits.acquire())
-        self._coordinator = Coordinator(run, RayFleet(cluster, run.settings), self._events.put)
-        self._thread = threading.Thread(target=self._coordinator.train)
+        self.coordinator = Coordinator(run, RayFleet(cluster, run.settings), self._events.put)
+        self._thread = threading.Thread(target=self.coordinator.train)
         self._thread.start()
         self.stages = self._next("plan")["stages"]
 
@@ -50,7 +50,7 @@ class PacedSwarm:
         return (times[-1] - times[0]) / steps
 
     def close(self):
-        self._coordinator.stop()
+        self.coordinator.stop()
         self._thread.join()
 
 

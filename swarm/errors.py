@@ -12,9 +12,9 @@ class InputError(SwarmError):
 class DamagedCheckpoint(SwarmError):
     """A checkpoint's files are not what its manifest says."""
 
-    def __init__(self, folder: str, problem: str) -> None:
-        super().__init__(f"checkpoint {folder} is damaged: {problem}")
-        self.folder = folder
+    def __init__(self, folder: str, file: str, problem: str) -> None:
+        super().__init__(f"checkpoint {folder} is damaged: {file} {problem}")
+        self.folder, self.file = folder, file
 
 
 def describe(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -29,7 +30,7 @@ Column = Literal["text", "messages", "prompt", "completion", "input_ids", "label
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -177,6 +178,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# PyYAML takes 1e-4 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}$"), list("-+0123456789")
+)
+
+
 def load_settings(path: str | Path, overrides: Sequence[str] = ()) -> Settings:
     """Read a run file and apply dotted KEY=VALUE overrides."""
     try:
@@ -215,9 +222,10 @@ def _override(values: dict[str, Any], override: str) -> None:
     *sections, last = key.split(".")
     for section in sections:
         if not isinstance(values.get(section), dict):
-            values[section] = {}
+            count = values.get(section) if section == "workers" else None
+            values[section] = {"min": count, "max": count} if count else {}
         values = values[section]
-    values[last] = _parse_yaml(text, f"override {key}")
+    values[last] = text if text.startswith("*") else _parse_yaml(text, f"override {key}")  # a glob is no alias
     if not sections and last in ("steps", "epochs") and values[last] is not None:
         values.pop("epochs" if last == "steps" else "steps", None)
 

@@ -27,7 +27,7 @@ class Nodes:
 def ray_nodes():
     """Only a head, which has no room for workers."""
     with tempfile.TemporaryDirectory(prefix="swarm", ignore_cleanup_errors=True) as home:
-        environment = quiet_environment(home)
+        environment = quiet_environment(home) | {"RAY_TMPDIR": home}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-m", "tests.nodes"], env=os.environ | environment, **pipes) as process:
             yield Nodes(process, environment)
@@ -39,7 +39,7 @@ def _serve():
     from ray.cluster_utils import Cluster
 
     options = {"resources": {"TPU": 0}, "object_store_memory": 80 << 20, "include_dashboard": False}
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "temp_dir": os.environ["HOME"], **options})
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **options})
 
     def node_of(pid):
         ancestors = {process.pid for process in psutil.Process(pid).parents()}

@@ -65,7 +65,7 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def train_alone(settings, lose_rows_at=None, autocast=None, skip=(), device="cpu"):
+def train_alone(settings, lose_rows_at=None, skip=(), device="cpu"):
     model, rows, size = (
         load(settings["model"]).to(device).train(),
         read_rows(settings["data"]["path"]),
@@ -84,8 +84,7 @@ def train_alone(settings, lose_rows_at=None, autocast=None, skip=(), device="cpu
     for step in range(1, settings["steps"] + 1):
         batch = [rows[n % len(rows)] for n in range((step - 1) * size, step * size)]
         batch = batch[settings["microbatch_size"] :] if step == lose_rows_at else batch
-        with torch.autocast(device, autocast, enabled=autocast is not None):
-            loss = model(**{key: value.to(device) for key, value in pad(batch).items()}).loss
+        loss = model(**{key: value.to(device) for key, value in pad(batch).items()}).loss
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf).item())

@@ -138,19 +138,23 @@ class ProcessFleet:
 
     def _watch(self, id, options):
         multiprocessing.connection.wait([self.processes[id].sentinel])
+        with self._lock:
+            self.processes.pop(id).join()
         self._listener.died(id, "its process ended")
         if self._replace:
             self.add(**options)
 
     def discard(self, worker):
-        self.processes[worker].kill()
+        with self._lock:
+            if worker in self.processes:
+                self.processes[worker].kill()
 
     def stop(self, keep_workers):
         with self._lock:
             self._is_stopped = True
-        for process in self.processes.values():
-            process.kill()
-            process.join()
+            for process in self.processes.values():
+                process.kill()
+                process.join()
 
 
 class Events:
@@ -177,7 +181,8 @@ class Events:
     def wait_for(self, condition):
         with self._changed:
             self._changed.wait_for(lambda: condition() or self._is_closed, DEADLINE)
-            assert (result := condition()), self.all[-20:]
+            result = condition()
+            assert result, self.all[-20:]
         return result
 
     def wait(self, kind, count=1, **fields):

@@ -154,11 +154,13 @@ TEMPLATES = {
         ["yes<|end|>", " yes, again <|end|>"],
     ),
     "the last turn differs": (
-        "{% for m in messages %}<|start|>{% if loop.last %}<think></think>{% endif %}{{ m.content }}<|end|>{% endfor %}",
+        "{% for m in messages %}<|start|>{% if loop.last %}<think></think>{% endif %}"
+        "{{ m.content }}<|end|>{% endfor %}",
         ["yes<|end|>", " yes, again <|end|>"],
     ),
     "a space before the end": (
-        "{% for m in messages %}{{ '[%s]' % m.content if m.role != 'assistant' else m.content + ' <eos>' }}{% endfor %}",
+        "{% for m in messages %}{{ '[%s]' % m.content if m.role != 'assistant' else m.content + ' <eos>' }}"
+        "{% endfor %}",
         ["yes <eos>", " yes, again  <eos>"],
     ),
     "written for another tokenizer": (CHATML.replace("<|end|>", "[done]"), ["yes[done]", "yes, again[done]"]),
@@ -208,6 +210,28 @@ def test_ids_keep_their_order_and_wrap_around(tmp_path):
     source = corpus(write(tmp_path, "a.jsonl", as_jsonl(rows)), seed=None, tokenizer=None)
     assert [[ids[0] for ids, _ in batch] for batch in take(source, 3, 3)] == [[0, 1, 2], [3, 4, 0], [1, 2, 3]]
     assert source.steps_in(epochs=2, batch_size=3) == 4
+
+
+def test_saved_padding_is_dropped(tmp_path):
+    rows = [{"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0]}]
+    assert take(corpus(write(tmp_path, "a.parquet", as_parquet(rows))), 1, 1) == [[([5, 6], [5, 6])]]
+
+
+def test_other_parquet_columns_are_not_read(tmp_path):
+    table = pyarrow.table({"at": pyarrow.array([1], pyarrow.timestamp("ns")), "input_ids": [[1, 2]]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert take(corpus(tmp_path / "a.parquet"), 1, 1) == [[([1, 2], [1, 2])]]
+
+
+def test_a_folder_is_searched_through_links_and_says_what_it_passes_over(tmp_path):
+    for name in ("here/license_texts.jsonl", "here/LICENSE.txt", "here/b.jsonl.zip", "there/c.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "here/link").symlink_to(tmp_path / "there")
+    notices = []
+    files = find_files([str(tmp_path / "here")], "data.path", notices.append)
+    assert [file.path.rpartition("/")[2] for file in files] == ["license_texts.jsonl", "c.csv"]
+    assert len(notices) == 1 and "b.jsonl.zip" in notices[0]
 
 
 def test_truncated_and_skipped_rows_are_counted_once(tmp_path):
@@ -269,7 +293,7 @@ def test_a_large_corpus_skips_later_bad_rows_up_to_the_limit(tmp_path, large):
     path = write(tmp_path, "a.jsonl", good + b"{oops\n" * 3 + good)
     seen = list(itertools.islice(corpus(path, None).batches(10), 40))
     assert seen[-1].skipped == 3
-    assert [problem for batch in seen for problem in batch.problems][0].startswith(f"{path}, line 101: invalid JSON")
+    assert next(problem for batch in seen for problem in batch.problems).startswith(f"{path}, line 101: invalid JSON")
     with pytest.raises(InputError, match=r"more than 2 bad rows.*line 103"):
         take(corpus(path, None, max_bad=2), 40, 10)
 
@@ -302,6 +326,9 @@ def test_held_out_text_keeps_its_tail_and_stops_at_the_limit(tmp_path):
         ("a.json", b'[{"text": "a"},', "cut short"),
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: 3 cells under 2"),
         ("a.csv", b'text\n"never closed\nmore\n', "line 2: unbalanced quotes"),
+        ("a.tsv", b'text\tn\n"It began\t1\nand ended"\t2\n', "line 2: a quote that opens here"),
+        ("a.parquet", as_parquet([{"question": "a"}]), "row 1: it needs .* but has 'question'"),
+        ("a.json", b'{"text": "a"}\n{"text"\n', "line 2: invalid JSON"),
         ("a.csv", b"text,Text\na,b\n", "given twice"),
         ("a.csv", "text\nhi\n".encode("utf-16"), "not UTF-8"),
         ("a.txt", "ok\ncafé au lait".encode("latin-1"), "line 2: not UTF-8"),

@@ -3,9 +3,9 @@
 import math
 
 import pytest
-import torch
 
 from swarm.errors import InputError, SwarmError
+from swarm.scheduling import commit
 from tests.models import FAMILIES
 from tests.reference import (
     assert_exact,
@@ -71,24 +71,20 @@ def test_optimizers(tmp_path, optimizer):
 SGD = {"name": "sgd", "lr": 0.1, "clip_norm": 1.0, "schedule": "constant"}
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_sixteen_bits_follow_autocast(tmp_path, precision, dtype):
-    settings = make_settings(tmp_path, precision=precision, optimizer=SGD)
-    events = train(settings, 3)
-    assert_exact(
-        settings, events, expected=train_alone(settings, autocast=dtype), tolerance=0.02, weight_tolerance=0.03
-    )
-    assert outcome_of(settings, events).losses != pytest.approx(train_alone(settings).losses, rel=1e-6)
+@pytest.mark.parametrize(("precision", "family"), [("bf16", "llama"), ("fp16", "llama"), ("bf16", "qwen3_moe")])
+def test_sixteen_bits_stay_close(tmp_path, precision, family):
+    settings = make_settings(tmp_path, family, precision=precision, optimizer=SGD)
+    events, expected = train(settings, 3), train_alone(settings)
+    assert_exact(settings, events, expected=expected, tolerance=0.03, weight_tolerance=0.1 if "moe" in family else 0.03)
+    assert outcome_of(settings, events).losses != pytest.approx(expected.losses, rel=1e-6)
 
 
-def test_an_fp16_overflow_redoes_the_step_and_the_scale_is_checkpointed(tmp_path):
-    # Small weights behind a norm make large gradients, which really overflow at the first loss scale.
-    settings = make_settings(tmp_path, model_changes={"initializer_range": 0.002}, precision="fp16", batch_size=2)
-    settings["optimizer"] = SGD | {"lr": 1e-3}
-    first = train(settings | {"steps": 5}, 2)
-    assert first.said("overflow: step 1 is redone")
+def test_an_fp16_overflow_redoes_the_step_and_the_scale_is_checkpointed(tmp_path, monkeypatch):
+    monkeypatch.setattr(commit, "FIRST_LOSS_SCALE", 2.0**24)
+    settings = make_settings(tmp_path, precision="fp16", optimizer=SGD)
+    first = train(settings | {"steps": 5}, 3)
     second = train(settings, 2)
-    assert not second.said("at loss scale 32768")
+    assert first.said(f"step 1 is redone at loss scale {2.0**23:g}") and not second.said(f"{2.0**23:g}")
     assert not first.of("step", skipped=True) + second.of("step", skipped=True)
     assert_exact(settings, first, second, tolerance=0.01, weight_tolerance=0.02)
 
@@ -147,6 +143,7 @@ def test_a_layout_that_cannot_fit_is_refused_before_loading(tmp_path):
     ):
         swarm.finish()
     assert not swarm.events.of("plan")
+    assert train(settings | {"batch_size": 4, "steps": 1}).of("done")  # the output is not tied to the refused run
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from swarm.errors import SwarmError
+from swarm.errors import InputError, SwarmError
 from tests.reference import assert_exact, load, make_settings, outcome_of
 from tests.swarms import Fault, Swarm, train
 
@@ -220,6 +220,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(settings, undisturbed,
 def test_a_fault_that_repeats_everywhere_ends_the_run_with_its_cause(settings, what, cause):
     with pytest.raises(SwarmError, match=cause):
         train(settings, 2, [Fault("last_stage", what, always=True)], replace=True)
+
+
+def test_when_every_checkpoint_is_damaged_nothing_is_started_or_removed(settings):
+    shard = Path(train(settings | {"steps": 2}).of("checkpoint")[0]["path"], "head.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    with pytest.raises(InputError, match=r"every checkpoint .* is damaged"):
+        train(settings)
+    assert shard.exists()
 
 
 def test_with_dropout_another_kind_of_device_is_not_used(settings, undisturbed):

@@ -66,6 +66,9 @@ def test_broken_weights(settings):
     weights.with_name("other").replace(weights)
     with pytest.raises(InputError, match=r"lm_head\.weight"):
         check(settings)
+    save_tiny_model(weights.parent)
+    with pytest.raises(InputError, match=r"set config\.tie_word_embeddings to false"):
+        check(settings, config={"tie_word_embeddings": True})
     weights.rename(weights.with_name("pytorch_model.bin"))
     with pytest.raises(InputError, match="pickled weights are never read"):
         check(settings)

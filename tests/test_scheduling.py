@@ -196,9 +196,29 @@ def test_every_wait_ends():
     assert "the last checkpoint cannot be written" in storeless.outcome.reason
 
 
-def test_a_worker_that_keeps_failing_is_set_aside():
-    world = small_world(3, small_job(1), steps=12)
+@pytest.mark.parametrize(("stages", "workers"), [(1, 3), (2, 2)])
+def test_a_worker_that_keeps_failing_hands_over_and_is_replaced(stages, workers):
+    world = small_world(workers, small_job(stages), steps=12)
     run_to_step(world, 1)
     world.nodes["w1"].engine.forward = lambda *_, **__: 1 / 0
     world.run(1000)
-    assert world.outcome == out.Finished() and notices(world, "w1 is set aside")
+    assert world.outcome == out.Finished() and not world.logged(out.RollBack)
+    assert [discard.worker for _, discard in world.logged(out.Discard)] == ["w1"]
+
+
+def test_losing_nearly_everyone_at_once_is_no_crash_loop():
+    world = small_world(16)
+    run_to_step(world, 2)
+    for worker in [worker for stage in holders(world) for worker in stage[1:]]:
+        world.crash(worker)
+    world.run(1000)
+    assert world.outcome == out.Finished() and len(changes(world, "lost")) == 14 and not world.logged(out.RollBack)
+
+
+def test_a_step_that_kills_every_time_ends_the_run():
+    world = small_world(1, small_job(1))
+    while not world.outcome:
+        run_to_step(world, len(step_seconds(world)) + 2)
+        world.crash(*world.nodes)
+        world.add(Hardware())
+    assert "10 rollbacks without getting past step 2" in world.outcome.reason

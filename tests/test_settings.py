@@ -26,6 +26,13 @@ def test_overrides_and_numbers_that_yaml_takes_for_text(load):
         2,
     )
     assert (settings.workers.min, settings.workers.max, settings.data.path) == (3, 3, ["d.txt"])
+    other = load(MINIMAL + "workers: 2", "workers.max=4", "data.path=*.csv", "config.rope_theta=1e6", "revision=123")
+    assert (other.workers.min, other.data.path, other.config, other.revision) == (
+        2,
+        ["*.csv"],
+        {"rope_theta": 1e6},
+        "123",
+    )
     assert load(MINIMAL, "memory=2GiB").memory == 2 << 30
 
 

@@ -40,7 +40,9 @@ def started(url):
 def save(output, name, publish=True):
     shard = write_shard(output.checkpoints.folder(name), "block-0000", TENSORS, lambda: None)
     if publish:
-        output.checkpoints.publish(name, Manifest(progress={}, shards=[shard], settings={}, data_fingerprint=""))
+        output.checkpoints.publish(
+            name, Manifest(run="a", progress={}, shards=[shard], settings={}, data_fingerprint="")
+        )
     return shard
 
 
@@ -76,7 +78,9 @@ def test_an_interrupted_write_leaves_nothing(url):
 
 def test_exactly_one_of_many_creates_a_file(url):
     with ThreadPoolExecutor(6) as pool:
-        assert sorted(pool.map(Folder(url).create, ["same"] * 6)) == [False] * 5 + [True]
+        assert sorted(pool.map(Folder(url).create, ["same"] * 6, [bytes([n]) for n in range(6)])) == [False] * 5 + [
+            True
+        ]
 
 
 def test_a_newer_coordinator_fences_the_older(url):
@@ -86,6 +90,24 @@ def test_a_newer_coordinator_fences_the_older(url):
     for action in (older.check_ownership, older.next_generation):
         with pytest.raises(Superseded):
             action()
+
+
+def test_of_two_different_runs_that_start_together_one_gets_the_output(url):
+    late = Output(url)
+    assert late.record() is None
+    first = started(url)
+    with pytest.raises(InputError, match="holds another run"):
+        late.start(RECORD.model_copy(update={"id": "b"}), {})
+    first.check_ownership()
+    assert first.record() == RECORD
+
+
+def test_a_shard_is_given_up_only_if_it_is_really_damaged(tmp_path):
+    output, name = started(str(tmp_path)), Name(1, 1, 1)
+    path = Path(output.checkpoints.folder(name).url, save(output, name).file)
+    assert output.checkpoints.verify(str(path)) and good(output) == [name]
+    path.write_bytes(path.read_bytes()[:-1] + b"!")
+    assert not output.checkpoints.verify(str(path)) and good(output) == []
 
 
 def test_retention(url):
@@ -105,7 +127,7 @@ def test_retention(url):
 
 def test_a_manifest_needs_its_shards_and_a_known_format(tmp_path):
     output, name = started(str(tmp_path)), Name(1, 1, 1)
-    manifest = Manifest(progress={}, shards=[save(output, name)], settings={}, data_fingerprint="")
+    manifest = Manifest(run="a", progress={}, shards=[save(output, name)], settings={}, data_fingerprint="")
     with pytest.raises(DamagedCheckpoint, match="is missing"):
         output.checkpoints.publish(Name(1, 2, 2), manifest)
     output.checkpoints.publish(name, manifest.model_copy(update={"format": 2}))
@@ -118,10 +140,10 @@ def test_metrics_roll_over_to_new_files(url, monkeypatch):
     output = started(url)
     metrics, folder = Metrics(output), output.folder / "metrics"
     for number in range(8):
-        metrics.add({"n": number})
+        metrics.add({"step": number})
         number in (1, 7) and metrics.flush()
     lines = b"".join(map(folder.read, sorted(folder.sizes()))).splitlines()
-    assert [json.loads(line)["n"] for line in lines] == list(range(8)) and len(folder.sizes()) == 3
+    assert [json.loads(line)["step"] for line in lines] == list(range(8)) and len(folder.sizes()) == 3
 
 
 @pytest.mark.slow

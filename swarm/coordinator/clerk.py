@@ -1,4 +1,4 @@
-"""The coordinator's dealings with the store, in order and on a thread of their own, so that a slow store stalls nothing."""
+"""The coordinator's dealings with the store, in order and on their own thread, so that a slow store stalls nothing."""
 
 import functools
 import queue
@@ -18,6 +18,7 @@ from swarm.wire import swarm_pb2 as pb
 _ROUNDS_SECONDS = 2.0  # between looks for a newer coordinator, and flushes of the metrics
 _REMOTE_ROUNDS_SECONDS = 10.0
 _CLOSE_SECONDS = 30.0
+_MAX_FALSE_ALARMS = 5
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,17 @@ class Clerk:
         self._run, self._output, self._listener = run, run.output, listener
         self._metrics = Metrics(run.output)
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._is_store_down = False
+        self._is_store_down = self.is_superseded = False
+        self._false_alarms = 0
         self._thread = threading.Thread(target=self._work, name="clerk", daemon=True)
         self._thread.start()
 
     def record(self, event: Mapping[str, Any]) -> None:
         self._tasks.put(functools.partial(self._metrics.add, event))
 
-    def condemn(self, folder: str) -> None:
-        self._tasks.put(functools.partial(self._output.checkpoints.damaged.add, folder))
+    def inspect(self, shard: str) -> None:
+        """A worker says that this shard is damaged. Checkpoints are given up only on the coordinator's own evidence."""
+        self._tasks.put(functools.partial(self._inspect, shard))
 
     def publish(self, publish: Publish) -> None:
         self._tasks.put(functools.partial(self._publish, publish))
@@ -81,6 +84,7 @@ class Clerk:
             try:
                 task()
             except SwarmError as error:
+                self.is_superseded |= isinstance(error, Superseded)
                 self._listener.failed(error)
             if task == self._round:
                 next_round = time.monotonic() + interval
@@ -97,10 +101,21 @@ class Clerk:
                 self._listener.notice(f"the output cannot be reached; training goes on: {describe(error)}")
             self._is_store_down = True
 
+    def _inspect(self, shard: str) -> None:
+        try:
+            is_good = self._output.checkpoints.verify(shard)
+        except Exception as error:
+            self._listener.notice(f"cannot check {shard}: {describe(error)}")
+            return
+        self._false_alarms += is_good
+        if is_good and self._false_alarms == _MAX_FALSE_ALARMS:
+            raise SwarmError(f"{shard} is whole, but workers cannot read it: every node must see the same output")
+
     def _publish(self, publish: Publish) -> None:
         checkpoints, settings = self._output.checkpoints, self._run.settings
         name = Name.of(publish.save, publish.progress.step)
         manifest = Manifest(
+            run=self._run.record.id,
             progress={field.name: getattr(publish.progress, field.name) for field in pb.Progress.DESCRIPTOR.fields},
             shards=[Shard(part=shard.part, size=shard.size, sha256=shard.sha256) for shard in publish.shards],
             settings=settings.model_dump(mode="json"),
@@ -137,6 +152,8 @@ class Clerk:
                     raise SwarmError(f"the checkpoints cannot be read: {describe(error)}") from error
                 self._listener.notice(f"waiting for the output, to read its checkpoints: {describe(error)}")
                 time.sleep(_REMOTE_ROUNDS_SECONDS)
+        if newest is None and output.checkpoints.damaged:
+            raise InputError(f"every checkpoint in {output.folder.url} is damaged; remove them to start again")
         if newest is None:
             self._listener.found(Origin(wanted))
             return

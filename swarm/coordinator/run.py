@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from swarm.data.batches import Batch, Corpus, held_out
 from swarm.data.encoding import Encoder
@@ -18,7 +18,7 @@ from swarm.data.rows import RowReader
 from swarm.errors import InputError
 from swarm.model.proof import prove_cut
 from swarm.model.skeleton import Skeleton, parse_config
-from swarm.model.weights import Naming, Pretrained
+from swarm.model.weights import Pretrained
 from swarm.settings import Settings
 from swarm.storage.folder import Folder
 from swarm.storage.models import ModelFiles
@@ -46,10 +46,8 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     """Raises InputError for whatever the user must change. Writes nothing."""
     settings, output = settings.model_copy(deep=True), Output(settings.output)
     earlier = output.record()
-    if earlier and not output.has_progress():
-        earlier = None  # it never took a step, so there is nothing to protect
-    files = find_files(settings.data.path, "data.path")
-    eval_files = find_files(settings.eval.path, "eval.path") if settings.eval else []
+    files = find_files(settings.data.path, "data.path", notify)
+    eval_files = find_files(settings.eval.path, "eval.path", notify) if settings.eval else []
 
     asked = settings.revision
     is_pinned = earlier and (earlier.model, earlier.asked_revision) == (settings.model, asked)
@@ -60,7 +58,7 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     settings.data.seq_len = _check_sizes(settings, skeleton)
     proof = prove_cut(skeleton.config)
     if settings.init == "pretrained":
-        _check_weights(model, skeleton)
+        Pretrained(skeleton, model).check(model.known_shapes())
 
     date = earlier.date if earlier else datetime.date.today().isoformat()
     tokenizer = _tokenizer(model, settings.data.chat_template)
@@ -72,8 +70,10 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     )
     try:
         identity = _identity(settings, model, config, corpus, tokenizer)
-        if earlier:
-            _check_same_run(earlier.identity, identity, output)
+        if earlier and earlier.identity != identity:
+            if output.has_progress():
+                _refuse_other_run(earlier.identity, identity, output)
+            earlier = None  # it never took a step, so there is nothing to protect
         evaluation = None
         if settings.eval:
             evaluation, is_whole = held_out(eval_files, reader, encoder, settings.eval.max_sequences)
@@ -122,15 +122,6 @@ def _check_sizes(settings: Settings, skeleton: Skeleton) -> int:
     return length
 
 
-def _check_weights(model: ModelFiles, skeleton: Skeleton) -> None:
-    Pretrained(skeleton, model)
-    shapes, sources = model.known_shapes(), Naming(skeleton).sources(model.names())
-    for name, wanted in (item for part in skeleton.parts.values() for item in part.shapes.items()):
-        stored = shapes.get(sources[name][0])
-        if sources[name] == [name] and stored is not None and sorted(stored) != sorted(wanted):
-            raise InputError(f"the model stores {name} as {stored}, but its config says {list(wanted)}")
-
-
 def _tokenizer(model: ModelFiles, template: str | None) -> Any:
     tokenizer = model.tokenizer()
     if template and tokenizer is not None:
@@ -175,11 +166,10 @@ def _identity(
     }
 
 
-def _check_same_run(earlier: dict[str, Any], current: dict[str, Any], output: Output) -> None:
-    for key, value in earlier.items():
-        if current.get(key) != value:
-            detail = f"was {value}, not {current[key]}" if type(value) is int else "was different"
-            raise InputError(f"output {output.folder.url} holds another run, whose {key} {detail}; choose a new output")
+def _refuse_other_run(earlier: dict[str, Any], current: dict[str, Any], output: Output) -> NoReturn:
+    key = next(key for key in current if earlier.get(key) != current[key])
+    detail = f"was {earlier[key]}, not {current[key]}" if type(earlier.get(key)) is int else "was different"
+    raise InputError(f"output {output.folder.url} holds another run, whose {key} {detail}; choose a new output")
 
 
 def _assets(model: ModelFiles, config: dict[str, Any], tokenizer: Any, encoder: Encoder) -> dict[str, bytes]:

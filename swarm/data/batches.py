@@ -120,7 +120,7 @@ class Corpus:
             at = replace(counted, epoch=at.epoch + (position is None), position=position, taken=0)
 
     @tenacity.retry(
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error.__cause__, OSError)),
+        retry=tenacity.retry_if_exception(lambda error: error.__cause__ is not None),
         wait=tenacity.wait_exponential(max=10),
         stop=tenacity.stop_after_delay(60),
         reraise=True,

@@ -7,7 +7,6 @@ whole conversation is rendered again with one reply swapped for a marker: what d
 import datetime
 import functools
 import re
-from os.path import commonprefix
 from typing import Any
 
 import jinja2
@@ -17,16 +16,28 @@ from swarm.data.formats import BadRow
 _MARKER = "\ue000\ue001"  # private use: in no template, and no reply starts or ends with it
 
 
+def _shared(start: str, text: str) -> int:
+    """The length of their common prefix."""
+    if text.startswith(start):
+        return len(start)
+    return next((index for index, (a, b) in enumerate(zip(start, text, strict=False)) if a != b), len(text))
+
+
 class ChatFormat:
     def __init__(self, tokenizer: Any, date: datetime.date) -> None:
         """`date` is what a template gets for today, so that a run's batches do not change overnight."""
-        self._tokenizer, self._date = tokenizer, date
+        self._tokenizer = tokenizer
+        codes = (f"%{code}" for code in "YymdbBaAjHMS")
+        spelled = "".join(f" | replace('{code}', '{date.strftime(code)}')" for code in codes)
+        spelled += f" | replace('%-d', '{date.day}') | replace('%-m', '{date.month}')"
+        # Functions cannot be passed to a template, so a macro shadows the built-in one.
+        self._preamble = "{% macro strftime_now(form) %}{{ form" + spelled + " }}{% endmacro %}{{ '' }}"
 
     def _render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, strftime_now=self._date.strftime
-            )
+            template = self._tokenizer.get_chat_template(None, tools)
+            template = self._preamble + template if "strftime_now" in template else template
+            return self._tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadRow(f"the chat template refuses it: {error}") from None
 
@@ -58,8 +69,7 @@ class ChatFormat:
             before, marker, after = self._render(swapped, tools).partition(_MARKER)
             if not marker:
                 raise BadRow("the chat template leaves out the assistant's reply")
-            start = len(before) if text.startswith(before) else len(commonprefix([before, text]))
-            end = len(text) - (len(after) if text.endswith(after) else len(commonprefix([after[::-1], text[::-1]])))
+            start, end = _shared(before, text), len(text) - _shared(after[::-1], text[::-1])
             closing = self._closing.match(text, end)
             end = closing.end() if closing else end
             is_reply[start:end] = b"\1" * max(0, end - start)

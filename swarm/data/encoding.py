@@ -87,6 +87,9 @@ class Encoder:
         return array
 
     def _add_example(self, record: dict[str, Any], result: Encoded) -> None:
+        if "completion" in record and not record["completion"].strip():
+            result.without_targets += 1
+            return
         if "input_ids" in record:
             ids, labels = record["input_ids"], record["labels"] or record["input_ids"]
         else:

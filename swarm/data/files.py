@@ -3,8 +3,9 @@
 import glob
 import io
 import lzma
+import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", "
 MAX_FILES = 1_000_000
 _BLOCK = 1 << 20
 # What data sets keep beside their data.
-_NOT_DATA = ("readme.", "license", "dataset_info.json", "dataset_infos.json")
+_NOT_DATA = ("readme", "license", "dataset_info", "dataset_infos")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,47 +63,43 @@ class File:
             yield stream
 
 
-def find_files(patterns: Sequence[str], key: str) -> list[File]:
-    """Each pattern's files in name order. `key` is the setting that errors name."""
+def find_files(patterns: Sequence[str], key: str, notify: Callable[[str], None] = print) -> list[File]:
+    """Each pattern's files in name order. `key` is the setting that messages name."""
     found: dict[str, File] = {}
     for pattern in patterns:
         try:
-            files = _expand(pattern)
-        except (OSError, ValueError, ImportError, InputError) as error:
+            fs, path = fsspec.core.url_to_fs(pattern)
+            files = {name: _recognise(fs, name, size) for name, size in sorted(_expand(fs, path))}
+        except Exception as error:
             raise InputError(f"{key}: {pattern}: {describe(error)}") from None
-        found |= {file.path: file for file in files}
+        unknown = [name for name, file in files.items() if file is None]
+        endings = f"known endings are {' '.join(FORMATS)}, optionally followed by {' '.join(COMPRESSIONS)}"
+        if len(unknown) == len(files):
+            raise InputError(f"{key}: {pattern}: {f'cannot tell the format; {endings}' if files else 'no such file'}")
+        if unknown:
+            notify(f"{key}: {len(unknown)} file(s) are passed over, such as {unknown[0]}; {endings}")
+        found |= {name: file for name, file in files.items() if file}
     if len(found) > MAX_FILES:
         raise InputError(f"{key} matches {len(found):,} files; the limit is {MAX_FILES:,}")
     return list(found.values())
 
 
-def _expand(pattern: str) -> list[File]:
-    fs, path = fsspec.core.url_to_fs(pattern)
-    known = f"the endings known are {' '.join(FORMATS)}, optionally followed by {' '.join(COMPRESSIONS)}"
+def _expand(fs: Any, path: str) -> Iterator[tuple[str, int]]:
     if fs.isfile(path):
-        if (file := _recognise(fs, path, fs.size(path))) is None:
-            raise InputError(f"cannot tell the format from the name; {known}")
-        return [file]
+        yield path, fs.size(path)
+        return
     if fs.isdir(path):
-        root, listing = path, fs.find(path, detail=True)
+        root, listing = path.rstrip("/"), fs.find(path + "/", detail=True)
     else:
-        listing = fs.glob(path, detail=True) if glob.has_magic(path) else {}
-        root = posixpath.dirname(glob.escape(path).partition("[")[0])
-        if not listing:
-            raise InputError("no such file")
-    files = [
-        file
-        for name, info in sorted(listing.items())
-        if info["type"] != "directory" and _is_data(name.removeprefix(root))
-        if (file := _recognise(fs, name, fs.size(name) if info.get("islink") else info["size"]))
-    ]
-    if not files:
-        raise InputError(f"no data files; {known}")
-    return files
-
-
-def _is_data(relative: str) -> bool:
-    return "/." not in relative and not posixpath.basename(relative).lower().startswith(_NOT_DATA)
+        root, listing = posixpath.dirname(glob.escape(path).partition("[")[0]), fs.glob(path, detail=True)
+    for name, info in listing.items():
+        is_hidden = "/." in name.removeprefix(root)
+        if is_hidden or posixpath.splitext(posixpath.basename(name))[0].lower() in _NOT_DATA:
+            continue
+        if info.get("islink") and fs.isdir(name):
+            yield from _expand(fs, os.path.realpath(name))
+        elif info["type"] != "directory":
+            yield name, fs.size(name) if info.get("islink") else info["size"]
 
 
 def _recognise(fs: Any, path: str, size: int) -> File | None:

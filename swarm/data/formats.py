@@ -2,12 +2,11 @@
 
 import codecs
 import csv
+import functools
 import json
-import lzma
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import pyarrow
 import pyarrow.parquet
 
 from swarm.data.files import File
@@ -52,12 +51,28 @@ def can_stripe(file: File) -> bool:
     return file.compression is None and file.format in ("jsonl", "text", "parquet")
 
 
-def read_entries(stripe: Stripe, start: Position | None = None) -> Iterator[Entry]:
-    reader = {"jsonl": _json_lines, "json": _json, "csv": _table, "text": _text, "parquet": _parquet}
+def read_entries(
+    stripe: Stripe, start: Position | None = None, is_wanted: Callable[[str], bool] = bool
+) -> Iterator[Entry]:
+    """A reader may leave unwanted columns unread."""
+    parquet = functools.partial(_parquet, is_wanted=is_wanted)
+    readers: dict[str, Any] = {"jsonl": _json_lines, "json": _json, "csv": _table, "text": _text, "parquet": parquet}
     try:
-        yield from reader[stripe.file.format](stripe, start)
-    except (OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
+        is_lines = stripe.file.format == "json" and _starts_with_a_row(stripe.file)
+        yield from readers["jsonl" if is_lines else stripe.file.format](stripe, start)
+    except InputError:
+        raise
+    except Exception as error:
         raise InputError(f"cannot read {stripe.file.path}: {describe(error)}") from error
+
+
+def _starts_with_a_row(file: File) -> bool:
+    """Many a `.json` file is JSON Lines."""
+    with file.open() as stream:
+        try:
+            return isinstance(json.loads(stream.readline(1 << 20)), dict)
+        except (ValueError, RecursionError):
+            return False
 
 
 class _Lines:
@@ -145,7 +160,7 @@ def _json_lines(stripe: Stripe, start: Position | None) -> Iterator[Entry]:
 
 
 def _json(stripe: Stripe, start: Position | None) -> Iterator[Entry]:
-    """An array's elements, or objects one after another: `.json` files hold both. Position's second half counts rows."""
+    """An array's elements, or objects one after another. The position counts rows instead of lines."""
     offset, rows = start or (0, 0)
     decoder, text, index = json.JSONDecoder(), "", 0
     in_array = None if start else False
@@ -214,6 +229,8 @@ def _table(stripe: Stripe, start: Position | None) -> Iterator[Entry]:
                     cells = pending[0].rstrip("\n").split(delimiter)
                 if cells is None:
                     return
+                if not strict and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise BadRow("a quote that opens here seems to swallow the next rows; write it as two quotes")
                 if not any(cell.strip() for cell in cells):
                     continue
                 if len(cells) < len(header) or any(cells[len(header) :]):
@@ -245,15 +262,13 @@ def _text(stripe: Stripe, start: Position | None) -> Iterator[Entry]:
     start, end = _line_range(stripe, start, PASSAGE)
     with stripe.file.open(start[0]) as stream:
         lines = _Lines(stream, start, end)
-        opens, where, held, size = start[0] == 0, lines.next_place(), [], 0
+        opens, where, held, size = start[0] == 0, lines.next_place(), list[str](), 0
         while True:
-            before, place = lines.position, lines.next_place()
+            before, place, bad = lines.position, lines.next_place(), None
             try:
                 line = lines.read(PASSAGE, partial=True)
             except BadRow as problem:
                 line, bad = "", problem
-            else:
-                bad = None
             # A passage ends before text, so blank lines at the end of the file all fall into the last one.
             if not line or (size >= PASSAGE and (not line.isspace() or size >= 2 * PASSAGE)):
                 closes = not line and not bad and stripe.number + 1 == stripe.total
@@ -269,18 +284,20 @@ def _text(stripe: Stripe, start: Position | None) -> Iterator[Entry]:
             size += len(line)
 
 
-def _parquet(stripe: Stripe, start: Position | None) -> Iterator[Entry]:
+def _parquet(stripe: Stripe, start: Position | None, is_wanted: Callable[[str], bool]) -> Iterator[Entry]:
     with stripe.file.raw() as raw:
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         first, end = (table.num_row_groups * n // stripe.total for n in (stripe.number, stripe.number + 1))
+        names = table.schema_arrow.names
+        columns, unread_cells = list(filter(is_wanted, names)), dict.fromkeys(names, ...)
         first, skip = start or (first, 0)
         before = sum(table.metadata.row_group(group).num_rows for group in range(first))
         for group in range(first, end):
             read = 0
-            for batch in table.iter_batches(128, row_groups=[group], use_threads=False):
+            for batch in table.iter_batches(128, row_groups=[group], columns=columns, use_threads=False):
                 unread = batch.slice(min(len(batch), max(0, skip - read)))
                 read += len(batch) - len(unread)
                 for row in unread.to_pylist():
                     read += 1
-                    yield Entry(row, f"row {before + read}", (group, read))
+                    yield Entry(unread_cells | row, f"row {before + read}", (group, read))
             before, skip = before + read, 0

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
 from swarm.data.formats import BadRow, Passage, Position, Stripe, read_entries
 from swarm.model.stage import IGNORED
 
 _KINDS = (("input_ids",), ("messages",), ("prompt", "completion"), ("text",))
+_EXTRAS = ("labels", "attention_mask", "tools", "conversations", "conversation")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -31,12 +33,13 @@ class RowReader:
     def __init__(self, columns: Mapping[Any, str], vocabulary: int) -> None:
         self._columns = {name: _plain(stored) for name, stored in columns.items()}
         self._vocabulary = vocabulary
+        self._wanted = {*self._columns.values(), *(name for kind in _KINDS for name in kind), *_EXTRAS}
         mapped = [kind for kind in _KINDS if any(name in columns for name in kind)]
         self._kinds = mapped or _KINDS
 
     def read(self, stripe: Stripe, start: Position | None = None) -> Iterator[tuple[Row, Position]]:
         """Rows with the position after each. Rows of empty text are passed over, like blank lines."""
-        for value, where, after in read_entries(stripe, start):
+        for value, where, after in read_entries(stripe, start, lambda name: _plain(name) in self._wanted):
             record: dict[str, Any] | BadRow
             try:
                 record = self._record(value)
@@ -58,7 +61,7 @@ class RowReader:
         cells |= {name: cells.get(stored) for name, stored in self._columns.items()}
         match next((kind[0] for kind in self._kinds if all(cells.get(name) is not None for name in kind)), None):
             case "input_ids":
-                return self._tokens(cells["input_ids"], cells.get("labels"))
+                return self._tokens(cells["input_ids"], cells.get("labels"), cells.get("attention_mask"))
             case "messages":
                 tools = _list(cells.get("tools") or [], "tools")
                 return {"messages": _messages(cells["messages"]), "tools": tools or None, "first_target": 0}
@@ -73,13 +76,17 @@ class RowReader:
         present = ", ".join(repr(name) + " (null)" * (cell is None) for name, cell in value.items())
         raise BadRow(f"it needs {wanted}, but has {present[:300] or 'nothing'}; data.columns maps other names")
 
-    def _tokens(self, ids: Any, labels: Any) -> dict[str, Any]:
+    def _tokens(self, ids: Any, labels: Any, mask: Any) -> dict[str, Any]:
         ids = self._integers(ids, "input_ids", set())
-        if not ids:
-            raise BadRow("input_ids is empty")
         labels = None if labels in (None, "") else self._integers(labels, "labels", {IGNORED})
         if labels is not None and len(labels) != len(ids):
             raise BadRow(f"{len(labels)} labels for {len(ids)} input_ids")
+        if mask not in (None, ""):  # saved with its padding
+            if len(mask := _list(mask, "attention_mask")) != len(ids):
+                raise BadRow(f"{len(mask)} values of attention_mask for {len(ids)} input_ids")
+            ids, labels = list(compress(ids, mask)), labels and list(compress(labels, mask))
+        if not ids:
+            raise BadRow("input_ids is empty")
         return {"input_ids": ids, "labels": labels}
 
     def _integers(self, cell: Any, name: str, also: set[int]) -> list[int]:

@@ -8,6 +8,7 @@ import marshal
 import posixpath
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -116,6 +117,7 @@ class _Lane:
     stripe: int
     position: Position | None
     rows: Any = None  # the open reader
+    first: Any = None  # what opening it read
 
 
 class Lanes:
@@ -133,6 +135,9 @@ class Lanes:
         for file in self._sampled:
             with file.raw() as raw:
                 digest.update(raw.read(1 << 16))
+            for row, _ in itertools.islice(reader.read(Stripe(file)), 1):
+                if isinstance(row.record, BadRow):
+                    raise InputError(f"{row.where}: {row.record}")
         self.fingerprint = digest.hexdigest()
 
     def _stripe_count(self, file: File, size: int) -> int:
@@ -142,6 +147,10 @@ class Lanes:
     def _stripe(self, number: int) -> Stripe:
         index = bisect.bisect_right(self._starts, number) - 1
         return Stripe(self._files[index], number - self._starts[index], self._starts[index + 1] - self._starts[index])
+
+    def _open(self, lane: _Lane) -> None:
+        lane.rows = self._reader.read(self._stripe(lane.stripe), lane.position)
+        lane.first = next(lane.rows, None)
 
     def _lane_states(self) -> list[Any]:
         return [[lane.stripe, lane.position and list(lane.position)] for lane in self._lanes]
@@ -153,14 +162,17 @@ class Lanes:
             self._lanes = [_Lane(stripe, at and tuple(at)) for stripe, at in states]
         order, lanes, rows = _permutation(self._starts[-1], self._seed, epoch), self._lanes, []
         try:
+            if unopened := [lane for lane in lanes if lane.rows is None]:
+                with ThreadPoolExecutor(LANES) as pool:  # a compressed file is read up to the position
+                    list(pool.map(self._open, unopened))
             while weight > 0 and (lanes or begun < len(order)):
                 if len(lanes) < (1 if self._seed is None else LANES) and begun < len(order):
                     lanes.append(_Lane(int(order[begun]), None))
+                    self._open(lanes[-1])
                     begun += 1
                     continue
                 lane = lanes[0]
-                lane.rows = lane.rows or self._reader.read(self._stripe(lane.stripe), lane.position)
-                entry = next(lane.rows, None)
+                entry, lane.first = lane.first or next(lane.rows, None), None
                 del lanes[0]
                 if entry is not None:
                     row, lane.position = entry

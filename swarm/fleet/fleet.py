@@ -1,4 +1,4 @@
-"""Keeping a run's actors alive: adopting those of an earlier coordinator, replacing the lost, passing on drain notices."""
+"""Keeping a run's actors alive: adopting survivors, replacing the lost, and passing on drain notices."""
 
 import hashlib
 import queue
@@ -19,6 +19,9 @@ from swarm.settings import Settings
 
 _POLL_SECONDS = 0.5
 _STOP_SECONDS = 10.0
+_ADOPTION_SECONDS = 10.0
+_RAY_OUTAGE_SECONDS = 120.0
+_DUD_MEMORY_SECONDS = 1800.0
 
 
 @dataclass
@@ -30,7 +33,7 @@ class _Hosted:
 
 
 class RayFleet:
-    """Actors are detached and live in a namespace named after the output, which is how the next coordinator finds them."""
+    """Actors are detached, in a namespace named after the output, where the next coordinator finds them."""
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
         gpus = int(ray.cluster_resources().get("GPU", 0))
@@ -54,6 +57,7 @@ class RayFleet:
         self._namespace = "swarm-" + hashlib.sha256(settings.output.encode()).hexdigest()[:16]
         self._hosted: dict[str, _Hosted] = {}
         self._discarded: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._duds: list[float] = []  # when workers were discarded, or failed to start
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fleet", daemon=True)
 
@@ -65,6 +69,11 @@ class RayFleet:
                     actor = ray.get_actor(entry["name"], self._namespace)
                     actor.attach.remote(*self._coordinator)
                     self._hosted[entry["name"]] = _Hosted(actor, actor.status.remote())
+        if pending := [hosted.status for hosted in self._hosted.values()]:
+            _, silent = ray.wait(pending, num_returns=len(pending), timeout=_ADOPTION_SECONDS)
+            # Those that never got a node, or froze, have nothing to bring.
+            for id in [id for id, hosted in self._hosted.items() if hosted.status in silent]:
+                ray.kill(self._hosted.pop(id).actor)
         survivors = list(self._hosted)
         self._thread.start()
         return survivors
@@ -80,15 +89,26 @@ class RayFleet:
             ray.kill(hosted.actor)
 
     def _watch(self) -> None:
-        try:
-            while not self._stopping.is_set():
+        answered_at = time.monotonic()
+        while not self._stopping.is_set():
+            try:
                 self._bury()
                 self._pass_on_drains()
-                while sum(not hosted.is_draining for hosted in self._hosted.values()) < self.maximum:
-                    self._add()
-                self._stopping.wait(_POLL_SECONDS)
-        except Exception as error:
-            self._listener.failed(SwarmError(f"Ray failed: {describe(error)}"))
+                self._top_up()
+                answered_at = time.monotonic()
+            except Exception as error:
+                if time.monotonic() - answered_at > _RAY_OUTAGE_SECONDS:
+                    self._listener.failed(SwarmError(f"Ray does not answer: {describe(error)}"))
+                    return
+            self._stopping.wait(_POLL_SECONDS)
+
+    def _top_up(self) -> None:
+        """More and more slowly while workers turn out useless, as on a broken node."""
+        now = time.monotonic()
+        self._duds = [at for at in self._duds if now - at < _DUD_MEMORY_SECONDS]
+        if not self._duds or now >= self._duds[-1] + 2 ** min(8, len(self._duds) // self.maximum) - 2:
+            while sum(not hosted.is_draining for hosted in self._hosted.values()) < self.maximum:
+                self._add()
 
     def _add(self) -> None:
         id, hosting = f"w-{secrets.token_hex(4)}", self._hosting
@@ -99,35 +119,45 @@ class RayFleet:
 
     def _bury(self) -> None:
         while not self._discarded.empty():
-            self._remove(self._discarded.get(), "it did not come back")
+            self._remove(self._discarded.get(), "it was given up on", is_dud=True)
         pending = {hosted.status: id for id, hosted in self._hosted.items()}
         answered, _ = ray.wait(list(pending), num_returns=len(pending), timeout=0) if pending else ([], [])
         for answer in answered:
-            id = pending[answer]
-            hosted = self._hosted[id]
-            try:
-                hosted.node, failure = ray.get(answer)
-            except ray.exceptions.ActorUnavailableError:
-                failure = ""  # Ray cannot reach it just now; whether it works is for the coordinator to say
-            except ray.exceptions.RayError as error:
-                started = hosted.node or not getattr(error, "actor_init_failed", False)
-                failure = "its process ended" if started else str(error).strip().splitlines()[-1]
-            if failure:
-                self._remove(id, failure)
-            else:
-                hosted.status = hosted.actor.status.remote()
+            self._read_status(pending[answer])
 
-    def _remove(self, id: str, cause: str) -> None:
+    def _read_status(self, id: str) -> None:
+        hosted = self._hosted[id]
+        try:
+            node, failure = ray.get(hosted.status)
+        except ray.exceptions.ActorUnavailableError:
+            node, failure = (
+                hosted.node,
+                "",
+            )  # Ray cannot reach it just now; whether it works is the coordinator's to say
+        except ray.exceptions.RayError as error:
+            is_dud = getattr(error, "actor_init_failed", False)
+            self._remove(id, str(error).strip().splitlines()[-1] if is_dud else "its process ended", is_dud)
+            return
+        if failure:
+            self._remove(id, failure, is_dud=True)
+            return
+        if node and not hosted.node:
+            self._listener.started(id)
+        hosted.node, hosted.status = node, hosted.actor.status.remote()
+
+    def _remove(self, id: str, cause: str, is_dud: bool) -> None:
         if hosted := self._hosted.pop(id, None):
-            ray.kill(hosted.actor)
+            self._duds += [time.monotonic()] * is_dud
             self._listener.died(id, cause)
+            ray.kill(hosted.actor)
 
     def _pass_on_drains(self) -> None:
-        """No signal reaches an actor whose node is to be reclaimed."""
-        draining = ray._private.state.state.get_draining_nodes()
+        """No signal reaches an actor whose node is to be reclaimed. Adopted workers beyond the maximum drain too."""
+        reclaimed, staying = ray._private.state.state.get_draining_nodes(), 0
         for id, hosted in self._hosted.items():
-            if hosted.node in draining:
-                hosted.is_draining = True
+            hosted.is_draining |= hosted.node in reclaimed or staying >= self.maximum
+            staying += not hosted.is_draining
+            if hosted.is_draining:
                 self._listener.draining(id)
 
 

@@ -99,3 +99,18 @@ def accumulate_in_place(module: nn.Module, adding: Adding) -> None:
         return y if bias is None else y + bias.to(y.dtype)
 
     module.forward = forward
+
+
+def cast_for_each_call(experts: nn.Module, dtype: torch.dtype) -> None:
+    """Stacked experts multiply in their weights' type, whatever autocast says."""
+    compute = experts.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        masters = dict(experts._parameters)
+        experts._parameters.update({name: p.to(dtype) for name, p in masters.items() if p is not None})  # type: ignore[misc]
+        try:
+            return compute(*args, **kwargs)
+        finally:
+            experts._parameters.update(masters)
+
+    experts.forward = forward

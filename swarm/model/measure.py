@@ -64,7 +64,9 @@ def measure(config: Any, rows: int, length: int, device: torch.device, precision
 
         with counting_activations() as sizes:
             stage.forward(make_inputs())
-        return fastest(run), sum(sizes.values()) * rows // timed_rows
+        seconds = fastest(run)
+        stage.release()
+        return seconds, sum(sizes.values()) * rows // timed_rows
 
     sizes = [skeleton.parts[block_part(index)].size for index in range(count)]
     # A block from the middle stands for its size where there is one, as the ends carry more.
@@ -72,5 +74,6 @@ def measure(config: Any, rows: int, length: int, device: torch.device, precision
     costs = {size: block(index) for size, index in samples.items()}
     last, make_inputs = build(count - 1)
     head = fastest(lambda: last.loss(make_inputs(), 1.0, add=True)) - costs[sizes[-1]][0]
+    last.release()
     scaled_head = max(0.0, head) * config.vocab_size / small.vocab_size
     return Measurement([costs[size][0] for size in sizes], scaled_head, [costs[size][1] for size in sizes])

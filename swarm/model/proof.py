@@ -83,14 +83,15 @@ def _compare(config: Any) -> Proof:
     expected = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
     expected.backward()
 
-    parameters = {name: trainable(value.detach(), torch.zeros_like(value)) for name, value in whole.named_parameters()}
+    gradients = {name: torch.zeros_like(value) for name, value in whole.named_parameters()}
+    parameters = {name: trainable(value.detach(), gradients[name]) for name, value in whole.named_parameters()}
     loss = _run_cut(config, len(skeleton.blocks), whole.state_dict() | parameters, ids, labels)
     if not abs(loss - expected.item()) <= 1e-4 * expected.item():
         raise InputError(f"the loss of a small copy is {expected.item():.4f} whole and {loss:.4f} cut")
     wanted = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in whole.named_parameters()}
     floor = 1e-3 * max(gradient.norm() for gradient in wanted.values())
     for name, gradient in wanted.items():
-        if not (parameters[name].grad - gradient).norm() <= _TOLERANCE * (gradient.norm() + floor):
+        if not (gradients[name] - gradient).norm() <= _TOLERANCE * (gradient.norm() + floor):
             raise InputError(f"the gradient of {name} changes when a small copy is cut")
     with torch.no_grad():
         first, second = (whole.train()(input_ids=ids, use_cache=False).logits for _ in range(2))
@@ -101,7 +102,8 @@ def _run_cut(config: Any, blocks: int, tensors: dict[str, Tensor], ids: Tensor, 
     """Forward and backward with every block a stage of its own."""
     cpu = torch.device("cpu")
     *stages, last = (Stage(config, *span, tensors, cpu, "fp32") for span in itertools.pairwise(range(blocks + 1)))
-    hidden, trail = None, []
+    hidden: Tensor | None = None
+    trail = []
     for stage in stages:
         output = stage.forward(Inputs(ids, labels, hidden, None))
         trail.append((stage, output, hidden))

@@ -64,8 +64,11 @@ class Skeleton:
     """The model on the meta device."""
 
     def __init__(self, config: Any) -> None:
-        with torch.device("meta"):
-            self.model = build(config)
+        try:
+            with torch.device("meta"):
+                self.model = build(config)
+        except Exception as error:
+            raise InputError(f"cannot build a {config.model_type} model from its config: {describe(error)}") from error
         self.config = self.model.config
         self._blocks_name = self._find_blocks()
         self.blocks: nn.ModuleList = self.model.get_submodule(self._blocks_name)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from swarm.model.linear import Adding, accumulate_in_place
+from swarm.model.linear import Adding, accumulate_in_place, cast_for_each_call
 from swarm.model.skeleton import EMBEDDING, HEAD, Skeleton, block_part
 from swarm.model.weights import derive_seed, modules_inside_out, set_tensor
 
@@ -86,6 +86,8 @@ class Stage:
                 set_tensor(self._model, name, nn.Parameter(torch.zeros_like(blank, device=self._device), False))
         for module in self._model.modules():
             accumulate_in_place(module, self._adding)
+            if self._dtype != torch.float32 and "Experts" in type(module).__name__:
+                cast_for_each_call(module, self._dtype)
 
     def release(self) -> None:
         """Let go of the tensors now: hooks tie the model in cycles that only a full collection would free."""
@@ -151,7 +153,7 @@ class Stage:
         return None if hidden is None else hidden.grad
 
     def loss(self, inputs: Inputs, weight: float, add: bool) -> tuple[float, Tensor | None]:
-        """The last stage: the loss summed over targets and, if gradients are enabled, backward from `weight` times it."""
+        """The last stage: the loss summed over targets and, with gradients on, backward from `weight` times it."""
         result = self._run_trunk(inputs)
         final = result.last_hidden_state
         targets = inputs.labels[:, 1:]

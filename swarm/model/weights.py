@@ -47,6 +47,9 @@ class Naming:
         name, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, self._state)
         return (stored, None) if name not in self._state else (name, pattern)
 
+    def is_plain(self, stored: str) -> bool:
+        return self._target(stored)[1] is None
+
     def sources(self, stored_names: Iterable[str]) -> dict[str, list[str]]:
         """For each tensor of the model, the stored ones that it is made from."""
         found: dict[str, list[str]] = {}
@@ -87,6 +90,22 @@ class Pretrained:
         missing = [name for part in skeleton.parts.values() for name in part.shapes if name not in self._sources]
         if missing:
             raise InputError(f"the model's files lack {len(missing)} of its tensors, such as {missing[0]}")
+
+    def check(self, stored_shapes: Mapping[str, list[int]]) -> None:
+        """Refuse files that do not go with the config, as far as `stored_shapes` tells."""
+        for name, shape in (item for part in self._skeleton.parts.values() for item in part.shapes.items()):
+            stored = self._sources[name][0]
+            if self._naming.is_plain(stored) and stored_shapes.get(stored, list(shape)) != list(shape):
+                raise InputError(
+                    f"the model stores {stored} as {stored_shapes[stored]}, but its config says {list(shape)}"
+                )
+        for alias, name in self._skeleton.aliases.items():
+            if self._sources.get(alias, self._sources[name]) != self._sources[name]:
+                first, second = (self._reader.read(self._sources[key][0]) for key in (name, alias))
+                if not torch.equal(first, second):
+                    raise InputError(
+                        f"the model's {alias} differs from {name}: set config.tie_word_embeddings to false"
+                    )
 
     def tensors(self, part: Part) -> NamedTensors:
         return self._read([*part.shapes, *part.constants])

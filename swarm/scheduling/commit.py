@@ -38,7 +38,8 @@ class Reduction:
 
     def reduced(self, member: Member, report: pb.Reduced) -> bool:
         """Whether every member now holds the sum."""
-        if report.attempt == self.attempt and self._pending.pop(member.id, None):
+        if report.attempt == self.attempt and member.id in self._pending:
+            del self._pending[member.id]
             self._squared_norm += report.squared_norm
         return not self._pending
 

@@ -12,9 +12,10 @@ class Policy:
     silence: float = 3.0  # without a heartbeat, before a worker is evicted
     grace: float = 30.0  # for a stage's last holder to come back
     hang: float = 120.0  # in one job, or twenty times the usual if that is more
-    wait: float = 1800.0  # for workers, a load or a last checkpoint, before giving up
+    wait: float = 1800.0  # for workers or a load, before giving up
     pause: float = 10.0  # that training waits for a joiner to catch up, or one step's time if that is more
 
+    max_rollbacks: float = 10  # without getting any further
     clip_norm: float | None = None
     save_every: int | None = None
     save_seconds: float | None = None
@@ -91,7 +92,16 @@ class RollBack:
 
 @dataclass(frozen=True)
 class Damaged:
-    checkpoint: str
+    """Says a worker."""
+
+    shard: str
+
+
+@dataclass(frozen=True)
+class Discard:
+    """This worker left because it keeps failing."""
+
+    worker: str
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,7 @@ class Finished:
 @dataclass(frozen=True)
 class Failed:
     reason: str
+    can_checkpoint: bool = False  # `finish` may still succeed
 
 
 @dataclass(frozen=True)
@@ -115,9 +126,9 @@ class Outranked:
 
 
 Decision = (
-    Outranked
-    | Send
+    Send
     | HangUp
+    | Discard
     | WorkerChanged
     | Stepped
     | Evaluated
@@ -127,4 +138,5 @@ Decision = (
     | Notice
     | Finished
     | Failed
+    | Outranked
 )

@@ -8,7 +8,7 @@ HEARTBEAT_SECONDS = 0.5
 _MAX_PATIENCE = 8.0
 _MAX_STALL_SECONDS = 60.0
 _SLOW_JOB = 20  # times the usual
-_QUIET_WAIT_SECONDS = 2.0  # shorter waits are not worth a line
+_QUIET_WAIT_SECONDS = 5.0  # shorter waits are not worth a line
 
 
 class Health:
@@ -17,6 +17,7 @@ class Health:
         self._ticked_at: float | None = None
         self._active_at, self._stalls = 0.0, 0
         self._failures, self._most_workers, self._furthest_step = 0, 0, 0
+        self._rollbacks, self._last_cause = 0, "none known"
         self._wait: tuple[str, float] | None = None
         self._said = ""
         self._cuts: dict[tuple[Member, Member], None] = {}
@@ -64,27 +65,35 @@ class Health:
             roster.decisions.append(Failed("the workers answer, but what they send each other does not arrive"))
         return True
 
+    def joined(self) -> None:
+        self._most_workers = max(self._most_workers, len(self._roster.members))
+
     def failed(self, cause: str) -> None:
-        """A worker raised an error or died. Three such for each worker, with no new step, end the run."""
-        roster = self._roster
-        self._most_workers = max(self._most_workers, len(roster.members))
-        self._failures += 1
-        if self._failures >= 3 * max(2, self._most_workers):
-            roster.decisions.append(Failed(f"{self._failures} workers failed with no step between; the last: {cause}"))
+        """A worker raised an error or died. Three such for each worker, with no commit between, end the run."""
+        self._failures, self._last_cause = self._failures + 1, cause
+        if self._failures == 3 * max(2, self._most_workers):
+            reason = f"workers failed {self._failures} times with no step between; the last: {cause}"
+            self._roster.decisions.append(Failed(reason, can_checkpoint=True))
+
+    def rolled_back(self) -> None:
+        self._rollbacks += 1
+        if self._rollbacks == self._roster.policy.max_rollbacks:
+            reason = f"{self._rollbacks} rollbacks without getting past step {self._furthest_step}"
+            self._roster.decisions.append(Failed(f"{reason}; the last failure: {self._last_cause}"))
 
     def committed(self) -> None:
         roster = self._roster
-        self._stalls = 0
+        self._stalls = self._failures = 0
         for sender, receiver in self._cuts:
             if all(roster.members.get(member.id) is member for member in (sender, receiver)):
                 roster.notice(f"worker {sender.id} lost its link to {receiver.id} and sends through the coordinator")
         self._cuts.clear()
         if roster.state.progress.step > self._furthest_step:
-            self._furthest_step, self._failures = roster.state.progress.step, 0
+            self._furthest_step, self._rollbacks = roster.state.progress.step, 0
         for member in roster.members.values():
             member.record.patience = max(1.0, 0.9 * member.record.patience)
 
-    def waiting_for(self, what: str | None) -> None:
+    def waiting_for(self, what: str | None, has_deadline: bool) -> None:
         """Say what the run is waiting for, once, and end a wait that goes on too long."""
         roster = self._roster
         if what is None:
@@ -95,5 +104,5 @@ class Health:
         if roster.now - since >= _QUIET_WAIT_SECONDS and what != self._said:
             self._said = what
             roster.notice(f"waiting for {what}")
-        if roster.now - since > roster.policy.wait:
+        if has_deadline and roster.now - since > roster.policy.wait:
             roster.decisions.append(Failed(f"gave up after waiting {roster.policy.wait:.0f} s for {what}"))

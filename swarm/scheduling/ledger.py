@@ -56,7 +56,7 @@ class Ledger:
         if self._stages:
             hello.MergeFrom(pb.Hello(cut=self._cut, stages=self._stages, state=self._state, summed=self._summed))
         if isinstance(error, DamagedCheckpoint):
-            hello.damaged_checkpoint = error.folder
+            hello.damaged_shard = f"{error.folder}/{error.file}"
         self._post.report(hello)
 
     def command(self, command: Any) -> None:
@@ -157,13 +157,13 @@ class Ledger:
         if update.commit == self._state.commit:
             self._post.report(pb.Applied(commit=update.commit))
             return
-        groups, stages, self._stages = self._groups(), self._stages, []  # an error from here on spoils the weights
         if (update.base, update.commit) != (self._state.commit, self._summed):
             raise RuntimeError("told to apply a sum that it does not have")
         self._post.report(pb.Applied(commit=update.commit))
         for donation in self._donations.values():
             donation.pass_on(update)
         self._forget_step()
+        groups, stages, self._stages = self._groups(), self._stages, []  # an error halfway spoils the weights
         self._engine.apply(groups, update)
         self._stages, self._state, self._summed = stages, update, 0
 

@@ -8,23 +8,26 @@ from swarm.scheduling.transfers import Transfers
 # A move must leave its old stage ahead of where the new one was, by this share of the mover's own throughput.
 # The move back would need the opposite, so workers cannot oscillate unless their speeds do.
 _MARGIN = 0.25
+_SAFE_HOLDERS = 2  # a second holder, which spares a rollback, comes before speed
 _SETTLE_SECONDS = 5.0  # that an imbalance must last
 _REST_SECONDS = 60.0  # between two moves of one worker
 _HORIZON_SECONDS = 1800.0  # within which a move must repay itself
 
 
 def first_placement(roster: Roster, members: Sequence[Member]) -> dict[Member, tuple[int, ...]] | None:
-    """Cover every stage, then give each spare worker the slowest stage that it has room for."""
+    """Cover every stage, then give each spare worker the neediest stage that it has room for."""
     layout = roster.layout
     covering = layout.cover([member.machine.memory for member in members]) if members else None
     if covering is None:
         return None
     placed = {member: stages for member, stages in zip(members, covering, strict=True) if stages}
     rates = {stage: 1 / roster.seconds(member, stages) for member, stages in placed.items() for stage in stages}
+    counts = [1] * len(layout.stages)
     for member in sorted((member for member in members if member not in placed), key=roster.pace):
         if fitting := [stage for stage in layout.stages if layout.memory([stage]) <= member.machine.memory]:
-            stage = min(fitting, key=rates.__getitem__)
+            stage = min(fitting, key=lambda stage: (min(counts[stage], _SAFE_HOLDERS), rates[stage]))
             placed[member] = (stage,)
+            counts[stage] += 1
             rates[stage] += 1 / roster.seconds(member, [stage])
     return placed
 
@@ -46,6 +49,13 @@ class Placer:
         for transfer in self._transfers:
             rates[transfer.stage] += 1 / roster.seconds(transfer.joiner, [*transfer.joiner.stages, transfer.stage])
         return rates
+
+    def _counts(self) -> list[int]:
+        """Workers that are, or will be, at each stage and no other."""
+        counts = [sum(len(m.stages) == 1 for m in self._roster.staying(stage)) for stage in self._roster.layout.stages]
+        for transfer in self._transfers:
+            counts[transfer.stage] += 1
+        return counts
 
     def _fits(self, member: Member, *stages: int) -> bool:
         return self._roster.layout.memory(stages) <= member.machine.memory
@@ -73,10 +83,11 @@ class Placer:
 
     def _employ_idle(self) -> None:
         idle = [member for member in self._free() if not member.stages]
-        rates = self._rates() if idle else []
+        rates, counts = (self._rates(), self._counts()) if idle else ([], [])
         for member in sorted(idle, key=self._roster.pace):
             if fitting := [stage for stage in self._roster.layout.stages if self._fits(member, stage)]:
-                stage = min(fitting, key=rates.__getitem__)
+                stage = min(fitting, key=lambda stage: (min(counts[stage], _SAFE_HOLDERS), rates[stage]))
+                counts[stage] += 1
                 self._transfers.start(member, stage)  # or at a later review, when donors are free
                 rates[stage] += 1 / self._roster.seconds(member, [stage])
 
@@ -121,7 +132,7 @@ class Placer:
     def _best_move(self) -> tuple[Member, int] | None:
         roster, rates = self._roster, self._rates()
         slowest = min(roster.layout.stages, key=rates.__getitem__)
-        counts = [len(roster.staying(stage)) for stage in roster.layout.stages]
+        counts, present = self._counts(), [len(roster.staying(stage)) for stage in roster.layout.stages]
         best, best_gain = None, 0.0
         for member in self._free():
             if len(member.stages) != 1 or roster.now - member.record.moved_at < _REST_SECONDS:
@@ -129,7 +140,8 @@ class Placer:
             source, given = member.stages[0], 1 / roster.seconds(member, [slowest])
             taken = 1 / roster.seconds(member)
             gain = min(rates[source] - taken - rates[slowest], given)
+            is_safe = present[source] > max(1, min(counts[slowest], _SAFE_HOLDERS))
             repays = gain * _HORIZON_SECONDS > taken * self.move_seconds
-            if gain > max(best_gain, _MARGIN * given) and repays and counts[source] > 1 and self._fits(member, slowest):
+            if gain > max(best_gain, _MARGIN * given) and repays and is_safe and self._fits(member, slowest):
                 best, best_gain = (member, slowest), gain
         return best

@@ -11,6 +11,7 @@ from swarm.scheduling.layout import Layout, groups_of
 from swarm.wire import swarm_pb2 as pb
 
 _FIRST_BENCH_SECONDS = 30.0
+_ERRORS_BEFORE_REPLACEMENT = 3
 
 
 def generation_of(serial: int) -> int:
@@ -29,6 +30,10 @@ class Record:
     benched_until: float = 0.0
     moved_at: float = -math.inf
     is_draining: bool = False
+
+    @property
+    def is_failing(self) -> bool:
+        return self.errors >= _ERRORS_BEFORE_REPLACEMENT
 
 
 class Member:

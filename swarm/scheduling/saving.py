@@ -55,7 +55,7 @@ class Saver:
 
     def stepped(self) -> None:
         step = self._roster.state.progress.step
-        if self._due_step == step - 1 and self._current and self._roster.policy.save_every:
+        if self._due_step == step - 1 and self._current:
             self._roster.notice(f"the checkpoint of step {step - 1} is put off: the one before is still being written")
         if (self._due_step is None and self.is_due(step)) or self._is_milestone(step):
             self._due_step = step
@@ -74,8 +74,6 @@ class Saver:
 
     def review(self, is_urgent: bool) -> None:
         roster = self._roster
-        if self._current and roster.now - self._current.started_at > roster.policy.wait:
-            self._fail(f"it was not written in {roster.policy.wait:.0f} s")
         is_wanted = (is_urgent or self._due_step is not None) and not self.is_current
         if is_wanted and not self._current and roster.now >= self._retry_at and roster.is_covered:
             self._start()

@@ -18,7 +18,6 @@ from swarm.scheduling.transfers import Transfers
 from swarm.wire import swarm_pb2 as pb
 
 MAX_SKIPS = 5  # non-finite gradients in a row
-_ERRORS_BEFORE_BENCH = 3
 _MAX_RECORDS = 10_000
 
 
@@ -95,11 +94,6 @@ class Scheduler:
             self._saver.make_final()
             self._review()
 
-    def dismiss(self, reason: str) -> None:
-        self._step = self._reduction = None
-        for member in list(self._roster.members.values()):
-            self._let_go(member, reason)
-
     def published(self, save: int, error: str = "") -> None:
         self._saver.published(save, error)
         self._review()
@@ -117,7 +111,7 @@ class Scheduler:
         record = self._records.pop(worker, None)
         if record is None:
             self._roster.notice(f"worker {worker} ended before it joined: {cause}")
-        if not (record and record.is_draining):
+        if not record.is_draining if record else not self._roster.members:
             self._health.failed(f"worker {worker} died: {cause}")
         self._review()
 
@@ -184,34 +178,37 @@ class Scheduler:
         if hello.generation > roster.generation:
             roster.decisions.append(out.Outranked())
             return
-        record = self._records[worker] = self._records.pop(worker, None) or Record()
+        record = self._records[worker] = self._records.pop(worker, Record())
         if len(self._records) > _MAX_RECORDS:
             del self._records[next(iter(self._records))]
         if earlier := roster.members.get(worker):
             self._remove(earlier)
         member = roster.members[worker] = Member(hello, record, roster.now)
         self._recovery.forget(worker)
+        self._health.joined()
         roster.send(member, pb.Welcome(generation=roster.generation))
-        roster.announce(member)
-        if hello.damaged_checkpoint:
-            roster.decisions.append(out.Damaged(hello.damaged_checkpoint))
         if hello.error:
-            roster.notice(f"worker {worker}: {hello.error}")
-        if hello.error and not hello.damaged_checkpoint:
-            record.errors += 1
-            self._health.failed(hello.error)
+            self._note_error(member)
+        roster.announce(member)
         if roster.holders:
             self._recovery.screen([member])
             self._admit(member)
         self._review()
 
+    def _note_error(self, member: Member) -> None:
+        hello, record = member.hello, member.record
+        self._roster.notice(f"worker {member.id}: {hello.error}")
+        if hello.damaged_shard:
+            self._roster.decisions.append(out.Damaged(hello.damaged_shard))
+            return
+        record.errors += 1
+        record.is_draining |= record.is_failing  # it hands over what only it has, and is replaced
+        self._health.failed(hello.error)
+
     def _admit(self, member: Member) -> None:
         """Take a worker back with the weights that it has, if they are the run's."""
         roster, hello = self._roster, member.hello
         is_needed = any(stage < len(roster.holders) and not roster.holders[stage] for stage in hello.stages)
-        if member.record.errors >= _ERRORS_BEFORE_BENCH and roster.is_covered:
-            member.record.errors = 0
-            roster.bench(member, "it keeps failing")
         if can_reach(hello, roster.state) and (is_needed or roster.is_available(member)):
             roster.send(member, roster.state)  # applied only if it is behind, and answered either way
             self._hold(member, hello.stages)
@@ -260,10 +257,13 @@ class Scheduler:
         self._roster.decisions.append(out.HangUp(member.id))
         self._roster.announce(member, "lost", reason)
 
-    def _let_go(self, member: Member, reason: str) -> None:
+    def _let_go(self, member: Member) -> None:
+        reason = "it keeps failing" if member.record.is_failing else "drained"
         self._roster.send(member, pb.Leave(reason=reason))
         self._remove(member)
         self._roster.announce(member, "left", reason)
+        if member.record.is_failing:
+            self._roster.decisions.append(out.Discard(member.id))
 
     def _repair_link(self, sender: Member, receiver: Member) -> None:
         ends = {sender, receiver}
@@ -319,10 +319,12 @@ class Scheduler:
             first, end = roster.layout.spans[stage]
             self._drop_weights()
             roster.decisions.append(out.RollBack(f"no worker holds blocks {first} to {end - 1}"))
+            self._health.rolled_back()
             return
         awaited = self._recovery.waiting_for()
         self._is_ready = awaited is None
-        self._health.waiting_for(awaited or self._holding_up())
+        saving = "the last checkpoint to be written" if self._is_finishing else None
+        self._health.waiting_for(awaited or saving or self._holding_up(), has_deadline=awaited is not None)
         self._advance()
 
     def _release_leavers(self) -> None:
@@ -334,7 +336,7 @@ class Scheduler:
             is_working = member.stages and (self._reduction or (self._step and self._step.involves(member)))
             is_replaced = all(roster.staying(stage) for stage in member.stages)
             if (not is_working) if is_replaced else (self._saver.is_current and not self._reduction):
-                self._let_go(member, "drained")
+                self._let_go(member)
 
     # The step.
 
@@ -393,9 +395,9 @@ class Scheduler:
         if is_skipped:
             cause = "its batch has no target tokens" if math.isfinite(norm) else "its gradient is not finite"
             self._roster.notice(f"step {step} is skipped: {cause}")
-        if self._skips >= MAX_SKIPS:
+        if self._skips == MAX_SKIPS:
             advice = "lower optimizer.lr, or use a wider precision"
-            self._roster.decisions.append(out.Failed(f"{MAX_SKIPS} gradients in a row were not finite: {advice}"))
+            self._roster.decisions.append(out.Failed(f"{MAX_SKIPS} gradients in a row were not finite: {advice}", True))
 
     def _report_step(self) -> None:
         if self._unreported:

@@ -84,8 +84,12 @@ class Step:
         self._waiting.appendleft(batch)
 
     def dispatch(self) -> None:
-        while self._waiting and len(self._in_flight) < self._window and self._roster.is_covered:
+        while self._waiting and len(self._in_flight) < self._window and self._can_route():
             self._send(self._waiting.popleft())
+
+    def _can_route(self) -> bool:
+        """A worker that keeps failing is left in peace to hand over its stage."""
+        return all(router.queues and not router.soonest.member.record.is_failing for router in self._routers)
 
     def _send(self, batch: _Microbatch) -> None:
         roster, owners = self._roster, []

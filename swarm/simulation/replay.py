@@ -53,6 +53,8 @@ class Scenario:
     def world(self, steps: float = math.inf) -> World:
         policy = Policy(
             wait=math.inf,
+            max_rollbacks=math.inf,
+            grace=0.0 if self.restart else Policy.grace,
             save_seconds=60 * self.checkpoint_minutes,
             rebalance=self.rebalance,
             piece_size=math.ceil(self.parameters / self.stages / _PIECES),
@@ -126,10 +128,10 @@ def replay(scenario: Scenario, trace: Sequence[Change]) -> Replay:
 
     def remove(node: str) -> None:
         if worker := workers.pop(node):
-            world.crash(worker, is_noticed=scenario.restart)
+            world.crash(worker, is_noticed=False)
         for other, worker in workers.items() if scenario.restart else ():
             if worker:
-                world.crash(worker)
+                world.crash(worker, is_noticed=False)
                 workers[other] = None
                 world.clock.after(_RESTART_SECONDS, start, other)
 

@@ -79,6 +79,7 @@ class World:
             node.is_alive = False
             if is_noticed:
                 node.stream.is_open = False
+                self.clock.after(node.hardware.latency, self._tell, "disconnected", worker)
                 self.clock.after(0.1, self._tell, "died", worker, "it crashed")
 
     def drain(self, worker: str, notice: float) -> None:

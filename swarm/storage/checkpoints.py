@@ -1,8 +1,9 @@
-"""Checkpoints: a folder of shards that are never rewritten, and a manifest written last. docs/checkpoints.md has the format."""
+"""Checkpoints: shards that are never rewritten, and a manifest written last. See docs/checkpoints.md."""
 
 import hashlib
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Shard(pydantic.BaseModel):
 
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT
+    run: str
     progress: dict[str, Any]
     shards: list[Shard]
     settings: dict[str, Any]
@@ -75,16 +77,17 @@ def read_shard(folder: Folder, shard: Shard) -> Iterator[tuple[str, Tensor]]:
             hashing = Hashing(file)
             yield from read_tensors(hashing, shard.size)
     except FileNotFoundError:
-        raise DamagedCheckpoint(folder.url, f"{shard.file} is missing") from None
+        raise DamagedCheckpoint(folder.url, shard.file, "is missing") from None
     except BadTensorFile as problem:
-        raise DamagedCheckpoint(folder.url, f"{shard.file}: {problem}") from None
+        raise DamagedCheckpoint(folder.url, shard.file, f"is unreadable: {problem}") from None
     if hashing.sha256 != shard.sha256:
-        raise DamagedCheckpoint(folder.url, f"{shard.file} has another hash than the manifest's")
+        raise DamagedCheckpoint(folder.url, shard.file, "has another hash than the manifest's")
 
 
 class Checkpoints:
     def __init__(self, output: Folder) -> None:
         self._root = output / "checkpoints"
+        self.run: str | None = None  # once known, another run's manifests are passed over
         self.damaged: set[str] = set()  # folders whose contents failed a check
 
     def folder(self, name: Name) -> Folder:
@@ -105,7 +108,7 @@ class Checkpoints:
         for shard in manifest.shards:
             if sizes.get(shard.file) != shard.size:
                 problem = "has the wrong size" if shard.file in sizes else "is missing"
-                raise DamagedCheckpoint(folder.url, f"{shard.file} {problem}")
+                raise DamagedCheckpoint(folder.url, shard.file, problem)
 
     def _open(self, name: Name) -> Manifest | None:
         """None if it was never finished."""
@@ -120,9 +123,24 @@ class Checkpoints:
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
-            raise DamagedCheckpoint(folder.url, "its manifest is corrupt") from None
+            raise DamagedCheckpoint(folder.url, MANIFEST, "is corrupt") from None
+        if self.run not in (None, manifest.run):
+            return None
         self._check_sizes(folder, manifest)
         return manifest
+
+    def verify(self, url: str) -> bool:
+        """Read one shard to its end. If it is bad, its checkpoint counts as damaged from then on."""
+        folder, _, file = url.rpartition("/")
+        name = Name.parse(folder.rpartition("/")[2])
+        try:
+            if name and self.folder(name).url not in self.damaged and (manifest := self._open(name)):
+                for shard in (shard for shard in manifest.shards if shard.file == file):
+                    deque(read_shard(self.folder(name), shard), 0)
+                return True
+        except DamagedCheckpoint as error:
+            self.damaged.add(error.folder)
+        return False
 
     def newest_first(self, warn: Callable[[str], None]) -> Iterator[tuple[Name, Manifest]]:
         """The checkpoints that look whole. Hashes are checked when the shards are read."""

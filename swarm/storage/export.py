@@ -42,6 +42,7 @@ def export(source: str, destination: str, step: int | None, precision: str, warn
     for file, sizes in zip(files, plan, strict=True):
         with target.stream(file) as stream:
             write_tensors(stream, dict(next(weights) for _ in sizes))
+    next(weights, None)  # on to the last hash
     if len(files) > 1:
         weight_map = {tensor: file for file, sizes in zip(files, plan, strict=True) for tensor in sizes}
         index = {"metadata": {"total_size": sum(sum(sizes.values()) for sizes in plan)}, "weight_map": weight_map}

@@ -73,7 +73,7 @@ class Folder:
 
     @contextmanager
     def stream(self, name: str) -> Iterator[Any]:
-        """Write a large file. An error leaves neither a truncated file nor an open upload, as far as the store allows."""
+        """Write a large file. An error leaves no truncated file and, if the store answers, no open upload."""
         if self.is_local:
             self.fs.makedirs(self.path, exist_ok=True)
         file = self.fs.open(self._full(name), "wb", block_size=_BLOCK, autocommit=self.is_local)
@@ -92,12 +92,9 @@ class Folder:
                 file.close()
             raise
 
-    def create(self, name: str) -> bool:
-        """Create a file unless it exists. Of several callers, exactly one gets True."""
-        return self._create(name, uuid.uuid4().hex.encode())
-
     @retrying
-    def _create(self, name: str, mark: bytes) -> bool:
+    def create(self, name: str, mark: bytes) -> bool:
+        """Create a file unless it exists. Of several callers with marks of their own, exactly one gets True."""
         if self.is_local:
             self.fs.makedirs(self.path, exist_ok=True)
         try:
@@ -118,8 +115,11 @@ class Folder:
                 return
             for path in self.fs.find(self._full(name)):
                 self.fs.rm_file(path)
-            if self.fs.isdir(self._full(name)):
+            if self.is_local:
                 self.fs.rmdir(self._full(name))
+            elif hasattr(self.fs, "call_s3"):  # some servers keep an emptied folder
+                bucket, key, _ = self.fs.split_path(self._full(name))
+                self.fs.call_s3("delete_object", Bucket=bucket, Key=key + "/")
 
     def open_uploads(self) -> Iterator[tuple[str, dict[str, str]]]:
         """S3's unfinished multipart uploads, which no listing shows and which are billed: relative name and handle."""

@@ -48,7 +48,10 @@ class ModelFiles:
 
     @cached_property
     def _listing(self) -> dict[str, int]:
-        return self._folder.sizes() if self._folder else {}
+        try:
+            return self._folder.sizes() if self._folder else {}
+        except Exception as error:
+            raise InputError(f"cannot read model {self.name}: {describe(error)}") from None
 
     def _locate(self, file: str) -> Folder | None:
         """The folder that has a file, if the model has it."""
@@ -74,16 +77,23 @@ class ModelFiles:
             status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
             if status in (401, 403):
                 raise InputError(
-                    f"model {self.name} is not a folder, and on the hub it is missing, gated or private: check the name and HF_TOKEN"
+                    f"model {self.name} is not a folder, and on the hub it is missing, gated or private: "
+                    f"check the name and HF_TOKEN"
                 ) from None
             if status == 404 or isinstance(error, hub_errors.RemoteEntryNotFoundError):
                 return None
-            if file != "config.json" and huggingface_hub.constants.HF_HUB_OFFLINE:
+            if file != "config.json" and (huggingface_hub.constants.HF_HUB_OFFLINE or self._is_known_absent(file)):
                 return None
             reason = describe(error.__cause__ or error)
             raise InputError(
                 f"model {self.name} is not a folder, and the hub did not give its {file}: {reason}"
             ) from None
+
+    def _is_known_absent(self, file: str) -> bool:
+        return (
+            huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+            is huggingface_hub._CACHED_NO_EXIST
+        )
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if (folder := self._locate(file)) is None:

@@ -1,6 +1,7 @@
 """A run's `output` folder: which run it holds, who may write to it, and its metrics."""
 
 import json
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,9 +39,16 @@ class Output:
         self.checkpoints = Checkpoints(self.folder)
         self.assets = self.folder / "assets"  # config, tokenizer and stop tokens, as they are exported
         self._generations = self.folder / "generations"
+        self._mark = uuid.uuid4().hex.encode()
+        self._seen: RunRecord | None = None
         self.generation = 0
 
     def record(self) -> RunRecord | None:
+        self._seen = self._read_record()
+        self.checkpoints.run = self._seen.id if self._seen else None
+        return self._seen
+
+    def _read_record(self) -> RunRecord | None:
         url = self.folder.url
         try:
             if self.folder.fs.isfile(self.folder.path):
@@ -67,26 +75,32 @@ class Output:
         return bool((self.folder / "checkpoints").sizes() or (self.folder / "metrics").sizes())
 
     def start(self, record: RunRecord, assets: Mapping[str, bytes]) -> None:
-        """Record the run, and take the next generation."""
+        """Record the run, and take the next generation. A run that `record` found, and that took no step, gives way."""
         try:
-            if record != self.record():
-                self.folder.write(_RECORD, record.model_dump_json(indent=1).encode())
+            present = self._read_record()
+            if present and present != record and present == self._seen and not self.has_progress():
                 self.folder.remove("assets")
+                self.folder.remove(_RECORD)
+                present = None
+            if present is None:
+                self.folder.create(_RECORD, record.model_dump_json(indent=1).encode())
+            if self.record() != record:
+                raise InputError(f"output {self.folder.url} holds another run, which has just started")
             for name in assets.keys() - self.assets.sizes().keys():
                 self.assets.write(name, assets[name])
             self.generation = self._newest_generation()
             while not self._take_next():
                 self.generation += 1
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(f"cannot write to output {self.folder.url}: {describe(error)}") from None
-        if self.record() != record:
-            raise InputError(f"output {self.folder.url} holds another run, which started at the same moment")
 
     def _newest_generation(self) -> int:
         return max((int(name) for name in self._generations.sizes() if name.isdecimal()), default=0)
 
     def _take_next(self) -> bool:
-        taken = self._generations.create(f"{self.generation + 1:06d}")
+        taken = self._generations.create(f"{self.generation + 1:06d}", self._mark)
         self.generation += taken
         return taken
 
@@ -101,19 +115,21 @@ class Output:
 
 
 class Metrics:
-    """Events as JSON Lines. Object stores cannot append, so each coordinator rewrites files of its own, of bounded size."""
+    """Events as JSON Lines. Object stores cannot append, so each coordinator rewrites small files of its own."""
 
     def __init__(self, output: Output) -> None:
         self._folder, self._generation = output.folder / "metrics", output.generation
         self._lines: list[str] = []
         self._file = 0
         self._written = 0
+        self._has_step = False  # until then nothing is written, and another run may take the output
 
     def add(self, event: Mapping[str, Any]) -> None:
         self._lines.append(json.dumps(event) + "\n")
+        self._has_step |= "step" in event
 
     def flush(self) -> None:
-        while self._written < len(self._lines):
+        while self._has_step and self._written < len(self._lines):
             lines = self._lines[:_LINES_PER_FILE]
             self._folder.write(f"{self._generation:06d}-{self._file:04d}.jsonl", "".join(lines).encode())
             self._written = len(lines)

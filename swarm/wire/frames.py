@@ -15,8 +15,12 @@ MAX_TENSOR_BYTES = 16 << 30
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 Envelope = TypeVar("Envelope", pb.Command, pb.Report, pb.Parcel)
-_FIELDS = {
-    envelope: {field.message_type.name: field.name for field in envelope.DESCRIPTOR.oneofs_by_name["body"].fields}
+_FIELDS: dict[type, dict[str, str]] = {
+    envelope: {
+        field.message_type.name: field.name
+        for field in envelope.DESCRIPTOR.oneofs_by_name["body"].fields
+        if field.message_type
+    }
     for envelope in (pb.Command, pb.Report, pb.Parcel)
 }
 

@@ -262,7 +262,7 @@ class Machine(_message.Message):
     def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_checkpoint")
+    __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard")
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
@@ -270,7 +270,7 @@ class Hello(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     SUMMED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    DAMAGED_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_SHARD_FIELD_NUMBER: _ClassVar[int]
     machine: Machine
     generation: int
     cut: Cut
@@ -278,8 +278,8 @@ class Hello(_message.Message):
     state: Update
     summed: int
     error: str
-    damaged_checkpoint: str
-    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_checkpoint: _Optional[str] = ...) -> None: ...
+    damaged_shard: str
+    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_shard: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("activity", "busy_seconds")

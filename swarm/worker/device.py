@@ -41,6 +41,11 @@ def find_device(memory: int | None = None, neighbours: int = 1, kind: str | None
     return Device(torch.device("cpu"), name, "fp32", memory or share)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU allocator's error has no type of its own."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 def keep_freed_memory() -> None:
     """By default glibc hands activations back to the kernel and faults them in again, for a tenth of a CPU's time."""
     if platform.libc_ver()[0] == "glibc":
@@ -59,6 +64,10 @@ def profile(spec: pb.RunSpec, device: Device) -> pb.Profile:
     assert settings.data.seq_len
     try:
         measured = measure(config, settings.microbatch_size, settings.data.seq_len, device.torch, precision)
-    except torch.OutOfMemoryError:
-        return pb.Profile()
+    except Exception as error:
+        if is_out_of_memory(error):
+            return pb.Profile()
+        raise
+    finally:
+        torch.cuda.empty_cache()
     return pb.Profile(**measured._asdict())

@@ -17,7 +17,7 @@ from swarm.scheduling.layout import groups_of, stage_count
 from swarm.scheduling.ports import Piece, Result
 from swarm.settings import Settings
 from swarm.wire import swarm_pb2 as pb
-from swarm.worker.device import Device
+from swarm.worker.device import Device, is_out_of_memory
 from swarm.worker.groups import Group
 from swarm.worker.persistence import Persistence
 
@@ -112,8 +112,8 @@ class TorchEngine:
         try:
             with torch.set_grad_enabled(with_gradients):
                 yield seconds
-        except (torch.OutOfMemoryError, MemoryError):
-            self._room_share /= 2
+        except Exception as error:
+            self._room_share /= 2 if is_out_of_memory(error) else 1
             raise
 
     def forward(self, route: pb.Forward, hidden: Tensor | None, keep: bool) -> Result:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,29 +82,16 @@ class Group:
             weights, *slots = state
             if update.gradient_scale != 1:
                 chunk.mul_(update.gradient_scale)
-            common = {"lr": update.lr, "weight_decay": settings.weight_decay, "maximize": False, "fused": True}
+            options: dict[str, Any] = {"lr": update.lr, "weight_decay": settings.weight_decay, "maximize": False}
             if settings.name == "adamw":
                 earlier = torch.tensor(update.progress.updates - 1.0, device=state.device)
-                betas = dict(zip(("beta1", "beta2"), settings.betas, strict=True))
-                adamw(
-                    [weights],
-                    [chunk],
-                    slots[:1],
-                    slots[1:],
-                    [],
-                    [earlier],
-                    amsgrad=False,
-                    eps=settings.eps,
-                    **betas,
-                    **common,
-                )  # type: ignore[arg-type]
+                options |= {
+                    "beta1": settings.betas[0],
+                    "beta2": settings.betas[1],
+                    "eps": settings.eps,
+                    "amsgrad": False,
+                }
+                adamw([weights], [chunk], slots[:1], slots[1:], [], [earlier], fused=True, **options)
             else:
-                sgd(
-                    [weights],
-                    [chunk],
-                    slots or [None],
-                    momentum=settings.momentum,
-                    dampening=0,
-                    nesterov=False,
-                    **common,
-                )  # type: ignore[arg-type]
+                options |= {"momentum": settings.momentum, "dampening": 0, "nesterov": False}
+                sgd([weights], [chunk], slots or [None], fused=True, **options)
