@@ -97,7 +97,7 @@ def simulate(
 
 
 def main() -> None:
-    for name, value in {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}.items():
+    for name, value in {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "HF_HUB_DISABLE_TELEMETRY": "1"}.items():
         os.environ.setdefault(name, value)
     try:
         app()

@@ -154,7 +154,7 @@ class RayFleet:
     def _pass_on_drains(self) -> None:
         """No signal reaches an actor whose node is to be reclaimed. Adopted workers beyond the maximum drain too."""
         reclaimed, staying = ray._private.state.state.get_draining_nodes(), 0
-        for id, hosted in self._hosted.items():
+        for id, hosted in [item for item in self._hosted.items() if item[1].node]:
             hosted.is_draining |= hosted.node in reclaimed or staying >= self.maximum
             staying += not hosted.is_draining
             if hosted.is_draining:
