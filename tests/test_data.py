@@ -82,6 +82,7 @@ SAVINGS = {
     "a.json.xz": lambda rows: lzma.compress(json.dumps(rows).encode()),
     "a.csv.zst": lambda rows: pyarrow.compress(as_csv(rows), "zstd", asbytes=True),
     "a.csv": as_csv,
+    "old-mac.csv": lambda rows: as_csv(rows, lineterminator="\r"),
     "a.tsv": lambda rows: as_csv(rows, delimiter="\t"),
     "EXCEL.CSV": lambda rows: (
         BOM + b"sep=;\r\n" + as_csv(rows, delimiter=";").replace(b"text", b" Text", 1) + b";\r\n\r\n"

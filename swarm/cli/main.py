@@ -1,5 +1,6 @@
 """The `swarm` command. Each subcommand imports what it needs, so that help and mistakes answer at once."""
 
+import io
 import os
 import sys
 from enum import StrEnum
@@ -97,8 +98,10 @@ def simulate(
 
 
 def main() -> None:
-    for name, value in {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "HF_HUB_DISABLE_TELEMETRY": "1"}.items():
-        os.environ.setdefault(name, value)
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    os.environ.update(quiet | dict(os.environ))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (SwarmError, OSError) as error:

@@ -55,6 +55,8 @@ class Course:
         self._origin, self.saved_step = origin, origin.progress.step
 
     def stop(self) -> None:
+        if self.step > self.saved_step and not self._is_stopping:
+            self._report.notice("stopping after a checkpoint; Ctrl-C again stops at once")
         self._is_stopping = True
 
     def fail(self, error: SwarmError) -> None:

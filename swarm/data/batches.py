@@ -15,7 +15,7 @@ from swarm.data.formats import Stripe
 from swarm.data.rows import Row, RowReader
 from swarm.data.sources import open_source, seed_words
 from swarm.errors import InputError
-from swarm.model.stage import IGNORED
+from swarm.model.labels import IGNORED
 
 SAMPLE_WEIGHT = 4 << 20  # tokenized before the run
 _MIN_WINDOW = 1 << 20

@@ -12,7 +12,7 @@ from swarm.data.chat import ChatFormat
 from swarm.data.formats import BadRow
 from swarm.data.rows import Row
 from swarm.errors import InputError
-from swarm.model.stage import IGNORED
+from swarm.model.labels import IGNORED
 
 _TEXTS_AT_ONCE = 256  # the tokenizer's results take about a hundred times the memory of the ids
 

@@ -4,6 +4,7 @@ import codecs
 import csv
 import functools
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -81,6 +82,8 @@ class _Lines:
     def __init__(self, stream: Any, start: Position, end: int | None = None) -> None:
         self._stream, self._end = stream, end
         self.offset, self.number = start
+        self._read = self.offset
+        self._split: deque[bytes] = deque()  # the stream's own lines end only at LF, and a lone CR ends one too
 
     @property
     def position(self) -> Position:
@@ -92,26 +95,34 @@ class _Lines:
     def read(self, limit: int = MAX_ROW_BYTES, partial: bool = False) -> str:
         """The next line, or "" at the end. With `partial`, a longer line comes in several pieces."""
         first = self.offset == 0
-        data = self._raw(limit)
-        if len(data) >= limit and not data.endswith(b"\n"):
-            if not partial:
-                while (rest := self._raw(limit)) and not rest.endswith(b"\n"):
-                    pass
-                raise BadRow(_TOO_LONG)
-            while not data[-1:].isspace() and len(data) < limit + 256 and (byte := self._raw(1)):
-                data += byte  # to the end of the word,
-            while (data.endswith(b"\r") or _ends_inside_character(data)) and (byte := self._raw(1)):
-                data += byte  # or at least of the character
+        if not self._split:
+            self._split.extend(self._whole(limit, partial).splitlines(keepends=True) or [b""])
+        data = self._split.popleft()
+        self.offset += len(data)
+        self.number += self.number >= 0 and data.endswith((b"\n", b"\r"))
         try:
             text = data.decode("utf-8-sig" if first else "utf-8")
         except UnicodeDecodeError:
             raise BadRow(_NOT_UTF8) from None
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
+    def _whole(self, limit: int, partial: bool) -> bytes:
+        data = self._raw(limit)
+        if len(data) >= limit and not data.endswith(b"\n"):
+            if not partial:
+                while (rest := self._raw(limit)) and not rest.endswith(b"\n"):
+                    pass
+                self.offset, self.number = self._read, self.number + (self.number >= 0)
+                raise BadRow(_TOO_LONG)
+            while not data[-1:].isspace() and len(data) < limit + 256 and (byte := self._raw(1)):
+                data += byte  # to the end of the word,
+            while (data.endswith(b"\r") or _ends_inside_character(data)) and (byte := self._raw(1)):
+                data += byte  # or at least of the character
+        return data
+
     def _raw(self, limit: int) -> bytes:
-        data: bytes = self._stream.readline(limit if self._end is None else min(limit, self._end - self.offset))
-        self.offset += len(data)
-        self.number += self.number >= 0 and data.endswith(b"\n")
+        data: bytes = self._stream.readline(limit if self._end is None else min(limit, self._end - self._read))
+        self._read += len(data)
         return data
 
 
@@ -234,7 +245,7 @@ def _table(stripe: Stripe, start: Position | None) -> Iterator[Entry]:
                 if not any(cell.strip() for cell in cells):
                     continue
                 if len(cells) < len(header) or any(cells[len(header) :]):
-                    raise BadRow(f"{len(cells)} cells under {len(header)} column names")
+                    raise BadRow(f"{len(cells)} cells under {len(header)} column names, {header!r:.200}")
                 value = dict(zip(header, cells, strict=False))
             except BadRow as problem:
                 value, rows = problem, csv.reader(feed(), delimiter=delimiter, strict=True)

@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from swarm.data.formats import BadRow, Passage, Position, Stripe, read_entries
-from swarm.model.stage import IGNORED
+from swarm.model.labels import IGNORED
 
 _KINDS = (("input_ids",), ("messages",), ("prompt", "completion"), ("text",))
 _EXTRAS = ("labels", "attention_mask", "tools", "conversations", "conversation")

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from swarm.errors import InputError, describe
+from swarm.model.labels import IGNORED
 from swarm.model.skeleton import Skeleton, build
-from swarm.model.stage import IGNORED, Inputs, Stage, trainable
+from swarm.model.stage import Inputs, Stage, trainable
 
 _MAX_BLOCKS = 6  # enough to meet both kinds of attention in families that alternate them
 _MAX_PARAMETERS = 100_000_000

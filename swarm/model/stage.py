@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from swarm.model.labels import IGNORED
 from swarm.model.linear import Adding, accumulate_in_place, cast_for_each_call
 from swarm.model.skeleton import EMBEDDING, HEAD, Skeleton, block_part
 from swarm.model.weights import derive_seed, modules_inside_out, set_tensor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-IGNORED = -100
 # The head sees as many tokens at a time as keep the logits below this many elements.
 MAX_LOGITS = {"cpu": 1 << 23}
 MAX_DEVICE_LOGITS = 1 << 26

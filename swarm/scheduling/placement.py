@@ -14,21 +14,41 @@ _REST_SECONDS = 60.0  # between two moves of one worker
 _HORIZON_SECONDS = 1800.0  # within which a move must repay itself
 
 
+class _Supply:
+    """What each stage has: microbatches a second, and workers that hold no other stage."""
+
+    def __init__(self, roster: Roster, placed: dict[Member, tuple[int, ...]]) -> None:
+        self._roster = roster
+        self.rates, self.counts = [0.0] * len(roster.layout.stages), [0] * len(roster.layout.stages)
+        for member, stages in placed.items():
+            self.add(member, stages)
+
+    def add(self, member: Member, stages: tuple[int, ...]) -> None:
+        for stage in stages:
+            self.rates[stage] += 1 / self._roster.seconds(member, stages)
+            self.counts[stage] += len(stages) == 1
+
+    def place(self, member: Member) -> int | None:
+        """Count a spare worker towards the neediest stage that it has room for."""
+        layout = self._roster.layout
+        fitting = [stage for stage in layout.stages if layout.memory([stage]) <= member.machine.memory]
+        if not fitting:
+            return None
+        neediest = min(fitting, key=lambda stage: (min(self.counts[stage], _SAFE_HOLDERS), self.rates[stage]))
+        self.add(member, (neediest,))
+        return neediest
+
+
 def first_placement(roster: Roster, members: Sequence[Member]) -> dict[Member, tuple[int, ...]] | None:
-    """Cover every stage, then give each spare worker the neediest stage that it has room for."""
-    layout = roster.layout
-    covering = layout.cover([member.machine.memory for member in members]) if members else None
+    """None if these workers cannot cover every stage."""
+    covering = roster.layout.cover([member.machine.memory for member in members]) if members else None
     if covering is None:
         return None
     placed = {member: stages for member, stages in zip(members, covering, strict=True) if stages}
-    rates = {stage: 1 / roster.seconds(member, stages) for member, stages in placed.items() for stage in stages}
-    counts = [1] * len(layout.stages)
+    supply = _Supply(roster, placed)
     for member in sorted((member for member in members if member not in placed), key=roster.pace):
-        if fitting := [stage for stage in layout.stages if layout.memory([stage]) <= member.machine.memory]:
-            stage = min(fitting, key=lambda stage: (min(counts[stage], _SAFE_HOLDERS), rates[stage]))
+        if (stage := supply.place(member)) is not None:
             placed[member] = (stage,)
-            counts[stage] += 1
-            rates[stage] += 1 / roster.seconds(member, [stage])
     return placed
 
 
@@ -40,38 +60,32 @@ class Placer:
     ) -> None:
         self._roster, self._transfers, self._hold = roster, transfers, hold
         self._uneven_since: float | None = None
+        self._moving: dict[Member, int] = {}  # to this stage, while it still holds the one that it leaves
         self.move_seconds = 0.0  # what the last transfer took
 
-    def _rates(self) -> list[float]:
-        """Microbatches a second at each stage, once the joiners have arrived and the leavers are gone."""
-        roster = self._roster
-        rates = [sum(1 / roster.seconds(member) for member in roster.staying(stage)) for stage in roster.layout.stages]
-        for transfer in self._transfers:
-            rates[transfer.stage] += 1 / roster.seconds(transfer.joiner, [*transfer.joiner.stages, transfer.stage])
-        return rates
-
-    def _counts(self) -> list[int]:
-        """Workers that are, or will be, at each stage and no other."""
-        counts = [sum(len(m.stages) == 1 for m in self._roster.staying(stage)) for stage in self._roster.layout.stages]
-        for transfer in self._transfers:
-            counts[transfer.stage] += 1
-        return counts
+    def _supply(self) -> _Supply:
+        """Once the joiners have arrived, the movers have moved and the leavers are gone."""
+        planned = {member: member.stages for member in self._roster.members.values() if not member.record.is_draining}
+        planned |= {transfer.joiner: (*transfer.joiner.stages, transfer.stage) for transfer in self._transfers}
+        return _Supply(self._roster, planned | {member: (stage,) for member, stage in self._moving.items()})
 
     def _fits(self, member: Member, *stages: int) -> bool:
         return self._roster.layout.memory(stages) <= member.machine.memory
 
     def _free(self) -> list[Member]:
-        roster = self._roster
-        return [
-            m
-            for m in roster.members.values()
-            if roster.is_available(m) and not (m.loading or self._transfers.involves(m))
-        ]
+        available = filter(self._roster.is_available, self._roster.members.values())
+        return [member for member in available if not (member.loading or self._transfers.involves(member))]
 
     def _is_spare(self, member: Member) -> bool:
         return all(len(self._roster.staying(stage)) > 1 for stage in member.stages)
 
     def review(self, between_steps: bool) -> None:
+        arriving = {(transfer.joiner, transfer.stage) for transfer in self._transfers}
+        self._moving = {
+            member: stage
+            for member, stage in self._moving.items()
+            if (member, stage) in arriving or (stage in member.stages and len(member.stages) > 1)
+        }
         self._employ_idle()
         for stage in self._roster.endangered():
             if all(transfer.stage != stage for transfer in self._transfers):
@@ -82,14 +96,11 @@ class Placer:
             self._rebalance(between_steps)
 
     def _employ_idle(self) -> None:
-        idle = [member for member in self._free() if not member.stages]
-        rates, counts = (self._rates(), self._counts()) if idle else ([], [])
-        for member in sorted(idle, key=self._roster.pace):
-            if fitting := [stage for stage in self._roster.layout.stages if self._fits(member, stage)]:
-                stage = min(fitting, key=lambda stage: (min(counts[stage], _SAFE_HOLDERS), rates[stage]))
-                counts[stage] += 1
-                self._transfers.start(member, stage)  # or at a later review, when donors are free
-                rates[stage] += 1 / self._roster.seconds(member, [stage])
+        if idle := [member for member in self._free() if not member.stages]:
+            supply = self._supply()
+            for member in sorted(idle, key=self._roster.pace):
+                if (stage := supply.place(member)) is not None:
+                    self._transfers.start(member, stage)  # or at a later review, when donors are free
 
     def _hand_over(self, stage: int) -> None:
         """To a worker with room for one more stage, or else to one whose own stage can do without it."""
@@ -101,47 +112,56 @@ class Placer:
             self._transfers.start(heir, stage)
 
     def _share_out_stages(self) -> None:
-        """Undo the doubling up that a shortage of workers forced."""
+        """Undo the doubling up that a move, or a shortage of workers, brought about."""
         roster = self._roster
         for member in sorted((m for m in self._free() if len(m.stages) > 1), key=lambda m: -len(m.stages)):
-            for stage in member.stages:
+            target = self._moving.pop(member, None)
+            for stage in sorted(member.stages, key=lambda stage: stage == target):
                 others = [other for other in roster.staying(stage) if other is not member]
                 if len(member.stages) > 1 and any(len(other.stages) <= len(member.stages) for other in others):
-                    self._hold(member, [kept for kept in member.stages if kept != stage], f"others hold stage {stage}")
+                    reason = f"others hold stage {stage}" if target is None else f"moves to stage {target}, the slowest"
+                    self._hold(member, [kept for kept in member.stages if kept != stage], reason)
             if len(member.stages) > 2 and not any(self._transfers):
-                lighter = (other for other in self._free() if 0 < len(other.stages) < len(member.stages) - 1)
-                pairs = [
-                    (o, s) for o in lighter for s in member.stages if s not in o.stages and self._fits(o, *o.stages, s)
-                ]
-                if pairs:
-                    self._transfers.start(*min(pairs, key=lambda pair: min(abs(pair[1] - s) for s in pair[0].stages)))
+                self._relieve(member)
+
+    def _relieve(self, member: Member) -> None:
+        """Copy one of its stages to a worker that holds at least two fewer, next to that worker's own if possible."""
+        lighter = (other for other in self._free() if 0 < len(other.stages) < len(member.stages) - 1)
+        pairs = [(o, s) for o in lighter for s in member.stages if s not in o.stages and self._fits(o, *o.stages, s)]
+        if pairs:
+            self._transfers.start(*min(pairs, key=lambda pair: min(abs(pair[1] - s) for s in pair[0].stages)))
 
     def _rebalance(self, between_steps: bool) -> None:
-        roster = self._roster
-        move = self._best_move()
+        """A mover with room for both stages keeps working while it fetches the new one, and can help within the step."""
+        now, move = self._roster.now, self._best_move()
         if move is None:
             self._uneven_since = None
-        elif self._uneven_since is None:
-            self._uneven_since = roster.now
-        while move and between_steps and roster.now - (self._uneven_since or 0.0) >= _SETTLE_SECONDS:
+            return
+        self._uneven_since = now if self._uneven_since is None else self._uneven_since
+        while move and now - self._uneven_since >= _SETTLE_SECONDS:
             member, stage = move
-            member.record.moved_at = roster.now
-            self._hold(member, (), f"moves to stage {stage}, the slowest")
-            move = self._best_move() if self._transfers.start(member, stage) else None
+            if not self._fits(member, *member.stages, stage):
+                if not between_steps:
+                    return
+                self._hold(member, (), f"moves to stage {stage}, the slowest")
+            if not self._transfers.start(member, stage):
+                return
+            self._moving[member], member.record.moved_at = stage, now
+            move = self._best_move()
 
     def _best_move(self) -> tuple[Member, int] | None:
-        roster, rates = self._roster, self._rates()
+        roster, supply = self._roster, self._supply()
+        rates, counts = supply.rates, supply.counts
         slowest = min(roster.layout.stages, key=rates.__getitem__)
-        counts, present = self._counts(), [len(roster.staying(stage)) for stage in roster.layout.stages]
         best, best_gain = None, 0.0
         for member in self._free():
             if len(member.stages) != 1 or roster.now - member.record.moved_at < _REST_SECONDS:
                 continue
-            source, given = member.stages[0], 1 / roster.seconds(member, [slowest])
-            taken = 1 / roster.seconds(member)
+            source, taken, given = member.stages[0], 1 / roster.seconds(member), 1 / roster.seconds(member, [slowest])
             gain = min(rates[source] - taken - rates[slowest], given)
-            is_safe = present[source] > max(1, min(counts[slowest], _SAFE_HOLDERS))
             repays = gain * _HORIZON_SECONDS > taken * self.move_seconds
-            if gain > max(best_gain, _MARGIN * given) and repays and is_safe and self._fits(member, slowest):
+            is_safe = counts[source] > max(1, min(counts[slowest], _SAFE_HOLDERS))
+            is_better = gain > max(best_gain, _MARGIN * given)
+            if is_better and repays and is_safe and self._fits(member, slowest) and self._is_spare(member):
                 best, best_gain = (member, slowest), gain
         return best

@@ -133,7 +133,7 @@ class SymbolicEngine:
         for group in groups_of(self._layout.cut, [stage]) if add else ():
             self._groups[group].accumulator += _tag(microbatch, stage) * (weights + 1)
             self._maybe_fail("backward")
-        return Result(gradient, self._compute(stage, 1 - _FORWARD_SHARE))
+        return Result(gradient, self._compute(stage, (1 + add) * _FORWARD_SHARE))  # a repeat skips the weights' half
 
     def last_stage(self, route: pb.Forward, hidden: Blob | None, backward: bool, add: bool) -> Result:
         result = self.forward(route, hidden, backward)
