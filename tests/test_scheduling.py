@@ -182,6 +182,16 @@ def test_a_slow_store_does_not_stall_training_and_checkpoints_follow_the_clock()
     assert gaps and all(20 <= gap < 22 for gap in gaps)
 
 
+def test_a_stage_left_with_one_holder_is_checkpointed_before_the_next_loss():
+    world = small_world(4, steps=200)
+    run_to_step(world, 150)
+    first, second = holders(world)[0]
+    world.crash(first)
+    world.clock.after(3, world.crash, second)
+    world.run(10_000)
+    assert world.outcome == out.Finished() and world.logged(out.RollBack) and len(step_seconds(world)) < 205
+
+
 def test_every_wait_ends():
     deserted = small_world(2, wait=100)
     run_to_step(deserted, 1)

@@ -10,6 +10,7 @@ from swarm.wire import swarm_pb2 as pb
 
 # Training waits for a write that is younger than this, so that a quick store gets exactly the steps asked for.
 _QUICK_WRITE_SECONDS = 2.0
+_AT_RISK_SECONDS = 120.0  # of unsaved work that is worth an extra checkpoint
 _MAX_RETRY_SECONDS = 60.0
 _FINAL_TRIES = 8  # about a minute
 
@@ -67,6 +68,11 @@ class Saver:
             return None
         is_worth_it = self._is_milestone(step) or self._roster.now - save.started_at < _QUICK_WRITE_SECONDS
         return f"the checkpoint of step {save.progress.step} to be written" if is_worth_it else None
+
+    def note_exposure(self) -> None:
+        """A loss has left a stage with one holder. Losses come in bursts, and the next may cause a rollback."""
+        if self._due_step is None and not self.is_current and self._roster.now - self._started_at > _AT_RISK_SECONDS:
+            self._due_step = self._roster.state.progress.step
 
     def make_final(self) -> None:
         """From now on, only a few more failures are put up with."""

@@ -253,6 +253,8 @@ class Scheduler:
 
     def _lose(self, member: Member, reason: str) -> None:
         self._recovery.note_absent(member)
+        if any(len(self._roster.holders[stage]) == 2 for stage in member.stages):
+            self._saver.note_exposure()
         self._remove(member)
         self._roster.decisions.append(out.HangUp(member.id))
         self._roster.announce(member, "lost", reason)
