@@ -1,0 +1,3 @@
+"""Labels are aligned with the ids, as in `transformers`: the model predicts each from the tokens before it."""
+
+IGNORED = -100  # no target here
