@@ -13,14 +13,18 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.common import Training, report, run_file
+from benchmarks.speed import PacedSwarm
+from swarm.fleet.cluster import ray_cluster
 from tests.proxy import Proxy
 from tests.seaweed import BUCKET, environment, seaweed
 
 TRIALS = 7
+STORE_BYTES_PER_SECOND = 100e6 / 8
 
 
 def periods(steps):
@@ -64,13 +68,13 @@ def freeze(folder):
 
 @contextmanager
 def at_a_third(pid):
-    """Lets a process run 20 ms in every 60."""
+    """Lets a process run at about a third of its speed."""
     done = threading.Event()
 
     def throttle():
         while not done.wait(0.02):
             os.kill(pid, signal.SIGSTOP)
-            time.sleep(0.04)
+            time.sleep(0.035)
             os.kill(pid, signal.SIGCONT)
 
     thread = threading.Thread(target=throttle)
@@ -82,54 +86,52 @@ def at_a_third(pid):
         thread.join()
 
 
-def rate(training, start, end):
-    """Steps a second, over those that ran wholly between two times."""
-    while training.until("step")["time"] < end:
-        pass
-    steps = [event for event in training.events if event["event"] == "step" and start < event["time"] < end]
-    return 1 / statistics.mean(periods(steps))
+def uneven(folder, rounds=5):
+    """Runs take turns. Each speed is measured alone but at once, so that the cores are shared as in the joint run."""
+    with ray_cluster() as cluster, ThreadPoolExecutor() as pool:
+        counts = {"fast": 1, "slow": 1, "both": 2}
+        fast, slow, both = (PacedSwarm(cluster, run_file(Path(folder, name), workers=n)) for name, n in counts.items())
+        shares, ratios = [], []
+        for _ in range(rounds):
+            with at_a_third(slow.coordinator._scheduler.machines[0].pid):
+                alone = list(pool.map(PacedSwarm.seconds_per_step, (fast, slow), (6, 1)))
+            with at_a_third(both.coordinator._scheduler.machines[0].pid):
+                shares.append(1 / both.seconds_per_step(4) / sum(1 / seconds for seconds in alone))
+            ratios.append(alone[1] / alone[0])
+        for swarm in (fast, slow, both):
+            swarm.close()
+    detail = f"target 85%; range {min(shares):.0%}-{max(shares):.0%}; speeds {statistics.median(ratios):.1f}:1"
+    report("two unequal replicas, share of their summed speeds", f"{statistics.median(shares):.0%}", detail)
 
 
-def rates(trainings, seconds):
-    """The last run's first worker is the slow one."""
-    for training in trainings:
-        training.steps(1)
-    with at_a_third(trainings[-1].active()[0]["pid"]):
-        start = time.time() + 5
-        return [rate(training, start, start + seconds) for training in trainings]
+@contextmanager
+def distant_store(folder):
+    """The server and the throttle stand for other machines, so they get only the CPU time that training leaves."""
+    with ExitStack() as stack, ThreadPoolExecutor(1, initializer=lambda: os.nice(19)) as idler:  # one thread, on Linux
+        port = idler.submit(stack.enter_context, seaweed(folder)).result()
+        yield idler.submit(Proxy, port, STORE_BYTES_PER_SECOND).result().port
 
 
-def uneven(folder):
-    """Each speed is measured alone, but at the same time, so that the cores are shared as in the joint run."""
-    fast, slow, both = (Path(folder, name) for name in ("fast", "slow", "both"))
-    with Training(fast, run_file(fast, workers=1)) as one, Training(slow, run_file(slow, workers=1)) as other:
-        alone = rates([one, other], 40)
-    with Training(both, run_file(both, workers=2, stages=1)) as training:
-        (together,) = rates([training], 40)
-    detail = f"target 85%; speeds {alone[0] / alone[1]:.1f}:1"
-    report("two unequal replicas, share of their summed speeds", f"{together / sum(alone):.0%}", detail)
-
-
-def store(folder, every=20, checkpoints=5):
+def store(folder, every=18, checkpoints=6):
+    """The first checkpoint sets up the clients, and is left out."""
     if not shutil.which("weed"):
         report("time lost to a checkpoint", "skipped", "needs SeaweedFS on PATH")
         return
-    with seaweed(folder) as port:
-        proxy = Proxy(port, bytes_per_second=100e6 / 8)
+    with distant_store(folder) as port:
         settings = run_file(folder, workers=2, stages=2, output=f"s3://{BUCKET}/run", checkpoint={"every": every})
-        with Training(folder, settings, os.environ | environment(proxy.port)) as training:
-            saves = [training.until("checkpoint") for _ in range(checkpoints)]
-            training.steps(6)
+        with Training(folder, settings, os.environ | environment(port)) as training:
+            saves = [training.until("checkpoint") for _ in range(checkpoints)][1:]
+            training.steps(5)
     steps = [event for event in training.events if event["event"] == "step"]
-    lost = uploading = 0.0
+    lost, uploads = [], []
     for save in saves:
         first = save["step"] - 1
         last = next(index for index, step in enumerate(steps) if step["time"] > save["time"])
-        usual = statistics.mean(periods(steps[first - 5 : first + 1]) + periods(steps[last : last + 6]))
-        lost += steps[last]["time"] - steps[first]["time"] - usual * (last - first)
-        uploading += save["time"] - steps[first]["time"]
-    detail = f"target under 10%; an upload takes {uploading / checkpoints:.1f} s"
-    report("time lost to a checkpoint at 100 Mb/s, share of its upload", f"{lost / uploading:.1%}", detail)
+        usual = statistics.mean(periods(steps[first - 4 : first + 1]) + periods(steps[last : last + 5]))
+        lost.append(steps[last]["time"] - steps[first]["time"] - usual * (last - first))
+        uploads.append(save["time"] - steps[first]["time"])
+    detail = f"target under 10%; uploads took {statistics.mean(uploads):.1f} s; lost {[round(s, 2) for s in lost]} s"
+    report("time lost to a checkpoint at 100 Mb/s, share of its upload", f"{sum(lost) / sum(uploads):.1%}", detail)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+import transformers
 
 from benchmarks.common import report
 from tests.reference import make_settings, outcome_of, weight_error
@@ -93,4 +94,5 @@ def main(faults):
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     main(int(sys.argv[1]) if sys.argv[1:] else 100)

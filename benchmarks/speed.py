@@ -19,7 +19,7 @@ from swarm.coordinator.run import prepare
 from swarm.fleet.cluster import ray_cluster
 from swarm.settings import parse_settings
 
-MODELS = {"small": (SMALL_LLAMA, 9, 3), "smol": (SMOL, 3, 1)}  # with the rounds, and the steps timed in each
+MODELS = {"small": (SMALL_LLAMA, 7, 3), "smol": (SMOL, 3, 1)}  # with the rounds, and the steps timed in each
 
 
 class PacedSwarm:
@@ -32,7 +32,7 @@ class PacedSwarm:
         self._permits, self._events = threading.Semaphore(0), queue.SimpleQueue()
         batches = run.corpus.batches
         run.corpus.batches = lambda *arguments: (batch for batch in batches(*arguments) if self._permits.acquire())
-        self.coordinator = Coordinator(run, RayFleet(cluster, run.settings), self._events.put)
+        self.coordinator = Coordinator(run, RayFleet(cluster, run), self._events.put)
         self._thread = threading.Thread(target=self.coordinator.train)
         self._thread.start()
         self.stages = self._next("plan")["stages"]

@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from swarm.data import batches, sources
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
@@ -48,3 +50,12 @@ def s3_proxy(s3_port, monkeypatch):
 @pytest.fixture
 def s3_url(s3_proxy):
     return f"s3://swarm/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Makes every corpus count as one too large to check or spool."""
+    monkeypatch.setattr(sources, "SMALL_STORED_BYTES", 0)
+    monkeypatch.setattr(sources, "_MIN_STRIPE", 700)
+    for name, value in {"_MIN_WINDOW": 2000, "_WINDOW_PER_TOKEN": 0, "SAMPLE_WEIGHT": 1}.items():
+        monkeypatch.setattr(batches, name, value)

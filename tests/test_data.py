@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from swarm.data import batches, formats, sources
+from swarm.data import formats
 from swarm.data.batches import Corpus, held_out
 from swarm.data.encoding import Encoder
 from swarm.data.files import find_files
@@ -123,7 +123,8 @@ def test_plain_text_is_one_document_however_it_is_saved(tmp_path, monkeypatch):
     text = "First line\n\nSecond ☃ paragraph.\n" * 20 + "End"
     clean = write(tmp_path, "a.txt", text.encode())
     windows = write(tmp_path, "b.txt", BOM + (text + "\n\n").replace("\n", "\r\n").encode())
-    assert take(corpus(windows)) == take(corpus(clean))
+    old_mac = write(tmp_path, "c.txt", text.replace("\n", "\r").encode())
+    assert take(corpus(windows)) == take(corpus(old_mac)) == take(corpus(clean))
     (((ids, _),),) = take(corpus(clean, None, len(text.encode()) + 1), steps=1, size=1)
     assert TOKENIZER.decode(ids) == text + "<eos>"
 
@@ -243,15 +244,6 @@ def test_truncated_and_skipped_rows_are_counted_once(tmp_path):
     ]
     *_, last = itertools.islice(corpus(write(tmp_path, "a.jsonl", as_jsonl(rows))).batches(2), 4)
     assert (last.truncated, last.skipped) == (2, 1)
-
-
-@pytest.fixture
-def large(monkeypatch):
-    """Makes every corpus count as one too large to check or spool."""
-    monkeypatch.setattr(sources, "SMALL_STORED_BYTES", 0)
-    monkeypatch.setattr(sources, "_MIN_STRIPE", 700)
-    for name, value in {"_MIN_WINDOW": 2000, "_WINDOW_PER_TOKEN": 0, "SAMPLE_WEIGHT": 1}.items():
-        monkeypatch.setattr(batches, name, value)
 
 
 def numbered_files(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from swarm.coordinator import clerk
 from swarm.errors import InputError, SwarmError
 from tests.reference import assert_exact, load, make_settings, outcome_of
 from tests.swarms import Fault, Swarm, train
@@ -243,12 +244,16 @@ def test_without_dropout_unlike_devices_mix(tmp_path):
     assert_exact(settings, events)
 
 
-def test_a_second_coordinator_takes_over_and_the_first_stands_down(settings, undisturbed):
-    with Swarm(settings, 2, hold_at=8) as first:
-        first.events.wait("checkpoint", step=6)
-        with Swarm(settings, 2) as second:
-            first.release(until=10)  # both now write checkpoints
+def test_a_second_coordinator_takes_over_and_the_first_stands_down(settings, undisturbed, monkeypatch):
+    monkeypatch.setattr(clerk, "_ROUNDS_SECONDS", 1000)  # so that the first trains on, unaware
+    with Swarm(settings, 2, hold_at=4) as first:
+        first.events.wait("checkpoint", step=3)
+        with Swarm(settings, 2, hold_at=5) as second:
+            second.events.wait("step", step=4)
+            first.release(until=7)
+            with pytest.raises(SwarmError, match="another coordinator"):
+                first.finish()
+            second.release()
             events = second.finish()
-        with pytest.raises(SwarmError, match="another coordinator"):
-            first.finish()
+    assert first.events.of("checkpoint", step=6) and events.of("restore", step=3)
     assert_exact(settings, first.events, events, expected=undisturbed)

@@ -71,7 +71,7 @@ def test_a_run_contacts_only_loopback_and_leaves_the_home_folder_alone(tmp_path)
 
 
 def test_nodes_and_coordinators_come_and_go(tmp_path):
-    timeouts = {"orphan": 45, "grace": 60}
+    timeouts = {"grace": 60}
     settings = make_settings(
         tmp_path, workers=3, steps=10**6, optimizer=GENTLE, timeouts=timeouts, checkpoint={"minutes": 60}
     )
@@ -104,7 +104,7 @@ def test_nodes_and_coordinators_come_and_go(tmp_path):
             more_steps(second.events)
             second.process.kill()
             second.finish()
-        with Training(settings, "workers=1", "stages=3", environment=nodes.environment) as third:
+        with Training(settings, "workers=1", "stages=3", "timeouts.orphan=3", environment=nodes.environment) as third:
             assert third.events.wait("restore")["step"] >= second.events.steps()[-1]["step"]
             more_steps(third.events)
             (survivor,) = third.events.active()

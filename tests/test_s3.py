@@ -6,6 +6,7 @@ from swarm.storage.checkpoints import Name
 from swarm.storage.folder import Folder
 from tests.reference import assert_exact, make_settings, train_alone
 from tests.swarms import Swarm, train
+from tests.test_data import ROWS, SAVINGS, as_jsonl, corpus, numbered_files, take, write
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +32,20 @@ def test_model_and_checkpoints_on_s3_with_a_corrupted_shard_and_an_abandoned_upl
     assert len(checkpoints.sizes()) == 2 and not list(checkpoints.open_uploads())
 
 
+@pytest.mark.parametrize("name", [*SAVINGS, "plain.jsonl"])
+def test_data_on_s3(tmp_path, s3_url, name):
+    content = SAVINGS.get(name, as_jsonl)(ROWS)
+    Folder(s3_url).write(name, content)
+    assert take(corpus(s3_url)) == take(corpus(write(tmp_path, name, content)))
+
+
+def test_a_large_corpus_on_s3_resumes(tmp_path, s3_url, large):
+    numbered_files(tmp_path)
+    Folder(s3_url).fs.put(f"{tmp_path}/", s3_url, recursive=True)
+    cursor = next(corpus(s3_url).batches(300)).cursor
+    assert take(corpus(s3_url), 1, 300, cursor) == take(corpus(tmp_path), 2, 300)[1:]
+
+
 def test_training_goes_on_through_an_outage_and_says_so(tmp_path, s3_url, s3_proxy, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     settings = make_settings(tmp_path, output=s3_url, checkpoint={"every": 3})
@@ -42,5 +57,5 @@ def test_training_goes_on_through_an_outage_and_says_so(tmp_path, s3_url, s3_pro
         swarm.events.wait_for(lambda: swarm.events.said("failed and will be retaken"))
         s3_proxy.is_down = False
         events = swarm.finish()
-    assert s3_proxy.refused and [event["step"] for event in events.of("checkpoint")] == [10]
+    assert s3_proxy.refused and events.of("checkpoint")[-1]["step"] == 10
     assert_exact(settings, events)

@@ -28,7 +28,7 @@ def train(run_file: Path, overrides: Sequence[str], as_json: bool, listen: str |
         with ray_cluster() as cluster:
             from swarm.fleet.fleet import RayFleet
 
-            coordinator = Coordinator(run, RayFleet(cluster, run.settings), show, listen, advertise)
+            coordinator = Coordinator(run, RayFleet(cluster, run), show, listen, advertise)
 
             def on_signal(number: int, _frame: Any) -> None:
                 signals.append(number)

@@ -18,7 +18,7 @@ from swarm.wire import swarm_pb2 as pb
 _ROUNDS_SECONDS = 2.0  # between looks for a newer coordinator, and flushes of the metrics
 _REMOTE_ROUNDS_SECONDS = 10.0
 _CLOSE_SECONDS = 30.0
-_MAX_FALSE_ALARMS = 5
+_MAX_FALSE_ALARMS = 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Clerk:
         self._metrics = Metrics(run.output)
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._is_store_down = self.is_superseded = False
-        self._false_alarms = 0
+        self._false_alarms: set[int] = set()  # the generations in which there were any
         self._thread = threading.Thread(target=self._work, name="clerk", daemon=True)
         self._thread.start()
 
@@ -107,8 +107,8 @@ class Clerk:
         except Exception as error:
             self._listener.notice(f"cannot check {shard}: {describe(error)}")
             return
-        self._false_alarms += is_good
-        if is_good and self._false_alarms == _MAX_FALSE_ALARMS:
+        self._false_alarms |= {self._output.generation} if is_good else set()
+        if is_good and len(self._false_alarms) == _MAX_FALSE_ALARMS:
             raise SwarmError(f"{shard} is whole, but workers cannot read it: every node must see the same output")
 
     def _publish(self, publish: Publish) -> None:
@@ -126,6 +126,7 @@ class Clerk:
         except Exception as error:
             self._listener.published(publish, "", describe(error))
             return
+        self._false_alarms.clear()
         self._listener.published(publish, checkpoints.folder(name).url, "")
         try:
             # After the manifest: a coordinator that starts later than this look finds the new checkpoint.

@@ -80,7 +80,7 @@ class Coordinator:
         self.token = secrets.token_urlsafe(32)
         self._listen(address, advertise)
         run.output.start(run.record, run.assets)
-        self._scheduler = Scheduler(run.output.generation, policy_of(run), run.settings.seed)
+        self._scheduler = Scheduler(run.output.generation, policy_of(run, fleet.maximum), run.settings.seed)
         self._clerk = Clerk(run, cast(Listener, self._mail))
         self._report = Reporter(show, self._clerk.record)
         self._feed = Feed(run, lambda: self._inbox.put(lambda: None))
@@ -110,6 +110,7 @@ class Coordinator:
             self._report.emit("listening", address=self.address)
             listener = cast(FleetListener, self._mail)
             course.awaited.update(self._fleet.start(self.address, self.token, self._run.output.generation, listener))
+            self._due_back |= dict.fromkeys(course.awaited, time.monotonic() + self._run.settings.timeouts.grace)
             self._loop()
             if course.error:
                 raise course.error

@@ -157,7 +157,7 @@ class Course:
         try:
             self._use(new_layout(self._run, machines))
         except InputError as error:
-            if is_overdue or len(machines) >= self._most_workers:
+            if len(machines) >= self._most_workers:
                 self.fail(error)
             return f"more workers, as {error}"
         return ""
@@ -172,7 +172,7 @@ class Course:
             self._owes_restore = False
             self._report.emit("restore", step=step)
         if self._evaluated is None:
-            self._evaluated = step
+            self._evaluated = step if step < run.steps else 0  # the last evaluation may have been interrupted
         every = run.settings.eval.every if run.settings.eval else None
         if every and step and step != self._evaluated and (step % every == 0 or step >= run.steps):
             self.current = self._held_out

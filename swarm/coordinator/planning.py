@@ -13,13 +13,14 @@ from swarm.wire import swarm_pb2 as pb
 _LOGIT_COPIES = 4  # the logits, their softmax and the gradients of both
 
 
-def policy_of(run: Run) -> Policy:
+def policy_of(run: Run, workers: int) -> Policy:
     timeouts, checkpoint = run.settings.timeouts, run.settings.checkpoint
     return Policy(
         silence=timeouts.silence,
         grace=timeouts.grace,
         hang=timeouts.hang,
         wait=timeouts.wait,
+        workers=workers,
         clip_norm=run.settings.optimizer.clip_norm,
         save_every=checkpoint.every,
         save_seconds=checkpoint.seconds,

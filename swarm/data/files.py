@@ -5,6 +5,7 @@ import io
 import lzma
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", "
 MAX_FILES = 1_000_000
 _BLOCK = 1 << 20
 # What data sets keep beside their data.
-_NOT_DATA = ("readme", "license", "dataset_info", "dataset_infos")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)[^.]*((\.\w\w)?\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class File:
 
     def decompress(self, raw: Any) -> Any:
         if self.compression is None:
-            return raw
+            return io.BufferedReader(raw, 1 << 16)  # remote files lack much of the file interface
         if self.compression == "xz":
             return lzma.open(raw)
         return io.BufferedReader(pyarrow.CompressedInputStream(raw, self.compression), 1 << 16)
@@ -94,7 +95,7 @@ def _expand(fs: Any, path: str) -> Iterator[tuple[str, int]]:
         root, listing = posixpath.dirname(glob.escape(path).partition("[")[0]), fs.glob(path, detail=True)
     for name, info in listing.items():
         is_hidden = "/." in name.removeprefix(root)
-        if is_hidden or posixpath.splitext(posixpath.basename(name))[0].lower() in _NOT_DATA:
+        if is_hidden or _NOT_DATA.fullmatch(posixpath.basename(name)):
             continue
         if info.get("islink") and fs.isdir(name):
             yield from _expand(fs, os.path.realpath(name))

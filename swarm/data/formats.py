@@ -3,8 +3,8 @@
 import codecs
 import csv
 import functools
+import io
 import json
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -77,13 +77,12 @@ def _starts_with_a_row(file: File) -> bool:
 
 
 class _Lines:
-    """Decoded lines of a byte stream, counted."""
+    """The lines of a byte stream, up to the offset `end`, with their place in it."""
 
     def __init__(self, stream: Any, start: Position, end: int | None = None) -> None:
-        self._stream, self._end = stream, end
+        # Line endings and invalid bytes pass through, so that each line's length in bytes is known.
+        self._text, self._end = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline=""), end
         self.offset, self.number = start
-        self._read = self.offset
-        self._split: deque[bytes] = deque()  # the stream's own lines end only at LF, and a lone CR ends one too
 
     @property
     def position(self) -> Position:
@@ -94,42 +93,24 @@ class _Lines:
 
     def read(self, limit: int = MAX_ROW_BYTES, partial: bool = False) -> str:
         """The next line, or "" at the end. With `partial`, a longer line comes in several pieces."""
-        first = self.offset == 0
-        if not self._split:
-            self._split.extend(self._whole(limit, partial).splitlines(keepends=True) or [b""])
-        data = self._split.popleft()
-        self.offset += len(data)
-        self.number += self.number >= 0 and data.endswith((b"\n", b"\r"))
+        encoding, data = "utf-8" if self.offset else "utf-8-sig", self._piece(limit)
+        if not partial and len(data) >= limit:
+            while data and not data.endswith((b"\n", b"\r")):
+                data = self._piece(limit)
+            raise BadRow(_TOO_LONG)
         try:
-            text = data.decode("utf-8-sig" if first else "utf-8")
+            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
         except UnicodeDecodeError:
             raise BadRow(_NOT_UTF8) from None
-        return text.replace("\r\n", "\n").replace("\r", "\n")
 
-    def _whole(self, limit: int, partial: bool) -> bytes:
-        data = self._raw(limit)
-        if len(data) >= limit and not data.endswith(b"\n"):
-            if not partial:
-                while (rest := self._raw(limit)) and not rest.endswith(b"\n"):
-                    pass
-                self.offset, self.number = self._read, self.number + (self.number >= 0)
-                raise BadRow(_TOO_LONG)
-            while not data[-1:].isspace() and len(data) < limit + 256 and (byte := self._raw(1)):
-                data += byte  # to the end of the word,
-            while (data.endswith(b"\r") or _ends_inside_character(data)) and (byte := self._raw(1)):
-                data += byte  # or at least of the character
+    def _piece(self, limit: int) -> bytes:
+        line = self._text.readline(limit)
+        if len(line) == limit and line.endswith("\r"):  # perhaps half of a CRLF
+            line += self._text.readline(limit)
+        data = line.encode("utf-8", "surrogateescape")[: None if self._end is None else self._end - self.offset]
+        self.offset += len(data)
+        self.number += self.number >= 0 and data.endswith((b"\n", b"\r"))
         return data
-
-    def _raw(self, limit: int) -> bytes:
-        data: bytes = self._stream.readline(limit if self._end is None else min(limit, self._end - self._read))
-        self._read += len(data)
-        return data
-
-
-def _ends_inside_character(data: bytes) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    decoder.decode(data[-4:])
-    return bool(decoder.getstate()[0])
 
 
 def _line_range(stripe: Stripe, start: Position | None, reach: int) -> tuple[Position, int | None]:

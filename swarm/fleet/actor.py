@@ -13,6 +13,7 @@ _LAST_WORDS_SECONDS = 3.0  # for the fleet to ask a broken worker why
 
 @dataclass(frozen=True)
 class Hosting:
+    run: str
     environment: dict[str, str]
     threads: int | None  # None: an equal share of the node's cores
     memory: int | None
@@ -27,11 +28,10 @@ class WorkerActor:
 
     def __init__(self, id: str, address: str, token: str, generation: int, hosting: Hosting) -> None:
         os.environ.update(hosting.environment)  # before the libraries read it
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages, which fault in far faster
         from swarm.worker.device import find_device
         from swarm.worker.worker import Worker
 
-        self._generation = generation
+        self._run, self._generation = hosting.run, generation
         self._node = ray.get_runtime_context().get_node_id()
         self._handle = ray.get_runtime_context().current_actor
         neighbours, cores = self._share_of_node(hosting)
@@ -63,7 +63,8 @@ class WorkerActor:
         """The node, and why the worker broke if it did."""
         return self._node, self._worker.failure
 
-    def attach(self, address: str, token: str, generation: int) -> None:
-        if generation > self._generation:
-            self._generation = generation
+    def attach(self, address: str, token: str, generation: int, run: str) -> None:
+        """Another run means that the output was emptied and used again."""
+        if generation > self._generation or run != self._run:
+            self._run, self._generation = run, generation
             self._worker.redirect(address, token)

@@ -12,14 +12,15 @@ from typing import Any
 import ray
 
 from swarm.coordinator.coordinator import FleetListener
+from swarm.coordinator.run import Run
 from swarm.errors import InputError, SwarmError, describe
 from swarm.fleet.actor import Hosting, WorkerActor
 from swarm.fleet.cluster import Cluster
-from swarm.settings import Settings
 
 _POLL_SECONDS = 0.5
+# With one heap, what a reduce receives reuses the memory of freed activations. Huge pages fault in far faster.
+_ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
 _STOP_SECONDS = 10.0
-_ADOPTION_SECONDS = 10.0
 _RAY_OUTAGE_SECONDS = 120.0
 _DUD_MEMORY_SECONDS = 1800.0
 
@@ -35,7 +36,8 @@ class _Hosted:
 class RayFleet:
     """Actors are detached, in a namespace named after the output, where the next coordinator finds them."""
 
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+    def __init__(self, cluster: Cluster, run: Run) -> None:
+        settings = run.settings
         gpus = int(ray.cluster_resources().get("GPU", 0))
         usual = max(gpus, 1) if gpus or settings.stages == "auto" else settings.stages
         self.minimum, self.maximum = (
@@ -46,6 +48,7 @@ class RayFleet:
         self.head = None if cluster.is_private else ray.get_runtime_context().gcs_address
         threads = None if settings.threads == "auto" else settings.threads
         self._hosting = Hosting(
+            run=run.record.id,
             environment=cluster.environment,
             threads=threads,
             memory=settings.memory,
@@ -67,13 +70,11 @@ class RayFleet:
             if entry["namespace"] == self._namespace:
                 with suppress(ValueError):  # it has just ended
                     actor = ray.get_actor(entry["name"], self._namespace)
-                    actor.attach.remote(*self._coordinator)
+                    if ray._private.state.actors(actor._actor_id.hex()).get("State") != "ALIVE":
+                        ray.kill(actor)  # it never got a node, so it has nothing to bring
+                        continue
+                    actor.attach.remote(*self._coordinator, self._hosting.run)
                     self._hosted[entry["name"]] = _Hosted(actor, actor.status.remote())
-        if pending := [hosted.status for hosted in self._hosted.values()]:
-            _, silent = ray.wait(pending, num_returns=len(pending), timeout=_ADOPTION_SECONDS)
-            # Those that never got a node, or froze, have nothing to bring.
-            for id in [id for id, hosted in self._hosted.items() if hosted.status in silent]:
-                ray.kill(self._hosted.pop(id).actor)
         survivors = list(self._hosted)
         self._thread.start()
         return survivors
@@ -113,7 +114,9 @@ class RayFleet:
     def _add(self) -> None:
         id, hosting = f"w-{secrets.token_hex(4)}", self._hosting
         options = {"num_cpus": hosting.cpus, "num_gpus": int(hosting.has_gpu), "scheduling_strategy": "SPREAD"}
-        host = _RemoteWorker.options(name=id, namespace=self._namespace, lifetime="detached", **options)
+        host = _RemoteWorker.options(
+            name=id, namespace=self._namespace, lifetime="detached", runtime_env={"env_vars": _ALLOCATOR}, **options
+        )
         actor = host.remote(id, *self._coordinator, hosting)
         self._hosted[id] = _Hosted(actor, actor.status.remote())
 

@@ -15,6 +15,7 @@ class Policy:
     wait: float = 1800.0  # for workers or a load, before giving up
     pause: float = 10.0  # that training waits for a joiner to catch up, or one step's time if that is more
 
+    workers: int = 0  # that are expected
     max_rollbacks: float = 10  # without getting any further
     clip_norm: float | None = None
     save_every: int | None = None

@@ -15,8 +15,8 @@ class Health:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._ticked_at: float | None = None
-        self._active_at, self._stalls = 0.0, 0
-        self._failures, self._most_workers, self._furthest_step = 0, 0, 0
+        self._active_at, self._stalls, self._stalled_since = 0.0, 0, 0.0
+        self._failures, self._most_workers, self._furthest_step = 0, roster.policy.workers, 0
         self._rollbacks, self._last_cause = 0, "none known"
         self._wait: tuple[str, float] | None = None
         self._said = ""
@@ -59,10 +59,12 @@ class Health:
         limit = (roster.policy.silence + 1) * 2 ** min(self._stalls, 10)
         if roster.now - self._active_at <= min(limit, _MAX_STALL_SECONDS):
             return False
+        self._stalled_since = self._stalled_since if self._stalls else roster.now
         self._stalls += 1
         self.note_activity()
-        if self._stalls * _MAX_STALL_SECONDS > roster.policy.wait:
-            roster.decisions.append(Failed("the workers answer, but what they send each other does not arrive"))
+        if roster.now - self._stalled_since > roster.policy.wait:
+            reason = "the workers answer, but what they send each other does not arrive"
+            roster.decisions.append(Failed(reason, can_checkpoint=True))
         return True
 
     def joined(self) -> None:
@@ -99,8 +101,9 @@ class Health:
         if what is None:
             self._wait, self._said = None, ""
             return
-        since = self._wait[1] if self._wait else roster.now
-        self._wait = what, since
+        kind = what.partition(":")[0]  # details follow a colon
+        since = self._wait[1] if self._wait and self._wait[0] == kind else roster.now
+        self._wait = kind, since
         if roster.now - since >= _QUIET_WAIT_SECONDS and what != self._said:
             self._said = what
             roster.notice(f"waiting for {what}")

@@ -125,7 +125,7 @@ class Placer:
                 self._relieve(member)
 
     def _relieve(self, member: Member) -> None:
-        """Copy one of its stages to a worker that holds at least two fewer, next to that worker's own if possible."""
+        """Copy one of its stages to a worker that holds at least two fewer, next to that one's own if possible."""
         lighter = (other for other in self._free() if 0 < len(other.stages) < len(member.stages) - 1)
         pairs = [(o, s) for o in lighter for s in member.stages if s not in o.stages and self._fits(o, *o.stages, s)]
         if pairs:

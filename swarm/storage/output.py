@@ -126,7 +126,7 @@ class Metrics:
 
     def add(self, event: Mapping[str, Any]) -> None:
         self._lines.append(json.dumps(event) + "\n")
-        self._has_step |= "step" in event
+        self._has_step |= event.get("step", 0) > 0
 
     def flush(self) -> None:
         while self._has_step and self._written < len(self._lines):

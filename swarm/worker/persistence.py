@@ -24,6 +24,7 @@ class Persistence:
         self._settings, self._skeleton, self._report = settings, skeleton, report
         self._naming = Naming(skeleton)
         self._suffixes = ["", *(SLOT_SEPARATOR + slot for slot in settings.optimizer.slots)]  # by row of the state
+        self._checkpoints = Checkpoints(Folder(settings.output))  # now, as importing a store's client is slow
         self._newest_save = 0
 
     @cached_property
@@ -84,7 +85,7 @@ class Persistence:
 
         saved = pb.Saved(save=save.save)
         try:
-            folder = Checkpoints(Folder(self._settings.output)).folder(Name.of(save.save, save.step))
+            folder = self._checkpoints.folder(Name.of(save.save, save.step))
             for part in list(snapshots):
                 rows = zip(self._suffixes, map(self._naming.to_stored, snapshots.pop(part)), strict=True)
                 tensors = {name + suffix: tensor for suffix, row in rows for name, tensor in row.items()}

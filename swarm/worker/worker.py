@@ -111,8 +111,10 @@ class Worker(rpc.WorkerServicer):
     def _introduce(self, uplink: Uplink, spec: pb.RunSpec) -> None:
         settings = Settings.model_validate_json(spec.settings)
         if self._ledger is None or spec.run != self._run:
+            if self._ledger:
+                self._engine.retain([], [])
             self._run, self._ledger = spec.run, self._new_ledger(spec)
-        self._engine.settings = settings
+        self._engine.settings, self._orphan_seconds = settings, settings.timeouts.orphan
         if self._links:
             self._links.close()
         patience = 2 * settings.timeouts.silence
