@@ -14,8 +14,10 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 from benchmarks.common import Training, report, run_file
 from benchmarks.speed import PacedSwarm
@@ -68,13 +70,13 @@ def freeze(folder):
 
 @contextmanager
 def at_a_third(pid):
-    """Lets a process run at about a third of its speed."""
+    """Lets a process run at about a third of its speed; waking it costs some of that."""
     done = threading.Event()
 
     def throttle():
         while not done.wait(0.02):
             os.kill(pid, signal.SIGSTOP)
-            time.sleep(0.035)
+            time.sleep(0.029)
             os.kill(pid, signal.SIGCONT)
 
     thread = threading.Thread(target=throttle)
@@ -86,7 +88,7 @@ def at_a_third(pid):
         thread.join()
 
 
-def uneven(folder, rounds=5):
+def uneven(folder, rounds=4):
     """Runs take turns. Each speed is measured alone but at once, so that the cores are shared as in the joint run."""
     with ray_cluster() as cluster, ThreadPoolExecutor() as pool:
         counts = {"fast": 1, "slow": 1, "both": 2}
@@ -104,34 +106,37 @@ def uneven(folder, rounds=5):
     report("two unequal replicas, share of their summed speeds", f"{statistics.median(shares):.0%}", detail)
 
 
-@contextmanager
-def distant_store(folder):
-    """The server and the throttle stand for other machines, so they get only the CPU time that training leaves."""
-    with ExitStack() as stack, ThreadPoolExecutor(1, initializer=lambda: os.nice(19)) as idler:  # one thread, on Linux
-        port = idler.submit(stack.enter_context, seaweed(folder)).result()
-        yield idler.submit(Proxy, port, STORE_BYTES_PER_SECOND).result().port
-
-
-def store(folder, every=18, checkpoints=6):
-    """The first checkpoint sets up the clients, and is left out."""
+def store(folder):
+    """On two cores the server's own CPU time is taken from two workers, as a real store's is not. So one worker is
+    measured too, held to one core with its upload threads."""
     if not shutil.which("weed"):
         report("time lost to a checkpoint", "skipped", "needs SeaweedFS on PATH")
         return
-    with distant_store(folder) as port:
-        settings = run_file(folder, workers=2, stages=2, output=f"s3://{BUCKET}/run", checkpoint={"every": every})
-        with Training(folder, settings, os.environ | environment(port)) as training:
-            saves = [training.until("checkpoint") for _ in range(checkpoints)][1:]
-            training.steps(5)
+    with seaweed(folder) as port:
+        proxy = Proxy(port, STORE_BYTES_PER_SECOND)
+        for workers, every in ((1, 10), (2, 14)):
+            changes = {"workers": workers, "stages": workers, "checkpoint": {"every": every}}
+            settings = run_file(folder, output=f"s3://{BUCKET}/{workers}", **changes)
+            with Training(folder, settings, os.environ | environment(proxy.port)) as training:
+                training.steps(1)
+                for thread in psutil.Process(training.active()[0]["pid"]).threads() if workers == 1 else ():
+                    os.sched_setaffinity(thread.id, {0})
+                saves = [training.until("checkpoint") for _ in range(5)][1:]  # the first sets up the clients
+                training.steps(4)
+            report_loss(training, saves, workers)
+
+
+def report_loss(training, saves, workers):
     steps = [event for event in training.events if event["event"] == "step"]
     lost, uploads = [], []
     for save in saves:
         first = save["step"] - 1
         last = next(index for index, step in enumerate(steps) if step["time"] > save["time"])
-        usual = statistics.mean(periods(steps[first - 4 : first + 1]) + periods(steps[last : last + 5]))
+        usual = statistics.mean(periods(steps[first - 3 : first + 1]) + periods(steps[last : last + 4]))
         lost.append(steps[last]["time"] - steps[first]["time"] - usual * (last - first))
         uploads.append(save["time"] - steps[first]["time"])
     detail = f"target under 10%; uploads took {statistics.mean(uploads):.1f} s; lost {[round(s, 2) for s in lost]} s"
-    report("time lost to a checkpoint at 100 Mb/s, share of its upload", f"{sum(lost) / sum(uploads):.1%}", detail)
+    report(f"time lost to a checkpoint at 100 Mb/s, {workers} worker(s)", f"{sum(lost) / sum(uploads):.1%}", detail)
 
 
 if __name__ == "__main__":

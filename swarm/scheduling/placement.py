@@ -132,7 +132,7 @@ class Placer:
             self._transfers.start(*min(pairs, key=lambda pair: min(abs(pair[1] - s) for s in pair[0].stages)))
 
     def _rebalance(self, between_steps: bool) -> None:
-        """A mover with room for both stages keeps working while it fetches the new one, and can help within the step."""
+        """A mover with room for both stages keeps working while it fetches the new one, and helps within the step."""
         now, move = self._roster.now, self._best_move()
         if move is None:
             self._uneven_since = None

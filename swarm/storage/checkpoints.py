@@ -64,7 +64,7 @@ class Name(NamedTuple):
 
 @retrying
 def write_shard(folder: Folder, part: str, tensors: Mapping[str, Tensor], between: Callable[[], None]) -> Shard:
-    with folder.stream(f"{part}.safetensors") as file:
+    with folder.stream(f"{part}.safetensors", sum(tensor.nbytes for tensor in tensors.values())) as file:
         hashing = Hashing(file)
         write_tensors(hashing, tensors, between)
     return Shard(part=part, size=hashing.size, sha256=hashing.sha256)

@@ -1,5 +1,6 @@
 """A folder at any fsspec URL, with the few operations that are safe on object stores too."""
 
+import io
 import os
 import posixpath
 import uuid
@@ -72,10 +73,14 @@ class Folder:
         os.replace(self._full(scratch), self._full(name))
 
     @contextmanager
-    def stream(self, name: str) -> Iterator[Any]:
+    def stream(self, name: str, expected_size: int = _BLOCK) -> Iterator[Any]:
         """Write a large file. An error leaves no truncated file and, if the store answers, no open upload."""
         if self.is_local:
             self.fs.makedirs(self.path, exist_ok=True)
+        elif expected_size < _BLOCK:  # one request instead of three
+            yield (buffer := io.BytesIO())
+            self.fs.pipe_file(self._full(name), buffer.getvalue())
+            return
         file = self.fs.open(self._full(name), "wb", block_size=_BLOCK, autocommit=self.is_local)
         try:
             yield file
