@@ -88,11 +88,18 @@ def at_a_third(pid):
         thread.join()
 
 
-def uneven(folder, rounds=4):
+def uneven(folder):
+    for batch in (32, 64):
+        share_of_speeds(Path(folder, str(batch)), batch)
+
+
+def share_of_speeds(folder, batch, rounds=3):
     """Runs take turns. Each speed is measured alone but at once, so that the cores are shared as in the joint run."""
     with ray_cluster() as cluster, ThreadPoolExecutor() as pool:
         counts = {"fast": 1, "slow": 1, "both": 2}
-        fast, slow, both = (PacedSwarm(cluster, run_file(Path(folder, name), workers=n)) for name, n in counts.items())
+        fast, slow, both = (
+            PacedSwarm(cluster, run_file(Path(folder, name), workers=n, batch_size=batch)) for name, n in counts.items()
+        )
         shares, ratios = [], []
         for _ in range(rounds):
             with at_a_third(slow.coordinator._scheduler.machines[0].pid):
@@ -103,7 +110,9 @@ def uneven(folder, rounds=4):
         for swarm in (fast, slow, both):
             swarm.close()
     detail = f"target 85%; range {min(shares):.0%}-{max(shares):.0%}; speeds {statistics.median(ratios):.1f}:1"
-    report("two unequal replicas, share of their summed speeds", f"{statistics.median(shares):.0%}", detail)
+    report(
+        f"two unequal replicas, share of their summed speeds, batch {batch}", f"{statistics.median(shares):.0%}", detail
+    )
 
 
 def store(folder):

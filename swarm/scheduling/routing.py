@@ -12,12 +12,13 @@ _JITTER = 0.05
 class Queue:
     """The microbatches that one worker owns at one stage and has not yet added, oldest first."""
 
-    __slots__ = ("backlog_key", "member", "microbatches", "next_key", "seconds")
+    __slots__ = ("backlog_key", "member", "microbatches", "next_key", "seconds", "since")
 
     def __init__(self, member: Member) -> None:
         self.member = member
         self.microbatches: dict[int, None] = {}
         self.seconds = 0.0
+        self.since = 0.0  # when the oldest came to the front
         self.next_key: tuple = ()
         self.backlog_key: tuple = ()
 

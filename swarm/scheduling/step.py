@@ -96,6 +96,7 @@ class Step:
         for stage, router in enumerate(self._routers):
             if (owner := batch.owners[stage]) is None:
                 queue = router.soonest
+                queue.since = queue.since if queue.microbatches else roster.now
                 queue.microbatches[batch.index] = None
                 router.refresh(queue)
                 owner = batch.owners[stage] = queue.member
@@ -126,6 +127,7 @@ class Step:
     def _dequeue(self, batch: _Microbatch, stage: int) -> None:
         if (owner := batch.owners[stage]) is not None:
             queue = self._routers[stage].queues[owner]
+            queue.since = self._roster.now if next(iter(queue.microbatches)) == batch.index else queue.since
             del queue.microbatches[batch.index]
             self._routers[stage].refresh(queue)
 
@@ -158,8 +160,9 @@ class Step:
         fast, slow = self._routers[stage].soonest, self._routers[stage].latest
         taken, kept = len(fast.microbatches), len(slow.microbatches)
         detour = stage / 3  # the earlier stages run forward again
+        done = min(self._roster.now - slow.since, slow.seconds)  # of the one that it is working on
         for index in reversed(slow.microbatches):
-            if kept < 2 or kept * slow.seconds <= _WORTH_MOVING * (taken + 1 + detour) * fast.seconds:
+            if kept < 2 or kept * slow.seconds - done <= _WORTH_MOVING * (taken + 1 + detour) * fast.seconds:
                 break
             batch = self._microbatches[index]
             if not batch.asked:
