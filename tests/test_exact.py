@@ -68,12 +68,14 @@ def test_optimizers(tmp_path, optimizer):
     assert_exact(settings, train(settings, 3))
 
 
+# The padding token's embedding is zero, and the norms blow its gradient up beyond fp16 at any loss scale.
+NO_PADDING = {"pad_token_id": None}
 SGD = {"name": "sgd", "lr": 0.1, "clip_norm": 1.0, "schedule": "constant"}
 
 
 @pytest.mark.parametrize(("precision", "family"), [("bf16", "llama"), ("fp16", "llama"), ("bf16", "qwen3_moe")])
 def test_sixteen_bits_stay_close(tmp_path, precision, family):
-    settings = make_settings(tmp_path, family, precision=precision, optimizer=SGD)
+    settings = make_settings(tmp_path, family, NO_PADDING, precision=precision, optimizer=SGD)
     events, expected = train(settings, 3), train_alone(settings)
     assert_exact(settings, events, expected=expected, tolerance=0.03, weight_tolerance=0.1 if "moe" in family else 0.03)
     assert outcome_of(settings, events).losses != pytest.approx(expected.losses, rel=1e-6)
@@ -81,7 +83,7 @@ def test_sixteen_bits_stay_close(tmp_path, precision, family):
 
 def test_an_fp16_overflow_redoes_the_step_and_the_scale_is_checkpointed(tmp_path, monkeypatch):
     monkeypatch.setattr(commit, "FIRST_LOSS_SCALE", 2.0**24)
-    settings = make_settings(tmp_path, precision="fp16", optimizer=SGD)
+    settings = make_settings(tmp_path, "llama", NO_PADDING, precision="fp16", optimizer=SGD)
     first = train(settings | {"steps": 5}, 3)
     second = train(settings, 2)
     assert first.said(f"step 1 is redone at loss scale {2.0**23:g}") and not second.said(f"{2.0**23:g}")
@@ -149,7 +151,7 @@ def test_a_layout_that_cannot_fit_is_refused_before_loading(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.03), ("fp16", 0.01)])
 def test_on_a_gpu_through_a_kill(tmp_path, precision, tolerance):
-    settings = make_settings(tmp_path, model_changes={"tie_word_embeddings": True}, precision=precision)
+    settings = make_settings(tmp_path, model_changes=NO_PADDING | {"tie_word_embeddings": True}, precision=precision)
     settings |= {} if precision == "fp32" else {"optimizer": SGD}
     events = train(settings, [{"kind": "cuda"}] * 4, [Fault("backward", "kill", nth=8)], replace=True)
     expected = train_alone(settings, device="cuda")
