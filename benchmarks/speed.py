@@ -26,13 +26,13 @@ class PacedSwarm:
     """A real run whose data arrives only when asked for, so that it sleeps while the peer works."""
 
     def __init__(self, cluster, settings):
-        from swarm.fleet.fleet import RayFleet
+        from swarm.fleet.fleet import training_fleet
 
         run = prepare(parse_settings(settings), print)
         self._permits, self._events = threading.Semaphore(0), queue.SimpleQueue()
         batches = run.corpus.batches
         run.corpus.batches = lambda *arguments: (batch for batch in batches(*arguments) if self._permits.acquire())
-        self.coordinator = Coordinator(run, RayFleet(cluster, run), self._events.put)
+        self.coordinator = Coordinator(run, training_fleet(cluster, run), self._events.put)
         self._thread = threading.Thread(target=self.coordinator.train)
         self._thread.start()
         self.stages = self._next("plan")["stages"]

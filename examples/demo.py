@@ -10,16 +10,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 PROMPT = 'The "with" statement'
+PAGES = "with", "for", "while", "if", "assert", "return", "break", "continue"
 EXPORT = "runs/demo-model"
 
 
 def write_data(folder):
-    # Topics quote each other, so they are split into paragraphs, each of which is kept once.
-    paragraphs = list(dict.fromkeys(p for _, text in sorted(topics.items()) for p in text.split("\n\n") if p.strip()))
-    rows = [json.dumps({"text": "\n\n".join(paragraphs[n : n + 12])}) + "\n" for n in range(0, len(paragraphs), 12)]
+    """A few pages only, so that a CPU gets through them several times and visibly learns them."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "train.jsonl").write_text("".join(row for n, row in enumerate(rows) if n % 20))
-    (folder / "held-out.jsonl").write_text("".join(rows[::20]))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"text": topics[name]}) + "\n" for name in PAGES))
 
 
 def swarm(*arguments):
@@ -42,7 +40,7 @@ def sample():
     set_seed(0)
     tokenizer, model = AutoTokenizer.from_pretrained(EXPORT), AutoModelForCausalLM.from_pretrained(EXPORT)
     prompt = tokenizer(PROMPT, return_tensors="pt")
-    tokens = model.generate(**prompt, max_new_tokens=80, min_new_tokens=40, do_sample=True, temperature=0.6)
+    tokens = model.generate(**prompt, max_new_tokens=80, min_new_tokens=40, do_sample=True, temperature=0.4)
     print(f"\nA sample from {EXPORT}:\n\n{tokenizer.decode(tokens[0], skip_special_tokens=True)}")
 
 

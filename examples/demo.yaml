@@ -2,13 +2,11 @@
 model: HuggingFaceTB/SmolLM2-135M
 data:
   path: runs/demo-data/train.jsonl
-  seq_len: 128
-eval: {path: runs/demo-data/held-out.jsonl, every: 10, max_sequences: 16}
-steps: 30
+  seq_len: 64
+steps: 18
 batch_size: 8
 microbatch_size: 2
 optimizer: {lr: 3e-4, warmup_steps: 2}
 workers: 2
 stages: 2
 output: runs/demo
-checkpoint: {every: 15, keep: 1}

@@ -9,6 +9,18 @@ class InputError(SwarmError):
     """Something that the user supplied is wrong. The command exits with status 2."""
 
 
+class BadCall(InputError, ValueError):
+    """A model was asked for something that is wrong, or that remote blocks cannot do."""
+
+
+class MissingBlocks(SwarmError, TimeoutError):
+    """No worker took these blocks before the call's deadline. The call can be made again."""
+
+    def __init__(self, message: str, blocks: list[range]) -> None:
+        super().__init__(message)
+        self.blocks = blocks
+
+
 class DamagedCheckpoint(SwarmError):
     """A checkpoint's files are not what its manifest says."""
 

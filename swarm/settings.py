@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import (
@@ -39,6 +39,9 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise _UnknownKey(str(key), list(cls.model_fields))
         return values
+
+
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 class _UnknownKey(ValueError):
@@ -167,6 +170,19 @@ class Settings(Section):
         return self
 
 
+class ServeSettings(Section):
+    """The options of `swarm serve`."""
+
+    model: Name
+    revision: Name = "main"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    workers: Annotated[int, Field(ge=0, le=4096)] | None = None
+    max_blocks: Count | None = None
+    threads: Count | Literal["auto"] = "auto"
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    timeouts: Timeouts = Timeouts()
+
+
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which YAML would silently keep the last."""
 
@@ -198,8 +214,12 @@ def load_settings(path: str | Path, overrides: Sequence[str] = ()) -> Settings:
 
 
 def parse_settings(values: dict[str, Any]) -> Settings:
+    return parse_section(Settings, values)
+
+
+def parse_section(kind: type[SectionT], values: dict[str, Any]) -> SectionT:
     try:
-        return Settings.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem) for problem in error.errors())
         raise InputError("; ".join(problems)) from None

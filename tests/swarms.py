@@ -16,10 +16,11 @@ import torch
 from swarm.coordinator.coordinator import Coordinator
 from swarm.coordinator.run import prepare
 from swarm.settings import parse_settings
-from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import find_device
 from swarm.worker.engine import TorchEngine
-from swarm.worker.worker import Worker
+from swarm.worker.serving.server import SpanServer
+from swarm.worker.training import Training
+from swarm.worker.worker import Offer, Worker
 
 # Forking from a process that has done the imports makes a worker start in a fraction of a second.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -60,13 +61,36 @@ class FaultyEngine(TorchEngine):
         return result
 
 
+def faulty_server(*arguments, worker):
+    """Its faults strike when the blocks have run, in the `prefill` (or replay), `decode` or `pass` of any client."""
+    server = SpanServer(*arguments)
+    run = server.bench.span.run
+
+    def faulty(call, cache=None):
+        output = run(call, cache)
+        if server.bench.held:
+            where = "pass" if cache is None else "decode" if call.hidden.shape[1] == 1 else "prefill"
+            if worker.strikes(where, range(call.first, call.end)) == "overflow":
+                output = output * torch.inf
+        time.sleep(worker.delay * (call.end - call.first))
+        return output
+
+    server.bench.span.run = faulty
+    return server
+
+
 class FaultyWorker(Worker):
     def __init__(self, *arguments, faults, folder, unreachable):
         super().__init__(*arguments)
-        self.faults, self._folder, self._calls = faults, folder, {}
-        self.engine_type = functools.partial(FaultyEngine, worker=self)
-        if unreachable:
-            self.peer = pb.Peer(id=self.peer.id, address=unreachable)
+        self.faults, self._folder, self._calls, self._unreachable = faults, folder, {}, unreachable
+        self.training_type = type("Faulty", (Training,), {"engine_type": functools.partial(FaultyEngine, worker=self)})
+        self.serving_type = functools.partial(faulty_server, worker=self)
+
+    def _enrolled(self):
+        door = super()._enrolled()
+        if self._unreachable:
+            self._listening.port = int(self._unreachable.rpartition(":")[2])
+        return door
 
     def strikes(self, where, stages):
         count = self._calls[where] = self._calls.get(where, 0) + 1
@@ -92,15 +116,22 @@ class FaultyWorker(Worker):
         return True
 
     def send(self, peer, parcel, payload):
-        if self.strikes(f"send:{type(parcel).__name__}", self._engine._stages) != "drop":
+        if (
+            self.strikes(
+                f"send:{type(parcel).__name__}", self._role.engine._stages if isinstance(self._role, Training) else ()
+            )
+            != "drop"
+        ):
             super().send(peer, parcel, payload)
 
 
-def _work(id, address, token, environment, faults, folder, memory=None, kind="cpu", device_name=None, unreachable=None):
+def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", device_name=None, unreachable=None, **rest):
     os.environ.update(environment)
     device = find_device(memory, kind=kind)
     device = type(device)(**vars(device) | {"name": device_name or device.name})
-    worker = FaultyWorker(id, address, token, device, 1, 10, faults=faults, folder=folder, unreachable=unreachable)
+    offer, faults = Offer(1, rest.get("max_blocks"), 10), rest.get("own_faults", faults)
+    worker = FaultyWorker(invite, device, offer, id, faults=faults, folder=folder, unreachable=unreachable)
+    worker.delay = rest.get("delay", 0)
     signal.signal(signal.SIGTERM, lambda *_: worker.drain())
     worker.start()
     while not worker.wait(0.02):
@@ -120,15 +151,15 @@ class ProcessFleet:
         self._lock = threading.Lock()
         self._is_stopped = False
 
-    def start(self, address, token, generation, listener):
-        self._coordinator, self._listener = (address, token), listener
+    def start(self, invite, generation, listener):
+        self._invite, self._listener = invite, listener
         for options in self._options:
             self.add(**options)
         return []
 
     def add(self, **options):
         id = f"w-{uuid.uuid4().hex[:6]}"
-        arguments = id, *self._coordinator, dict(os.environ), self._faults, self._folder
+        arguments = id, self._invite, dict(os.environ), self._faults, self._folder
         with self._lock:
             if not self._is_stopped:
                 self.processes[id] = PROCESSES.Process(target=_work, args=arguments, kwargs=options, daemon=True)
@@ -208,7 +239,9 @@ class Swarm:
         self.events, self._faults = Events(), faults
         run = prepare(parse_settings(settings), lambda text: self.events.add({"event": "notice", "text": text}))
         self.fleet = ProcessFleet(workers, faults, self._folder, replace)
-        self.coordinator = Coordinator(run, self.fleet, self.events.add)
+        self.coordinator = Coordinator(
+            run, self.fleet, self.events.add, state=self._folder / f"state-{uuid.uuid4().hex}"
+        )
         self.hold_at, feed = hold_at, self.coordinator._feed
         after = feed.after
         feed.after = lambda progress: None if progress.step + 1 == self.hold_at else after(progress)

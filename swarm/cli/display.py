@@ -1,4 +1,4 @@
-"""Three ways to show a run's events: JSON, plain lines, and a live panel."""
+"""Three ways to show a swarm's events: JSON, plain lines, and a live panel."""
 
 import datetime
 import json
@@ -25,19 +25,20 @@ def _number(value: float | None, form: str) -> str:
     return "n/a" if value is None else format(value, form)
 
 
-def _blocks(spans: list[list[int]]) -> str:
+def name_ranges(spans: list[list[int]]) -> str:
     return ", ".join(f"{first}-{end - 1}" if end > first + 1 else str(first) for first, end in spans)
 
 
-def _printable(text: str) -> str:
+def printable(text: str, but: str = "") -> str:
     """File contents and workers' names reach these lines, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in but else repr(c)[1:-1] for c in text)
 
 
 class Summary:
     """What the events so far add up to."""
 
-    def __init__(self) -> None:
+    def __init__(self, shows_secrets: bool = False) -> None:
+        self._shows_secrets, self._is_serving = shows_secrets, False
         self.steps = self.step = 0
         self.losses: deque[float] = deque(maxlen=48)
         self.workers: dict[str, Event] = {}
@@ -47,6 +48,8 @@ class Summary:
         match event["event"]:
             case "plan":
                 self.steps = event["steps"]
+            case "ready":
+                self._is_serving = True
             case "restore":
                 self.step = event["step"]
             case "step":
@@ -68,8 +71,14 @@ class Summary:
 
     def line(self, event: Event) -> str | None:
         match event["event"]:
+            case "listening":
+                return self._invitation(event)
+            case "ready":
+                text = "ready: a token has crossed every block"
             case "plan":
-                text = f"{event['steps']} steps in {event['precision']}; stages hold blocks {_blocks(event['stages'])}"
+                text = (
+                    f"{event['steps']} steps in {event['precision']}; stages hold blocks {name_ranges(event['stages'])}"
+                )
             case "step":
                 loss, norm = _number(event["loss"], ".4f"), _number(event["grad_norm"], ".3f")
                 text = f"step {event['step']}/{self.steps}  loss {loss}  grad norm {norm}  {self.pace}"
@@ -77,7 +86,7 @@ class Summary:
                 loss, perplexity = _number(event["loss"], ".4f"), _number(event["perplexity"], ".2f")
                 text = f"held-out data after step {event['step']}: loss {loss}, perplexity {perplexity}"
             case "worker":
-                held = f", blocks {_blocks(event['blocks'])}" if event["blocks"] else ""
+                held = f", blocks {name_ranges(event['blocks'])}" if event["blocks"] else ""
                 why = f": {event['reason']}" if event["reason"] else ""
                 text = f"worker {event['worker']} ({event['host']}, pid {event['pid']}) {event['state']}{held}{why}"
             case "data":
@@ -94,11 +103,20 @@ class Summary:
                 text = event["text"]
             case _:
                 return None
-        return _printable(text)
+        return printable(text)
+
+    def _invitation(self, event: Event) -> str:
+        """What is not a terminal may be a log, which is no place for an invite."""
+        lines = [printable(f"listening on {event['address']}; the invites are in {event['state']}")]
+        if self._shows_secrets and "join" in event:
+            lines += [f"  to lend a machine: swarm join {event['join']}", f"  for clients: {event['connect']}"]
+        return "\n".join(lines)
 
     def panel(self) -> Group:
+        if self._is_serving:
+            return Group(Text(f"serving with {len(self.workers)} worker(s); Ctrl-C stops", "bold"), self._table())
         if not self.steps:
-            return Group(Text(f"starting; {len(self.workers)} worker(s) ready", "dim"))
+            return Group(Text(f"starting; {len(self.workers)} worker(s) so far", "dim"))
         progress = Table.grid(padding=(0, 2))
         progress.add_row(f"step {self.step}/{self.steps}", ProgressBar(self.steps, self.step, width=30), self.pace)
         loss = Text()
@@ -106,15 +124,18 @@ class Summary:
             low, spread = min(losses), (max(losses) - min(losses)) or 1
             loss.append(f"loss {losses[-1]:.4f}  ", "bold")
             loss.append("".join(_SPARKS[round(7 * (value - low) / spread)] for value in losses), "cyan")
+        return Group(progress, loss, self._table())
+
+    def _table(self) -> Group:
         table = Table("blocks", "worker", "state", "host", "device", box=None, header_style="dim", pad_edge=False)
         workers = sorted(self.workers.values(), key=lambda worker: (not worker["blocks"], worker["blocks"]))
         for worker in workers[:_WORKERS_SHOWN]:
-            name, host, device = (Text(_printable(worker[key])) for key in ("worker", "host", "device"))
+            name, host, device = (Text(printable(worker[key])) for key in ("worker", "host", "device"))
             table.add_row(
-                _blocks(worker["blocks"]), name, Text(worker["state"], _STATE_STYLES[worker["state"]]), host, device
+                name_ranges(worker["blocks"]), name, Text(worker["state"], _STATE_STYLES[worker["state"]]), host, device
             )
         more = [Text(f"and {len(workers) - _WORKERS_SHOWN} more", "dim")] if len(workers) > _WORKERS_SHOWN else []
-        return Group(progress, loss, table, *more)
+        return Group(table, *more)
 
 
 def _write(stream: TextIO, line: str) -> None:
@@ -126,7 +147,7 @@ def _write(stream: TextIO, line: str) -> None:
 
 @contextmanager
 def display(as_json: bool) -> Iterator[Callable[[Event], None]]:
-    summary = Summary()
+    summary = Summary(shows_secrets=sys.stdout.isatty())
     if as_json:
         # Whatever a library or a child process prints goes to standard error instead.
         with os.fdopen(os.dup(1), "w") as events:
@@ -147,7 +168,7 @@ def display(as_json: bool) -> Iterator[Callable[[Event], None]]:
                 summary.add(event)
                 is_routine = event["event"] == "step" or (event["event"] == "worker" and not event["reason"])
                 if not is_routine and (line := summary.line(event)):
-                    live.console.print(Text(line))
+                    live.console.print(Text(line), soft_wrap=True)
                 live.update(summary.panel())
 
             yield update

@@ -14,6 +14,16 @@ from swarm.errors import InputError, SwarmError, describe
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where the coordinator listens.")]
+Advertise = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="The address to put in invites.")]
+StateFolder = Annotated[
+    Path | None, typer.Option("--state", metavar="DIR", help="Keeps the swarm's key, port and invites.")
+]
+Invite = Annotated[str, typer.Argument(envvar="SWARM_INVITE", show_default=False)]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads for each worker.")]
+MaxBlocks = Annotated[int | None, typer.Option(min=1, help="That a worker holds.")]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="That a worker may use, as in 8GiB.")]
+
 
 class Precision(StrEnum):
     fp32 = "fp32"
@@ -23,7 +33,7 @@ class Precision(StrEnum):
 
 @app.callback()
 def swarm() -> None:
-    """Train language models on cheap, mixed, unreliable GPUs."""
+    """Train and serve language models on cheap, mixed, unreliable GPUs."""
 
 
 @app.command()
@@ -33,13 +43,61 @@ def train(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-5.")
     ] = None,
     as_json: Json = False,
-    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where the coordinator listens.")] = None,
-    advertise: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Where workers reach it.")] = None,
+    listen: Listen = None,
+    advertise: Advertise = None,
+    state: StateFolder = None,
 ) -> None:
     """Train, or resume if the run's output has a checkpoint."""
     from swarm.cli.train import train
 
-    raise typer.Exit(train(run_file, overrides or [], as_json, listen, advertise))
+    raise typer.Exit(train(run_file, overrides or [], as_json, listen, advertise, state))
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(help="A hub name, a folder, an fsspec URL or a run's output.")],
+    workers: Annotated[int | None, typer.Option(min=0, help="Ray actors; by default one for each GPU, or one.")] = None,
+    max_blocks: MaxBlocks = None,
+    precision: Annotated[Precision | None, typer.Option(help="By default fp32 on CPUs, and 16 bits on GPUs.")] = None,
+    threads: Threads = None,
+    memory: Memory = None,
+    revision: Annotated[str | None, typer.Option(help="On the hub; for a run's output, a step.")] = None,
+    as_json: Json = False,
+    listen: Listen = None,
+    advertise: Advertise = None,
+    state: StateFolder = None,
+) -> None:
+    """Serve a model's blocks to clients, until Ctrl-C."""
+    from swarm.cli.serve import serve
+
+    options = {"model": model, "revision": revision, "precision": precision and precision.value, "workers": workers}
+    serve(options | {"max_blocks": max_blocks, "threads": threads, "memory": memory}, as_json, listen, advertise, state)
+
+
+@app.command()
+def chat(
+    invite: Invite,
+    model: Annotated[str | None, typer.Option(help="Your own copy of the served model.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="In a reply.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 always takes the likeliest token.")] = 0.6,
+    seed: int | None = None,
+) -> None:
+    """Talk to a served model, a line at a time."""
+    from swarm.wire.trust import parse_invite
+
+    parse_invite(invite)
+    from swarm.cli.chat import chat
+
+    chat(invite, model, system, max_new_tokens, temperature, seed)
+
+
+@app.command()
+def status(invite: Invite, as_json: Json = False) -> None:
+    """Show a swarm's workers, coverage and progress."""
+    from swarm.cli.status import status
+
+    status(invite, as_json)
 
 
 @app.command()

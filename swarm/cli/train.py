@@ -10,7 +10,14 @@ from swarm.cli.display import display
 from swarm.settings import load_settings
 
 
-def train(run_file: Path, overrides: Sequence[str], as_json: bool, listen: str | None, advertise: str | None) -> int:
+def train(
+    run_file: Path,
+    overrides: Sequence[str],
+    as_json: bool,
+    listen: str | None,
+    advertise: str | None,
+    state: Path | None,
+) -> int:
     """Returns the exit status."""
     settings = load_settings(run_file, overrides)
     # Imported only now, so that a mistake in the run file is reported at once.
@@ -26,9 +33,9 @@ def train(run_file: Path, overrides: Sequence[str], as_json: bool, listen: str |
     with display(as_json) as show:
         run = prepare(settings, lambda text: show(make_event("notice", text=text)))
         with ray_cluster() as cluster:
-            from swarm.fleet.fleet import RayFleet
+            from swarm.fleet.fleet import training_fleet
 
-            coordinator = Coordinator(run, RayFleet(cluster, run), show, listen, advertise)
+            coordinator = Coordinator(run, training_fleet(cluster, run), show, listen, advertise, state)
 
             def on_signal(number: int, _frame: Any) -> None:
                 signals.append(number)

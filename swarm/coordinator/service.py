@@ -3,25 +3,28 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
 
 import grpc
 
+from swarm.coordinator.board import Board
+from swarm.coordinator.office import Office
+from swarm.coordinator.relay import Switchboard
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire import swarm_pb2_grpc as rpc
-from swarm.wire.frames import BadFrame, from_frames, to_frames, unwrap, wrap
-
-_RELAY_BACKLOG = 8  # parcels held for one worker; its senders then wait
-_POLL_SECONDS = 0.5
+from swarm.wire.frames import BadFrame, unwrap, wrap
+from swarm.wire.trust import WORKER, Caller, Untrusted
 
 
 class Connection:
     """One control stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
         self.commands: queue.SimpleQueue[pb.Command | None] = queue.SimpleQueue()
-        self.worker = ""
+        self.worker = ""  # once it has said Hello
         self.ended = threading.Event()
 
     def send(self, command: Any) -> None:
@@ -32,49 +35,93 @@ class Connection:
         self.commands.put(None)
 
 
+class Desk(Protocol):
+    def report(self, connection: Connection, report: Any) -> None:
+        """None when the stream ends."""
+
+    def banned(self) -> None: ...
+
+
+@contextmanager
+def _refusing(context: Any) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, Untrusted) as problem:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
+
+
 class Service(rpc.CoordinatorServicer):
-    def __init__(self, spec: pb.RunSpec, on_report: Callable[[Connection, Any], None]) -> None:
-        """`on_report` gets None when a stream ends."""
-        self._spec, self._on_report = spec, on_report
-        self._mailboxes: dict[str, queue.Queue[Any]] = {}
+    def __init__(self, describe: Callable[[Caller], pb.RunSpec], office: Office, board: Board, desk: Desk) -> None:
+        self._describe, self._office, self._board, self._desk = describe, office, board, desk
+        self._enter, self._switchboard = office.door.enter, Switchboard()
+
+    def Enroll(self, request: access.Enrolment, context: Any) -> access.Badge:
+        guest = self._enter(context, by_invite=True)
+        with _refusing(context):
+            return self._office.enroll(guest, request)
 
     def Describe(self, request: pb.Empty, context: Any) -> pb.RunSpec:
-        return self._spec
+        return self._describe(self._enter(context))
+
+    def Watch(self, request: pb.Empty, context: Any) -> Iterator[pb.Map]:
+        self._enter(context)
+        return self._board.watch(context)
+
+    # Workers.
+
+    def Vouch(self, request: access.Listening, context: Any) -> access.Peer:
+        return self._office.vouch(self._enter(context), request, context)
 
     def Control(self, request_iterator: Iterable[pb.Report], context: Any) -> Iterator[pb.Command]:
-        connection = Connection()
+        connection = Connection(self._enter(context))
 
         def read() -> None:
             with suppress(grpc.RpcError, BadFrame):
-                for report in request_iterator:
-                    self._on_report(connection, unwrap(report))
+                for report in map(unwrap, request_iterator):
+                    if isinstance(report, pb.Hello):
+                        self._check(connection.caller, report.machine)
+                    self._desk.report(connection, report)
             connection.close()
             connection.ended.set()
-            self._on_report(connection, None)
+            self._desk.report(connection, None)
 
         threading.Thread(target=read, name="control", daemon=True).start()
         return iter(connection.commands.get, None)
 
-    def Relay(self, request_iterator: Iterable[pb.Frame], context: Any) -> pb.Empty:
-        try:
-            for parcel in from_frames(request_iterator):
-                while (mailbox := self._mailboxes.get(parcel[0])) is not None and context.is_active():
-                    with suppress(queue.Full):
-                        mailbox.put(parcel, timeout=_POLL_SECONDS)
-                        break
-        except BadFrame as problem:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
+    def _check(self, caller: Caller, machine: pb.Machine) -> None:
+        if machine.peer.id != caller.id or not self._office.door.credentials.root.has_sealed(machine.peer):
+            raise BadFrame("a worker speaks only for itself, at the address that was vouched for")
+        machine.is_volunteer = caller.role == WORKER
+
+    # The relay.
+
+    def Relay(self, request_iterator: Iterable[pb.Frame], context: Any) -> Iterator[pb.Frame]:
+        return self._switchboard.relay(self._enter(context), request_iterator, context)
+
+    def Listen(self, request: pb.Empty, context: Any) -> Iterator[access.Call]:
+        return self._switchboard.listen(self._enter(context), context)
+
+    def Answer(self, request_iterator: Iterable[pb.Frame], context: Any) -> Iterator[pb.Frame]:
+        return self._switchboard.answer(self._enter(context), request_iterator, context)
+
+    # The operator.
+
+    def Issue(self, request: access.InviteRequest, context: Any) -> access.IssuedInvite:
+        with _refusing(context):
+            return self._office.issue(request)
+
+    def Revoke(self, request: access.Name, context: Any) -> pb.Empty:
+        with _refusing(context):
+            self._office.revoke(request.id)
+        return self._enforce_bans()
+
+    def Remove(self, request: access.Name, context: Any) -> pb.Empty:
+        if request.id not in self._board:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "there is no such worker; `swarm status` lists them")
+        self._office.ban(request.id)
+        return self._enforce_bans()
+
+    def _enforce_bans(self) -> pb.Empty:
+        self._desk.banned()
+        self._office.door.ban(self._office.state.bans)
         return pb.Empty()
-
-    def Collect(self, request: pb.Peer, context: Any) -> Iterator[pb.Frame]:
-        mailbox = self._mailboxes[request.id] = queue.Queue(_RELAY_BACKLOG)
-
-        def close() -> None:
-            if self._mailboxes.get(request.id) is mailbox:
-                del self._mailboxes[request.id]
-
-        if not context.add_callback(close):
-            close()
-        while context.is_active():
-            with suppress(queue.Empty):
-                yield from to_frames(*mailbox.get(timeout=_POLL_SECONDS))

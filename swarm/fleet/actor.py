@@ -21,15 +21,16 @@ class Hosting:
     cpus: float  # that Ray sets aside for each
     has_gpu: bool
     orphan_seconds: float
+    max_blocks: int | None
 
 
 class WorkerActor:
     """It ends its own process, so a detached one never needs anybody to clean up after it."""
 
-    def __init__(self, id: str, address: str, token: str, generation: int, hosting: Hosting) -> None:
+    def __init__(self, id: str, invite: str, generation: int, hosting: Hosting) -> None:
         os.environ.update(hosting.environment)  # before the libraries read it
         from swarm.worker.device import find_device
-        from swarm.worker.worker import Worker
+        from swarm.worker.worker import Offer, Worker
 
         self._run, self._generation = hosting.run, generation
         self._node = ray.get_runtime_context().get_node_id()
@@ -37,7 +38,7 @@ class WorkerActor:
         neighbours, cores = self._share_of_node(hosting)
         device = find_device(hosting.memory, neighbours, "cuda" if hosting.has_gpu else "cpu")
         threads = hosting.threads or max(1, cores // neighbours)
-        self._worker = Worker(id, address, token, device, threads, hosting.orphan_seconds)
+        self._worker = Worker(invite, device, Offer(threads, hosting.max_blocks, hosting.orphan_seconds), id)
         signal.signal(signal.SIGTERM, lambda *_: self._worker.drain())
         self._worker.start()
         threading.Thread(target=self._exit_when_done, daemon=True).start()
@@ -63,8 +64,8 @@ class WorkerActor:
         """The node, and why the worker broke if it did."""
         return self._node, self._worker.failure
 
-    def attach(self, address: str, token: str, generation: int, run: str) -> None:
-        """Another run means that the output was emptied and used again."""
+    def attach(self, invite: str, generation: int, run: str) -> None:
+        """Another run means another model, or an output that was emptied and used again."""
         if generation > self._generation or run != self._run:
             self._run, self._generation = run, generation
-            self._worker.redirect(address, token)
+            self._worker.redirect(invite)

@@ -1,4 +1,4 @@
-"""Keeping a run's actors alive: adopting survivors, replacing the lost, and passing on drain notices."""
+"""Keeping a swarm's actors alive: adopting survivors, replacing the lost, and passing on drain notices."""
 
 import hashlib
 import queue
@@ -11,11 +11,13 @@ from typing import Any
 
 import ray
 
-from swarm.coordinator.coordinator import FleetListener
+from swarm.coordinator.hub import FleetListener
 from swarm.coordinator.run import Run
+from swarm.coordinator.served import Served
 from swarm.errors import InputError, SwarmError, describe
 from swarm.fleet.actor import Hosting, WorkerActor
 from swarm.fleet.cluster import Cluster
+from swarm.settings import ServeSettings, Settings
 
 _POLL_SECONDS = 0.5
 # With one heap, what a reduce receives reuses the memory of freed activations. Huge pages fault in far faster.
@@ -33,22 +35,35 @@ class _Hosted:
     is_draining: bool = False
 
 
-class RayFleet:
-    """Actors are detached, in a namespace named after the output, where the next coordinator finds them."""
+def count_gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
 
-    def __init__(self, cluster: Cluster, run: Run) -> None:
-        settings = run.settings
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        usual = max(gpus, 1) if gpus or settings.stages == "auto" else settings.stages
-        self.minimum, self.maximum = (
-            (settings.workers.min, settings.workers.max) if settings.workers else (usual, usual)
-        )
+
+def training_fleet(cluster: Cluster, run: Run) -> "RayFleet":
+    settings, gpus = run.settings, count_gpus()
+    usual = max(gpus, 1) if gpus or settings.stages == "auto" else settings.stages
+    workers = (settings.workers.min, settings.workers.max) if settings.workers else (usual, usual)
+    return RayFleet(cluster, settings, workers, run.record.id, settings.output)
+
+
+def serving_fleet(cluster: Cluster, served: Served, swarm: str) -> "RayFleet":
+    workers = served.settings.workers or max(count_gpus(), 1)
+    return RayFleet(cluster, served.settings, (workers, workers), served.id, swarm)
+
+
+class RayFleet:
+    """Actors are detached, in a namespace named after `subject`, where the next coordinator finds them."""
+
+    def __init__(
+        self, cluster: Cluster, settings: Settings | ServeSettings, workers: tuple[int, int], run: str, subject: str
+    ) -> None:
+        gpus, (self.minimum, self.maximum) = count_gpus(), workers
         if cluster.is_private and 0 < gpus < self.minimum:
             raise InputError(f"workers: each needs a GPU of its own, and this machine has {gpus}")
         self.head = None if cluster.is_private else ray.get_runtime_context().gcs_address
         threads = None if settings.threads == "auto" else settings.threads
         self._hosting = Hosting(
-            run=run.record.id,
+            run=run,
             environment=cluster.environment,
             threads=threads,
             memory=settings.memory,
@@ -56,16 +71,17 @@ class RayFleet:
             cpus=0 if cluster.is_private or gpus else threads or 1,
             has_gpu=gpus > 0,
             orphan_seconds=settings.timeouts.orphan,
+            max_blocks=settings.max_blocks if isinstance(settings, ServeSettings) else None,
         )
-        self._namespace = "swarm-" + hashlib.sha256(settings.output.encode()).hexdigest()[:16]
+        self._namespace = "swarm-" + hashlib.sha256(subject.encode()).hexdigest()[:16]
         self._hosted: dict[str, _Hosted] = {}
         self._discarded: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._duds: list[float] = []  # when workers were discarded, or failed to start
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fleet", daemon=True)
 
-    def start(self, address: str, token: str, generation: int, listener: FleetListener) -> list[str]:
-        self._coordinator, self._listener = (address, token, generation), listener
+    def start(self, invite: str, generation: int, listener: FleetListener) -> list[str]:
+        self._coordinator, self._listener = (invite, generation), listener
         for entry in ray.util.list_named_actors(all_namespaces=True):
             if entry["namespace"] == self._namespace:
                 with suppress(ValueError):  # it has just ended

@@ -1,6 +1,7 @@
-"""Prove that a family can be cut: a shrunken random copy must give the same loss and gradients, cut and uncut."""
+"""Prove that a family can be cut: a shrunken random copy must give the same results, cut and uncut."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from swarm.errors import InputError, describe
 from swarm.model.labels import IGNORED
-from swarm.model.skeleton import Skeleton, build
+from swarm.model.skeleton import Skeleton, block_part, build
+from swarm.model.span import Call, Span
 from swarm.model.stage import Inputs, Stage, trainable
 
 _MAX_BLOCKS = 6  # enough to meet both kinds of attention in families that alternate them
@@ -31,16 +33,24 @@ _SMALLER = {
 @dataclass(frozen=True)
 class Proof:
     has_dropout: bool
+    returns_tuples: bool = False
 
 
 def prove_cut(config: Any) -> Proof:
-    family = config.model_type
+    return _prove(_compare, config, "cut into stages")
+
+
+def prove_serving(config: Any) -> Proof:
+    return _prove(_compare_spans, config, "served")
+
+
+def _prove(compare: Callable[[Any], Proof], config: Any, what: str) -> Proof:
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            return _compare(shrink(config))
+            return compare(shrink(config))
     except Exception as error:
-        raise InputError(f"model family {family} cannot be cut into stages: {describe(error)}") from error
+        raise InputError(f"model family {config.model_type} cannot be {what}: {describe(error)}") from error
 
 
 def shrink(config: Any) -> Any:
@@ -69,14 +79,23 @@ def shrink(config: Any) -> Any:
     return type(config).from_dict(values)
 
 
-def _compare(config: Any) -> Proof:
-    skeleton = Skeleton(config)
-    if sum(part.size for part in skeleton.parts.values()) > _MAX_PARAMETERS:
+def _random_model(config: Any) -> Any:
+    if sum(part.size for part in Skeleton(config).parts.values()) > _MAX_PARAMETERS:
         raise InputError("its config has sizes that the check cannot shrink")
     whole = build(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in whole.parameters():  # large, or errors would hide behind the residual stream
             parameter.add_(torch.randn_like(parameter) * min(0.1, parameter.shape[-1] ** -0.5))
+    return whole
+
+
+@torch.no_grad()
+def _has_dropout(whole: Any, ids: Tensor) -> bool:
+    return not torch.equal(*(whole.train()(input_ids=ids, use_cache=False).logits for _ in range(2)))
+
+
+def _compare(config: Any) -> Proof:
+    whole = _random_model(config)
     ids = torch.randint(config.vocab_size, (2, _LENGTH))
     real = torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [_LENGTH - 4]])
     labels = ids.masked_fill(~real, IGNORED)
@@ -86,7 +105,7 @@ def _compare(config: Any) -> Proof:
 
     gradients = {name: torch.zeros_like(value) for name, value in whole.named_parameters()}
     parameters = {name: trainable(value.detach(), gradients[name]) for name, value in whole.named_parameters()}
-    loss = _run_cut(config, len(skeleton.blocks), whole.state_dict() | parameters, ids, labels)
+    loss = _run_cut(config, config.num_hidden_layers, whole.state_dict() | parameters, ids, labels)
     if not abs(loss - expected.item()) <= 1e-4 * expected.item():
         raise InputError(f"the loss of a small copy is {expected.item():.4f} whole and {loss:.4f} cut")
     wanted = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in whole.named_parameters()}
@@ -94,9 +113,7 @@ def _compare(config: Any) -> Proof:
     for name, gradient in wanted.items():
         if not (gradients[name] - gradient).norm() <= _TOLERANCE * (gradient.norm() + floor):
             raise InputError(f"the gradient of {name} changes when a small copy is cut")
-    with torch.no_grad():
-        first, second = (whole.train()(input_ids=ids, use_cache=False).logits for _ in range(2))
-    return Proof(has_dropout=not torch.equal(first, second))
+    return Proof(_has_dropout(whole, ids))
 
 
 def _run_cut(config: Any, blocks: int, tensors: dict[str, Tensor], ids: Tensor, labels: Tensor) -> float:
@@ -113,3 +130,32 @@ def _run_cut(config: Any, blocks: int, tensors: dict[str, Tensor], ids: Tensor, 
     for stage, output, hidden in reversed(trail):
         gradient = stage.backward(output, gradient, hidden, add=True)
     return loss
+
+
+@torch.no_grad()
+def _compare_spans(config: Any) -> Proof:
+    """Each block alone, with left padding: in one pass, and through a cache that is cut back on the way."""
+    whole, span = _random_model(config), Span(config, torch.device("cpu"), "fp32")
+    skeleton, state = span.skeleton, whole.state_dict()
+    ids = torch.randint(config.vocab_size, (2, _LENGTH))
+    mask = torch.arange(_LENGTH) >= torch.tensor([[0], [3]])
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    seen: list[tuple[Tensor, Any]] = []
+    for block in whole.get_submodule(skeleton.blocks_name):
+        block.register_forward_hook(
+            lambda _, args, kwargs, output: seen.append((args[0] if args else kwargs["hidden_states"], output)),
+            with_kwargs=True,
+        )
+    whole(input_ids=ids, attention_mask=mask.long(), position_ids=positions, use_cache=False)
+    outputs = [output if isinstance(output, Tensor) else output[0] for _, output in seen]
+    for index, hidden in enumerate([seen[0][0], *outputs[:-1]]):
+        part = skeleton.parts[block_part(index)]
+        span.hold(index, ((name, state[name]) for name in (*part.shapes, *part.constants)))
+        cache = span.new_cache(None)
+        for start, end, kept in ((0, _LENGTH, None), (0, 9, cache), (7, 11, cache), (11, _LENGTH, cache)):
+            cache.cut(start)
+            call = Call(index, index + 1, hidden[:, start:end], positions[:, start:end], mask[:, :end], _LENGTH - 1)
+            real, expected = mask[:, start:end], outputs[index][:, start:end]
+            if not (span.run(call, kept) - expected)[real].norm() <= 1e-4 * expected[real].norm():
+                raise InputError(f"block {index} of a small copy gives other results alone, or from its cache")
+    return Proof(_has_dropout(whole, ids), span.returns_tuples)

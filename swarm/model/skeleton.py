@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ def parse_config(values: dict[str, Any] | str) -> Any:
     if not isinstance(family, str) or family not in CONFIG_MAPPING:
         raise InputError(f"the installed transformers has no model family {family!r}, and remote code is never run")
     if fields.get("quantization_config"):
-        raise InputError("the model is quantized (quantization_config): train its unquantized original")
+        raise InputError("the model is quantized (quantization_config): use its unquantized original")
     try:
         config = CONFIG_MAPPING[family].from_dict(fields)
     except Exception as error:
@@ -63,16 +64,16 @@ class Part:
 class Skeleton:
     """The model on the meta device."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, builder: Callable[[Any], Any] = build) -> None:
         try:
             with torch.device("meta"):
-                self.model = build(config)
+                self.model = builder(config)
         except Exception as error:
             raise InputError(f"cannot build a {config.model_type} model from its config: {describe(error)}") from error
         self.config = self.model.config
-        self._blocks_name = self._find_blocks()
-        self.blocks: nn.ModuleList = self.model.get_submodule(self._blocks_name)
-        self.trunk = self.model.get_submodule(self._blocks_name.rpartition(".")[0])
+        self.blocks_name = self._find_blocks()
+        self.blocks: nn.ModuleList = self.model.get_submodule(self.blocks_name)
+        self.trunk = self.model.get_submodule(self.blocks_name.rpartition(".")[0])
         # A tied parameter goes by the first of its names.
         first_names: dict[int, str] = {}
         self.aliases = {
@@ -90,8 +91,8 @@ class Skeleton:
 
     def place_of(self, name: str) -> str:
         """Where the forward pass uses a tensor. Outside the blocks this is a guess, which `prove_cut` checks."""
-        if name.startswith(self._blocks_name + "."):
-            return block_part(int(name.removeprefix(self._blocks_name + ".").partition(".")[0]))
+        if name.startswith(self.blocks_name + "."):
+            return block_part(int(name.removeprefix(self.blocks_name + ".").partition(".")[0]))
         module = self.model.get_submodule(name.rpartition(".")[0])
         is_input = isinstance(module, nn.Embedding) or "embed" in name or "project_in" in name
         return EMBEDDING if is_input and module is not self.model.get_output_embeddings() else HEAD

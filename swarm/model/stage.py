@@ -18,7 +18,7 @@ from torch.nn import functional
 from swarm.model.labels import IGNORED
 from swarm.model.linear import Adding, accumulate_in_place, cast_for_each_call
 from swarm.model.skeleton import EMBEDDING, HEAD, Skeleton, block_part
-from swarm.model.weights import derive_seed, modules_inside_out, set_tensor
+from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The head sees as many tokens at a time as keep the logits below this many elements.
@@ -40,6 +40,13 @@ class _EndOfStage(Exception):
     pass
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.get_device_module(device).manual_seed(seed)
+
+
 class Stage:
     def __init__(
         self, config: Any, first: int, end: int, tensors: Mapping[str, Tensor], device: torch.device, precision: str
@@ -52,7 +59,7 @@ class Stage:
         self._adding = Adding()
         self._inputs: Inputs | None = None
         self._output: Tensor | None = None
-        self._rebuild_buffers()
+        rebuild_buffers(self._model, device)
         self._bind(skeleton, tensors, first, end)
         for block in skeleton.blocks[:first]:
             block.forward = self._skip_block
@@ -62,15 +69,6 @@ class Stage:
             skeleton.blocks[first].register_forward_pre_hook(self._inject, with_kwargs=True)
         if not self.is_last:
             skeleton.blocks[end - 1].register_forward_hook(self._leave)
-
-    def _rebuild_buffers(self) -> None:
-        """Computed buffers, such as rotary frequencies. Parameters are still on the meta device, so they are spared."""
-        for _, module in modules_inside_out(self._model):
-            buffers = dict(module.named_buffers(recurse=False))
-            for name, buffer in buffers.items():
-                setattr(module, name, torch.zeros_like(buffer, device=self._device))
-            if buffers:
-                self._model._init_weights(module)
 
     def _bind(self, skeleton: Skeleton, tensors: Mapping[str, Tensor], first: int, end: int) -> None:
         places = {block_part(index) for index in range(first, end)}
@@ -107,11 +105,7 @@ class Stage:
     def _enter_block(self, index: int, *_args: Any) -> None:
         assert self._inputs
         if self._inputs.dropout_key is not None:
-            seed = derive_seed(*self._inputs.dropout_key, index)
-            if self._device.type == "cpu":
-                torch.default_generator.manual_seed(seed)
-            else:
-                torch.get_device_module(self._device).manual_seed(seed)
+            seed_device(self._device, derive_seed(*self._inputs.dropout_key, index))
 
     def _leave(self, _block: nn.Module, _args: tuple, output: Any) -> None:
         self._output = output if isinstance(output, Tensor) else output[0]

@@ -108,12 +108,12 @@ class Pretrained:
                     )
 
     def tensors(self, part: Part) -> NamedTensors:
-        return self._read([*part.shapes, *part.constants])
+        return self.read([*part.shapes, *part.constants])
 
     def constants(self, part: Part) -> NamedTensors:
-        return self._read(part.constants)
+        return self.read(part.constants)
 
-    def _read(self, names: Iterable[str]) -> NamedTensors:
+    def read(self, names: Iterable[str]) -> NamedTensors:
         stored = (stored for name in names for stored in self._sources.get(name, ()))
         return self._naming.to_model((name, self._reader.read(name)) for name in stored)
 
@@ -152,6 +152,16 @@ class Seeded:
 def set_tensor(model: Any, name: str, tensor: Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def rebuild_buffers(model: Any, device: torch.device) -> None:
+    """Computed buffers, such as rotary frequencies, of a model whose parameters are still on the meta device."""
+    for _, module in modules_inside_out(model):
+        buffers = dict(module.named_buffers(recurse=False))
+        for name, buffer in buffers.items():
+            setattr(module, name, torch.zeros_like(buffer, device=device))
+        if buffers:
+            model._init_weights(module)
 
 
 def modules_inside_out(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:

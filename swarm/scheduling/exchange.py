@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from swarm.scheduling.ports import Engine, Payload, Piece, Post
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 
 
@@ -17,7 +18,7 @@ class Reducer:
     def __init__(self, me: str, reduce: pb.Reduce, engine: Engine, post: Post) -> None:
         self._me, self._engine, self._post = me, engine, post
         self.attempt, self._resync = reduce.attempt, reduce.resync
-        self._others: dict[int, list[pb.Peer]] = {}
+        self._others: dict[int, list[access.Peer]] = {}
         self._own: dict[tuple[int, int], tuple[Piece, set[str]]] = {}  # with the senders heard from
         self._awaited: dict[tuple[int, int], Piece] = {}
         self._squared_norm = 0.0

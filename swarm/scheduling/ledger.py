@@ -8,6 +8,7 @@ from swarm.scheduling.exchange import Arrival, Donation, Reducer
 from swarm.scheduling.layout import groups_of
 from swarm.scheduling.ports import Engine, Payload, Post, Result
 from swarm.scheduling.roster import generation_of
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 
 Pair = tuple[int, int]  # microbatch, stage
@@ -257,7 +258,7 @@ class Ledger:
                 pb.Added(microbatch=microbatch, stage=stage, route=route.route, loss=result.loss, seconds=seconds)
             )
 
-    def _pass(self, peer: pb.Peer, parcel: Any, payload: Payload) -> None:
+    def _pass(self, peer: access.Peer, parcel: Any, payload: Payload) -> None:
         if peer.id == self._me:
             self._receive(parcel, payload)
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 
 Payload = Any
@@ -25,7 +26,7 @@ class Post(Protocol):
     def report(self, report: Any) -> None:
         """To the coordinator: in order, or else the stream breaks."""
 
-    def send(self, peer: pb.Peer, parcel: Any, payload: Payload) -> None:
+    def send(self, peer: access.Peer, parcel: Any, payload: Payload) -> None:
         """To another worker: it may be lost, repeated or overtaken."""
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from swarm.scheduling.ledger import Ledger
 from swarm.simulation.engine import Blob, SymbolicEngine
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Node:
         self._world, self._clock = world, world.clock
         self.id, self.hardware = name, hardware
         self.engine = SymbolicEngine(world.job, self._pace, self._write)
-        machine = pb.Machine(peer=pb.Peer(id=name), memory=hardware.memory, device=hardware.device)
+        machine = pb.Machine(peer=access.Peer(id=name), memory=hardware.memory, device=hardware.device)
         self._ledger = ledger(machine, self.engine, self)
         self._inbox: deque[tuple[Any, ...]] = deque()
         self._outbox: list[tuple[Any, ...]] = []
@@ -114,7 +115,7 @@ class Node:
 
     # Links to other workers. A message holds the sender's card and then the receiver's, for its size each time.
 
-    def send(self, peer: pb.Peer, parcel: Any, payload: Blob | None) -> None:
+    def send(self, peer: access.Peer, parcel: Any, payload: Blob | None) -> None:
         self._outbox.append((self._send_now, peer.id, parcel, payload))
 
     def _send_now(self, to: str, parcel: Any, payload: Blob | None) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import tempfile
 from collections.abc import Collection
@@ -29,12 +30,16 @@ _TOKENIZER_EXTRAS = (
 )
 
 
+def is_path(name: str) -> bool:
+    """As opposed to a name on the hub."""
+    return "://" in name or os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
 class ModelFiles:
     """Also the model's `TensorReader`. A hub file is downloaded when it is first needed."""
 
     def __init__(self, name: str, revision: str = "main") -> None:
-        is_path = "://" in name or os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
-        self._folder = Folder(name) if is_path else None
+        self._folder = Folder(name) if is_path(name) else None
         self.name = self._folder.url if self._folder else name
         self.revision = revision
         self._headers: dict[str, dict[str, Stored]] = {}
@@ -158,9 +163,18 @@ class ModelFiles:
         cheap = (name for name, file in self._files_by_tensor.items() if self._folder or file == WEIGHTS)
         return {name: self._stored(name).shape for name in cheap}
 
-    @retrying
     def read(self, name: str) -> Tensor:
-        file, stored = self._files_by_tensor[name], self._stored(name)
+        return self._read(self._files_by_tensor[name], self._stored(name))
+
+    def sample(self, name: str, count: int) -> Tensor:
+        """A few values from the middle of a tensor."""
+        stored = self._stored(name)
+        size = math.prod(stored.shape)
+        offset = stored.offset + size // 2 * stored.dtype.itemsize
+        return self._read(self._files_by_tensor[name], Stored(stored.dtype, [min(count, size - size // 2)], offset))
+
+    @retrying
+    def _read(self, file: str, stored: Stored) -> Tensor:
         with self._home(file).open(file) as stream:
             stream.seek(stored.offset)
             return read_tensor(stream, stored)

@@ -11,7 +11,7 @@ from swarm.errors import InputError, SwarmError, describe
 from swarm.storage.checkpoints import FORMAT, Checkpoints
 from swarm.storage.folder import Folder
 
-_RECORD = "run.json"
+RECORD = "run.json"
 _OURS = ("assets", "checkpoints", "generations", "metrics")
 _LINES_PER_FILE = 5000
 
@@ -54,11 +54,11 @@ class Output:
             if self.folder.fs.isfile(self.folder.path):
                 raise InputError(f"output {url} is a file")
             present = self.folder.sizes()
-            if _RECORD not in present:
+            if RECORD not in present:
                 if foreign := [name for name in _OURS if name in present]:
-                    raise InputError(f"output {url} holds {foreign[0]}/ but no {_RECORD}: it is not a run of swarm's")
+                    raise InputError(f"output {url} holds {foreign[0]}/ but no {RECORD}: it is not a run of swarm's")
                 return None
-            text = self.folder.read(_RECORD)
+            text = self.folder.read(RECORD)
         except InputError:
             raise
         except Exception as error:
@@ -66,7 +66,7 @@ class Output:
         try:
             record = RunRecord.model_validate_json(text)
         except ValueError:
-            raise InputError(f"output {url} holds a {_RECORD} that is not swarm's") from None
+            raise InputError(f"output {url} holds a {RECORD} that is not swarm's") from None
         if record.format > FORMAT:
             raise InputError(f"output {url} has format {record.format}: it needs a newer release of swarm")
         return record
@@ -80,10 +80,10 @@ class Output:
             present = self._read_record()
             if present and present != record and present == self._seen and not self.has_progress():
                 self.folder.remove("assets")
-                self.folder.remove(_RECORD)
+                self.folder.remove(RECORD)
                 present = None
             if present is None:
-                self.folder.create(_RECORD, record.model_dump_json(indent=1).encode())
+                self.folder.create(RECORD, record.model_dump_json(indent=1).encode())
             if self.record() != record:
                 raise InputError(f"output {self.folder.url} holds another run, which has just started")
             for name in assets.keys() - self.assets.sizes().keys():

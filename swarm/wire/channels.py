@@ -1,17 +1,17 @@
-"""gRPC channels and servers, set up to notice failures quickly, and the token that every call needs."""
+"""gRPC channels and servers over TLS, set up to notice failures quickly."""
 
-import hmac
 import socket
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
 
 from swarm.errors import InputError
+from swarm.wire.door import PROTOCOL, Door
+from swarm.wire.trust import Credentials, Root, host_name
 
-PROTOCOL = 1
 MAX_MESSAGE_BYTES = 64 << 20
+VERSION = ("swarm-protocol", str(PROTOCOL))
 _MAX_STREAMS = 20_000  # threads start on demand: a worker takes up to four of the coordinator's
 
 _COMMON = [
@@ -28,11 +28,12 @@ def _ping_timeout(seconds: float) -> list[tuple[str, int]]:
     return [("grpc.keepalive_timeout_ms", int(seconds * 1000)), ("grpc.http2.ping_timeout_ms", int(seconds * 1000))]
 
 
-def dial(address: str, patience: float = 10.0) -> grpc.Channel:
-    """A connection of its own, which fails once the other end has not answered for `patience` seconds."""
+def dial(address: str, root: Root, callee: str, patience: float = 10.0) -> grpc.Channel:
+    """A connection of its own, which fails unless `callee` answers, or once it has been silent for `patience`."""
     options = [
         *_COMMON,
         *_ping_timeout(patience),
+        ("grpc.ssl_target_name_override", host_name(callee)),
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),  # they would keep a copy of what was sent
@@ -40,41 +41,27 @@ def dial(address: str, patience: float = 10.0) -> grpc.Channel:
         ("grpc.min_reconnect_backoff_ms", int(patience * 1000)),  # despite its name, the time allowed to connect
         ("grpc.max_reconnect_backoff_ms", 500),
     ]
-    return grpc.insecure_channel(address, options)
+    # With a scheme, a host that is called `unix` or the like is still a host.
+    return grpc.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(root.pem), options)
 
 
-def credentials(token: str) -> tuple[tuple[str, str], ...]:
-    return ("authorization", f"Bearer {token}"), ("swarm-protocol", str(PROTOCOL))
+def signed(credentials: Credentials, callee: str) -> tuple[tuple[str, Any], ...]:
+    """The metadata of a call."""
+    return VERSION, ("swarm-badge-bin", credentials.badge), ("swarm-proof-bin", credentials.proof(callee))
 
 
-class _Doorkeeper(grpc.ServerInterceptor):
-    def __init__(self, token: Callable[[], str]) -> None:
-        self._token = token
-
-    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        given = dict(handler_call_details.invocation_metadata)
-        if not hmac.compare_digest(given.get("authorization", "").encode(), f"Bearer {self._token()}".encode()):
-            refusal = grpc.StatusCode.UNAUTHENTICATED, "the swarm's token is missing or wrong"
-        elif given.get("swarm-protocol") != str(PROTOCOL):
-            refusal = grpc.StatusCode.FAILED_PRECONDITION, f"this swarm speaks protocol {PROTOCOL}; install its release"
-        else:
-            return continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(*refusal))
-
-
-def listen(address: str, token: Callable[[], str]) -> tuple[grpc.Server, int]:
+def listen(address: str, door: Door, patience: float = 60.0) -> tuple[grpc.Server, int]:
     """An unstarted server, and its port. Port 0 picks a free one."""
     options = [
         *_COMMON,
-        *_ping_timeout(60),
+        *_ping_timeout(patience),
         ("grpc.so_reuseport", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 500),
         ("grpc.http2.max_ping_strikes", 0),
     ]
-    pool = ThreadPoolExecutor(_MAX_STREAMS, "grpc")
-    server = grpc.server(pool, interceptors=[_Doorkeeper(token)], options=options)
+    server = grpc.server(ThreadPoolExecutor(_MAX_STREAMS, "grpc"), interceptors=[door], options=options)
     try:
-        return server, server.add_insecure_port(address)
+        return server, server.add_secure_port(address, grpc.ssl_server_credentials([door.credentials.pems]))
     except RuntimeError:
         raise InputError(
             f"cannot listen on {address}: the port is taken, or the address is not this machine's"

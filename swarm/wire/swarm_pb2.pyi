@@ -1,3 +1,5 @@
+from swarm.wire import access_pb2 as _access_pb2
+from swarm.wire import serving_pb2 as _serving_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -9,23 +11,47 @@ class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Peer(_message.Message):
-    __slots__ = ("id", "address")
-    ID_FIELD_NUMBER: _ClassVar[int]
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    id: str
-    address: str
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
-
 class RunSpec(_message.Message):
-    __slots__ = ("run", "settings", "config")
+    __slots__ = ("run", "settings", "config", "served")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
     run: str
     settings: str
     config: str
-    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ...) -> None: ...
+    served: _serving_pb2.ServedModel
+    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ..., served: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("machine", "state", "blocks", "load")
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    machine: Machine
+    state: str
+    blocks: _containers.RepeatedCompositeFieldContainer[_serving_pb2.Span]
+    load: _serving_pb2.Occupancy
+    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., state: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[_serving_pb2.Span, _Mapping]]] = ..., load: _Optional[_Union[_serving_pb2.Occupancy, _Mapping]] = ...) -> None: ...
+
+class Map(_message.Message):
+    __slots__ = ("members", "blocks", "banned", "step", "steps", "loss", "run")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BANNED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    blocks: int
+    banned: _containers.RepeatedScalarFieldContainer[str]
+    step: int
+    steps: int
+    loss: float
+    run: str
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., blocks: _Optional[int] = ..., banned: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., loss: _Optional[float] = ..., run: _Optional[str] = ...) -> None: ...
 
 class Cut(_message.Message):
     __slots__ = ("bounds", "tied", "precision")
@@ -78,7 +104,7 @@ class Shard(_message.Message):
     def __init__(self, part: _Optional[str] = ..., size: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("welcome", "load", "hold", "forward", "release", "reduce", "update", "save", "receive", "donate", "end_transfer", "leave")
+    __slots__ = ("welcome", "load", "hold", "forward", "release", "reduce", "update", "save", "receive", "donate", "end_transfer", "leave", "bans", "span")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +117,8 @@ class Command(_message.Message):
     DONATE_FIELD_NUMBER: _ClassVar[int]
     END_TRANSFER_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
+    BANS_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     load: Load
     hold: Hold
@@ -103,7 +131,9 @@ class Command(_message.Message):
     donate: Donate
     end_transfer: EndTransfer
     leave: Leave
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., receive: _Optional[_Union[Receive, _Mapping]] = ..., donate: _Optional[_Union[Donate, _Mapping]] = ..., end_transfer: _Optional[_Union[EndTransfer, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
+    bans: _access_pb2.Bans
+    span: _serving_pb2.Span
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., receive: _Optional[_Union[Receive, _Mapping]] = ..., donate: _Optional[_Union[Donate, _Mapping]] = ..., end_transfer: _Optional[_Union[EndTransfer, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., bans: _Optional[_Union[_access_pb2.Bans, _Mapping]] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("generation",)
@@ -152,8 +182,8 @@ class Split(_message.Message):
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     group: int
     pieces: int
-    members: _containers.RepeatedCompositeFieldContainer[Peer]
-    def __init__(self, group: _Optional[int] = ..., pieces: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
+    members: _containers.RepeatedCompositeFieldContainer[_access_pb2.Peer]
+    def __init__(self, group: _Optional[int] = ..., pieces: _Optional[int] = ..., members: _Optional[_Iterable[_Union[_access_pb2.Peer, _Mapping]]] = ...) -> None: ...
 
 class Reduce(_message.Message):
     __slots__ = ("attempt", "splits", "resync")
@@ -193,9 +223,9 @@ class Donate(_message.Message):
     JOINER_FIELD_NUMBER: _ClassVar[int]
     SPLITS_FIELD_NUMBER: _ClassVar[int]
     transfer: int
-    joiner: Peer
+    joiner: _access_pb2.Peer
     splits: _containers.RepeatedCompositeFieldContainer[Split]
-    def __init__(self, transfer: _Optional[int] = ..., joiner: _Optional[_Union[Peer, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ...) -> None: ...
+    def __init__(self, transfer: _Optional[int] = ..., joiner: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ...) -> None: ...
 
 class EndTransfer(_message.Message):
     __slots__ = ("transfer",)
@@ -204,13 +234,15 @@ class EndTransfer(_message.Message):
     def __init__(self, transfer: _Optional[int] = ...) -> None: ...
 
 class Leave(_message.Message):
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "is_error")
     REASON_FIELD_NUMBER: _ClassVar[int]
+    IS_ERROR_FIELD_NUMBER: _ClassVar[int]
     reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    is_error: bool
+    def __init__(self, reason: _Optional[str] = ..., is_error: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("hello", "heartbeat", "loaded", "added", "released", "reduced", "applied", "saved", "unreachable", "draining")
+    __slots__ = ("hello", "heartbeat", "loaded", "added", "released", "reduced", "applied", "saved", "unreachable", "draining", "serving")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +253,7 @@ class Report(_message.Message):
     SAVED_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     heartbeat: Heartbeat
     loaded: Loaded
@@ -231,7 +264,8 @@ class Report(_message.Message):
     saved: Saved
     unreachable: Unreachable
     draining: Draining
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., added: _Optional[_Union[Added, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., reduced: _Optional[_Union[Reduced, _Mapping]] = ..., applied: _Optional[_Union[Applied, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., unreachable: _Optional[_Union[Unreachable, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ...) -> None: ...
+    serving: _serving_pb2.Serving
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., added: _Optional[_Union[Added, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., reduced: _Optional[_Union[Reduced, _Mapping]] = ..., applied: _Optional[_Union[Applied, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., unreachable: _Optional[_Union[Unreachable, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., serving: _Optional[_Union[_serving_pb2.Serving, _Mapping]] = ...) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("block_seconds", "head_seconds", "block_activation_bytes")
@@ -244,7 +278,7 @@ class Profile(_message.Message):
     def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile")
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer")
     PEER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -252,17 +286,21 @@ class Machine(_message.Message):
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
-    peer: Peer
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    IS_VOLUNTEER_FIELD_NUMBER: _ClassVar[int]
+    peer: _access_pb2.Peer
     host: str
     pid: int
     device: str
     precision: str
     memory: int
     profile: Profile
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+    capacity: int
+    is_volunteer: bool
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard")
+    __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard", "span")
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +309,7 @@ class Hello(_message.Message):
     SUMMED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_SHARD_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     machine: Machine
     generation: int
     cut: Cut
@@ -279,15 +318,18 @@ class Hello(_message.Message):
     summed: int
     error: str
     damaged_shard: str
-    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_shard: _Optional[str] = ...) -> None: ...
+    span: _serving_pb2.Span
+    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_shard: _Optional[str] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("activity", "busy_seconds")
+    __slots__ = ("activity", "busy_seconds", "load")
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     activity: int
     busy_seconds: float
-    def __init__(self, activity: _Optional[int] = ..., busy_seconds: _Optional[float] = ...) -> None: ...
+    load: _serving_pb2.Occupancy
+    def __init__(self, activity: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., load: _Optional[_Union[_serving_pb2.Occupancy, _Mapping]] = ...) -> None: ...
 
 class Loaded(_message.Message):
     __slots__ = ("commit", "transfer")
@@ -372,32 +414,48 @@ class TensorType(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Parcel(_message.Message):
-    __slots__ = ("forward", "backward", "contribution", "sum", "state_piece", "update_piece", "tensor", "to")
+    __slots__ = ("forward", "backward", "contribution", "sum", "state_piece", "update_piece", "open", "step", "whole_pass", "gradient", "close", "output", "refusal", "ping", "pong", "tensors")
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
     STATE_PIECE_FIELD_NUMBER: _ClassVar[int]
     UPDATE_PIECE_FIELD_NUMBER: _ClassVar[int]
-    TENSOR_FIELD_NUMBER: _ClassVar[int]
-    TO_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_PASS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
     forward: Forward
     backward: Backward
     contribution: Contribution
     sum: Sum
     state_piece: StatePiece
     update_piece: UpdatePiece
-    tensor: TensorType
-    to: str
-    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_piece: _Optional[_Union[StatePiece, _Mapping]] = ..., update_piece: _Optional[_Union[UpdatePiece, _Mapping]] = ..., tensor: _Optional[_Union[TensorType, _Mapping]] = ..., to: _Optional[str] = ...) -> None: ...
+    open: _serving_pb2.Open
+    step: _serving_pb2.Step
+    whole_pass: _serving_pb2.Pass
+    gradient: _serving_pb2.Gradient
+    close: _serving_pb2.Close
+    output: _serving_pb2.Output
+    refusal: _serving_pb2.Refusal
+    ping: _serving_pb2.Ping
+    pong: _serving_pb2.Pong
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorType]
+    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_piece: _Optional[_Union[StatePiece, _Mapping]] = ..., update_piece: _Optional[_Union[UpdatePiece, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.Open, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.Step, _Mapping]] = ..., whole_pass: _Optional[_Union[_serving_pb2.Pass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
 
 class Hop(_message.Message):
     __slots__ = ("peer", "accumulator")
     PEER_FIELD_NUMBER: _ClassVar[int]
     ACCUMULATOR_FIELD_NUMBER: _ClassVar[int]
-    peer: Peer
+    peer: _access_pb2.Peer
     accumulator: int
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., accumulator: _Optional[int] = ...) -> None: ...
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., accumulator: _Optional[int] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("rows", "ids", "labels")

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from swarm.wire import access_pb2 as swarm_dot_wire_dot_access__pb2
 from swarm.wire import swarm_pb2 as swarm_dot_wire_dot_swarm__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -34,33 +35,88 @@ class CoordinatorStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.Enroll = channel.unary_unary(
+                '/swarm.v1.Coordinator/Enroll',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Enrolment.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_access__pb2.Badge.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/swarm.v1.Coordinator/Describe',
                 request_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
                 response_deserializer=swarm_dot_wire_dot_swarm__pb2.RunSpec.FromString,
+                _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/swarm.v1.Coordinator/Watch',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Map.FromString,
+                _registered_method=True)
+        self.Vouch = channel.unary_unary(
+                '/swarm.v1.Coordinator/Vouch',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Listening.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_access__pb2.Peer.FromString,
                 _registered_method=True)
         self.Control = channel.stream_stream(
                 '/swarm.v1.Coordinator/Control',
                 request_serializer=swarm_dot_wire_dot_swarm__pb2.Report.SerializeToString,
                 response_deserializer=swarm_dot_wire_dot_swarm__pb2.Command.FromString,
                 _registered_method=True)
-        self.Relay = channel.stream_unary(
+        self.Relay = channel.stream_stream(
                 '/swarm.v1.Coordinator/Relay',
                 request_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+                _registered_method=True)
+        self.Listen = channel.unary_stream(
+                '/swarm.v1.Coordinator/Listen',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_access__pb2.Call.FromString,
+                _registered_method=True)
+        self.Answer = channel.stream_stream(
+                '/swarm.v1.Coordinator/Answer',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+                _registered_method=True)
+        self.Issue = channel.unary_unary(
+                '/swarm.v1.Coordinator/Issue',
+                request_serializer=swarm_dot_wire_dot_access__pb2.InviteRequest.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_access__pb2.IssuedInvite.FromString,
+                _registered_method=True)
+        self.Revoke = channel.unary_unary(
+                '/swarm.v1.Coordinator/Revoke',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Name.SerializeToString,
                 response_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
                 _registered_method=True)
-        self.Collect = channel.unary_stream(
-                '/swarm.v1.Coordinator/Collect',
-                request_serializer=swarm_dot_wire_dot_swarm__pb2.Peer.SerializeToString,
-                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+        self.Remove = channel.unary_unary(
+                '/swarm.v1.Coordinator/Remove',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Name.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
                 _registered_method=True)
 
 
 class CoordinatorServicer(object):
     """Missing associated documentation comment in .proto file."""
 
+    def Enroll(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
-        """What a worker must know before it can introduce itself.
+        """What a worker or a client must know before it can begin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request, context):
+        """The map now, and again whenever it changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Vouch(self, request, context):
+        """The Peer that a worker may name in its Hello.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,14 +130,41 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Relay(self, request_iterator, context):
-        """Carries parcels for a worker that the sender cannot reach...
+        """Stands in for Push or Attach on the worker that `swarm-to` names...
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Collect(self, request, context):
-        """...which that worker collects here, over a connection of its own.
+    def Listen(self, request, context):
+        """...which hears of it here, after one empty Call...
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Answer(self, request_iterator, context):
+        """...and takes the other end by naming the call in `swarm-call`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Issue(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Revoke(self, request, context):
+        """an invite, by its id or its text
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Remove(self, request, context):
+        """a worker
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -90,25 +173,60 @@ class CoordinatorServicer(object):
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Enroll': grpc.unary_unary_rpc_method_handler(
+                    servicer.Enroll,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Enrolment.FromString,
+                    response_serializer=swarm_dot_wire_dot_access__pb2.Badge.SerializeToString,
+            ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
                     request_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
                     response_serializer=swarm_dot_wire_dot_swarm__pb2.RunSpec.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Map.SerializeToString,
+            ),
+            'Vouch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Vouch,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Listening.FromString,
+                    response_serializer=swarm_dot_wire_dot_access__pb2.Peer.SerializeToString,
             ),
             'Control': grpc.stream_stream_rpc_method_handler(
                     servicer.Control,
                     request_deserializer=swarm_dot_wire_dot_swarm__pb2.Report.FromString,
                     response_serializer=swarm_dot_wire_dot_swarm__pb2.Command.SerializeToString,
             ),
-            'Relay': grpc.stream_unary_rpc_method_handler(
+            'Relay': grpc.stream_stream_rpc_method_handler(
                     servicer.Relay,
                     request_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+            ),
+            'Listen': grpc.unary_stream_rpc_method_handler(
+                    servicer.Listen,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+                    response_serializer=swarm_dot_wire_dot_access__pb2.Call.SerializeToString,
+            ),
+            'Answer': grpc.stream_stream_rpc_method_handler(
+                    servicer.Answer,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+            ),
+            'Issue': grpc.unary_unary_rpc_method_handler(
+                    servicer.Issue,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.InviteRequest.FromString,
+                    response_serializer=swarm_dot_wire_dot_access__pb2.IssuedInvite.SerializeToString,
+            ),
+            'Revoke': grpc.unary_unary_rpc_method_handler(
+                    servicer.Revoke,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Name.FromString,
                     response_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
             ),
-            'Collect': grpc.unary_stream_rpc_method_handler(
-                    servicer.Collect,
-                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Peer.FromString,
-                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+            'Remove': grpc.unary_unary_rpc_method_handler(
+                    servicer.Remove,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Name.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -120,6 +238,33 @@ def add_CoordinatorServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Coordinator(object):
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Enroll(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/Enroll',
+            swarm_dot_wire_dot_access__pb2.Enrolment.SerializeToString,
+            swarm_dot_wire_dot_access__pb2.Badge.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Describe(request,
@@ -138,6 +283,60 @@ class Coordinator(object):
             '/swarm.v1.Coordinator/Describe',
             swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
             swarm_dot_wire_dot_swarm__pb2.RunSpec.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/swarm.v1.Coordinator/Watch',
+            swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Map.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Vouch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/Vouch',
+            swarm_dot_wire_dot_access__pb2.Listening.SerializeToString,
+            swarm_dot_wire_dot_access__pb2.Peer.FromString,
             options,
             channel_credentials,
             insecure,
@@ -186,12 +385,12 @@ class Coordinator(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(
+        return grpc.experimental.stream_stream(
             request_iterator,
             target,
             '/swarm.v1.Coordinator/Relay',
             swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
-            swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+            swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
             options,
             channel_credentials,
             insecure,
@@ -203,7 +402,7 @@ class Coordinator(object):
             _registered_method=True)
 
     @staticmethod
-    def Collect(request,
+    def Listen(request,
             target,
             options=(),
             channel_credentials=None,
@@ -216,9 +415,117 @@ class Coordinator(object):
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/swarm.v1.Coordinator/Collect',
-            swarm_dot_wire_dot_swarm__pb2.Peer.SerializeToString,
+            '/swarm.v1.Coordinator/Listen',
+            swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+            swarm_dot_wire_dot_access__pb2.Call.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Answer(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/swarm.v1.Coordinator/Answer',
+            swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
             swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Issue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/Issue',
+            swarm_dot_wire_dot_access__pb2.InviteRequest.SerializeToString,
+            swarm_dot_wire_dot_access__pb2.IssuedInvite.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Revoke(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/Revoke',
+            swarm_dot_wire_dot_access__pb2.Name.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Remove(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/Remove',
+            swarm_dot_wire_dot_access__pb2.Name.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,
@@ -239,10 +546,15 @@ class WorkerStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Push = channel.stream_unary(
+        self.Push = channel.stream_stream(
                 '/swarm.v1.Worker/Push',
                 request_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
-                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+                _registered_method=True)
+        self.Attach = channel.stream_stream(
+                '/swarm.v1.Worker/Attach',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
                 _registered_method=True)
 
 
@@ -250,7 +562,15 @@ class WorkerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Push(self, request_iterator, context):
-        """Missing associated documentation comment in .proto file."""
+        """Another worker's parcels. Nothing comes back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Attach(self, request_iterator, context):
+        """A client's requests, and their answers.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -258,10 +578,15 @@ class WorkerServicer(object):
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Push': grpc.stream_unary_rpc_method_handler(
+            'Push': grpc.stream_stream_rpc_method_handler(
                     servicer.Push,
                     request_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
-                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+            ),
+            'Attach': grpc.stream_stream_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -285,12 +610,39 @@ class Worker(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(
+        return grpc.experimental.stream_stream(
             request_iterator,
             target,
             '/swarm.v1.Worker/Push',
             swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
-            swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+            swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attach(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/swarm.v1.Worker/Attach',
+            swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,30 +9,24 @@ from typing import Any
 import grpc
 
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.channels import credentials, dial
+from swarm.wire.entry import Line
 from swarm.wire.frames import BadFrame, unwrap, wrap
-from swarm.wire.swarm_pb2_grpc import CoordinatorStub
+from swarm.wire.trust import Caller, Credentials, Untrusted
 
-_DESCRIBE_SECONDS = 10.0
-_CONTROL_PATIENCE = 15.0
 _RELAY_PATIENCE = 30.0
 _RETRY_SECONDS = 0.5
+
+Converse = Callable[[Caller, Iterable[pb.Frame]], Iterator[pb.Frame]]
 
 
 class Uplink:
     """Used once: when the control stream ends, the worker makes another."""
 
-    def __init__(self, address: str, token: str) -> None:
-        self.metadata = credentials(token)
+    def __init__(self, address: str, credentials: Credentials) -> None:
         # Two connections, so that relayed tensors never delay a heartbeat.
-        self._channels = dial(address, _CONTROL_PATIENCE), dial(address, _RELAY_PATIENCE)
-        self._control, self._bulk = map(CoordinatorStub, self._channels)
-        self.relay = self._bulk.Relay
+        self.control, self.bulk = Line(address, credentials), Line(address, credentials, _RELAY_PATIENCE)
         self._reports: queue.SimpleQueue[pb.Report | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-
-    def describe(self) -> pb.RunSpec:
-        return self._control.Describe(pb.Empty(), metadata=self.metadata, timeout=_DESCRIBE_SECONDS)
 
     def report(self, report: Any) -> None:
         if not self._closed.is_set():
@@ -40,17 +34,43 @@ class Uplink:
 
     def commands(self) -> Iterator[Any]:
         """Opens the control stream."""
-        return map(unwrap, self._control.Control(iter(self._reports.get, None), metadata=self.metadata))
+        return map(unwrap, self.control.stream("Control", iter(self._reports.get, None)))
 
-    def collect(self, me: pb.Peer, deliver: Callable[[Iterable[pb.Frame]], None]) -> None:
-        """Fetch relayed parcels until closed."""
+    def take_calls(self, converse: Converse) -> None:
+        """Answer relayed calls in the background, from now until closed."""
+        calls = self.bulk.stream("Listen")
+        next(calls, None)
+        threading.Thread(target=self._listen, args=(calls, converse), name="listen", daemon=True).start()
+
+    def _listen(self, calls: Any, converse: Converse) -> None:
         while not self._closed.is_set():
-            with suppress(grpc.RpcError, BadFrame, ValueError):  # ValueError: the channel was closed meanwhile
-                deliver(self._bulk.Collect(me, metadata=self.metadata))
+            with suppress(grpc.RpcError, Untrusted, ValueError):  # ValueError: the channel was closed meanwhile
+                for call in calls or self.bulk.stream("Listen"):
+                    if call.id:
+                        caller = self.bulk.credentials.root.read_badge(call.badge)
+                        threading.Thread(target=self._answer, args=(call.id, caller, converse), daemon=True).start()
+            calls = None
             self._closed.wait(_RETRY_SECONDS)
+
+    def _answer(self, id: str, caller: Caller, converse: Converse) -> None:
+        opened: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def answers() -> Iterator[pb.Frame]:
+            with suppress(grpc.RpcError, BadFrame):
+                yield from converse(caller, opened.get())
+            ended.set()
+
+        ended = threading.Event()
+        with suppress(ValueError):
+            stream = self.bulk.stream("Answer", answers(), call=id)
+            stream.add_done_callback(lambda _: ended.set())
+            opened.put(stream)
+            ended.wait()
+            self._closed.wait(_RETRY_SECONDS)  # for its last words to get out
+            stream.cancel()
 
     def close(self) -> None:
         self._closed.set()
         self._reports.put(None)
-        for channel in self._channels:
-            channel.close()
+        self.control.close()
+        self.bulk.close()

@@ -1,4 +1,4 @@
-"""The worker: one thread owns the ledger and computes, while others move bytes, beat and redial."""
+"""The worker: one thread owns its role and computes, while others move bytes, beat and redial."""
 
 import functools
 import os
@@ -8,60 +8,70 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 import torch
-from torch import Tensor
 
 from swarm.errors import describe
 from swarm.scheduling.health import HEARTBEAT_SECONDS
-from swarm.scheduling.ledger import Ledger
-from swarm.settings import Settings
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire import swarm_pb2_grpc as rpc
 from swarm.wire.channels import listen, own_host_towards
-from swarm.wire.frames import BadFrame, from_frames
-from swarm.worker.device import Device, keep_freed_memory, profile
-from swarm.worker.engine import TorchEngine
+from swarm.wire.door import Door
+from swarm.wire.entry import NoAnswer, enroll
+from swarm.wire.frames import BadFrame, Payload, from_frames
+from swarm.wire.trust import Caller, parse_invite
+from swarm.worker.device import Device, keep_freed_memory
 from swarm.worker.links import Links
+from swarm.worker.role import Role
+from swarm.worker.serving.guest import Guest
+from swarm.worker.serving.server import SpanServer
+from swarm.worker.training import Training
 from swarm.worker.uplink import Uplink
 
 _REDIAL_SECONDS = 0.2
 _SWITCH_SECONDS = 0.0005  # Python's default lets a busy thread hold up a frame for 5 ms at each step of its way
+_CALLER_PATIENCE = 20.0  # after which a vanished client's caches are freed
+
+
+@dataclass(frozen=True)
+class Offer:
+    threads: int
+    max_blocks: int | None = None
+    orphan_seconds: float = 300.0  # without a coordinator, after which the worker ends by itself
+    port: int = 0
 
 
 class Worker(rpc.WorkerServicer):
-    engine_type = TorchEngine
+    training_type: Any = Training
+    serving_type: Any = SpanServer
 
-    def __init__(
-        self, id: str, coordinator: str, token: str, device: Device, threads: int, orphan_seconds: float
-    ) -> None:
-        """The worker ends by itself after `orphan_seconds` without a coordinator."""
-        self._coordinator = coordinator, token
-        self._device, self._threads, self._orphan_seconds = device, threads, orphan_seconds
-        host = own_host_towards(coordinator)
-        self._server, port = listen(f"{host}:0", lambda: self._coordinator[1])
-        rpc.add_WorkerServicer_to_server(self, self._server)
-        self.peer = pb.Peer(id=id, address=f"{host}:{port}")
+    def __init__(self, invite: str, device: Device, offer: Offer, id: str = "") -> None:
+        """Only the fleet's workers choose their id."""
+        self._invite, self._device, self._offer, self.id = parse_invite(invite), device, offer, id
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._dialled: Uplink | None = None
         self._is_draining = False
         self._activity = 0
         self._busy_since: float | None = None
         self._ended = threading.Event()
         self.failure = ""
+        # The connecting thread sets these:
+        self._door: Door | None = None
+        self._server: grpc.Server | None = None
+        self._listening = access.Listening()
+        self._dialled: Uplink | None = None
         # The compute thread sets these:
         self._uplink: Uplink | None = None
         self._links: Links | None = None
         self._run = ""
-        self._engine: TorchEngine
-        self._ledger: Ledger | None = None
+        self._role: Role | None = None
 
     def start(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         keep_freed_memory()
-        self._server.start()
         for loop in (self._compute, self._keep_connected, self._beat):
             threading.Thread(target=self._until_failure, args=(loop,), name=loop.__name__, daemon=True).start()
 
@@ -73,8 +83,8 @@ class Worker(rpc.WorkerServicer):
         """Hand over and leave. Safe in a signal handler."""
         self._is_draining = True
 
-    def redirect(self, coordinator: str, token: str) -> None:
-        self._coordinator = coordinator, token
+    def redirect(self, invite: str) -> None:
+        self._invite = parse_invite(invite)
         if self._dialled:
             self._dialled.close()
 
@@ -85,114 +95,155 @@ class Worker(rpc.WorkerServicer):
             self.failure = describe(error)
         self._ended.set()
 
-    # The ledger's post.
+    # The role's host.
 
     def report(self, report: Any) -> None:
         if uplink := self._uplink:
             uplink.report(report)
 
-    def send(self, peer: pb.Peer, parcel: Any, payload: Tensor | None) -> None:
+    def send(self, peer: access.Peer, parcel: Any, payload: Payload) -> None:
         assert self._links
         self._links.send(peer, parcel, payload)
+
+    def post(self, job: Callable[[], None]) -> None:
+        self._inbox.put(job)
 
     # The compute thread.
 
     def _compute(self) -> None:
-        torch.set_num_threads(self._threads)
+        torch.set_num_threads(self._offer.threads)
         while not self._ended.is_set():
-            has_work = self._ledger is not None and self._ledger.has_work and self._inbox.empty()
-            job = self._ledger.work if self._ledger and has_work else self._inbox.get()
+            role = self._role
+            job = role.work if role and role.has_work and self._inbox.empty() else self._inbox.get()
             self._busy_since = time.monotonic()
             job()
-            del job  # it may hold a tensor
+            del job, role  # they may hold tensors
             self._busy_since = None
             self._activity += 1
 
-    def _introduce(self, uplink: Uplink, spec: pb.RunSpec) -> None:
-        settings = Settings.model_validate_json(spec.settings)
-        if self._ledger is None or spec.run != self._run:
-            if self._ledger:
-                self._engine.retain([], [])
-            self._run, self._ledger = spec.run, self._new_ledger(spec)
-        self._engine.settings, self._orphan_seconds = settings, settings.timeouts.orphan
+    def _introduce(self, uplink: Uplink, spec: pb.RunSpec, peer: access.Peer) -> None:
+        if self._role is None or spec.run != self._run:
+            if self._role:
+                self._role.close()
+            kind = self.serving_type if spec.HasField("served") else self.training_type
+            self._run, self._role = spec.run, kind(spec, self._machine(peer), self._device, self)
+        assert self._role
         if self._links:
             self._links.close()
-        patience = 2 * settings.timeouts.silence
-        self._links = Links(
-            uplink.relay, uplink.metadata, patience, lambda to: uplink.report(pb.Unreachable(worker=to))
-        )
+        patience = 2 * self._role.timeouts.silence
+        self._links = Links(uplink.bulk, patience, lambda to: uplink.report(pb.Unreachable(worker=to)))
         self._uplink = uplink
-        self._ledger.hello()
+        self._role.introduce(spec, peer)
 
-    def _new_ledger(self, spec: pb.RunSpec) -> Ledger:
+    def _machine(self, peer: access.Peer) -> pb.Machine:
         device = self._device
-        machine = pb.Machine(
-            peer=self.peer,
+        return pb.Machine(
+            peer=peer,
             host=socket.gethostname(),
             pid=os.getpid(),
             device=device.name,
             precision=device.precision,
             memory=device.memory,
-            profile=profile(spec, device),
+            capacity=self._offer.max_blocks or 0,
         )
-        self._engine = self.engine_type(spec, device, machine.profile, self.report)
-        return Ledger(machine, self._engine, self)
 
     def _obey(self, command: Any) -> None:
-        assert self._ledger
-        self._ledger.command(command)
+        assert self._role
+        self._role.command(command)
 
-    def _take(self, parcel: Any, tensor: Tensor | None) -> None:
-        if self._ledger:
-            self._ledger.parcel(parcel, tensor)
-
-    # The other threads.
+    # The connecting thread.
 
     def _keep_connected(self) -> None:
         heard_at = time.monotonic()
-        while time.monotonic() - heard_at < self._orphan_seconds:
-            uplink = self._dialled = Uplink(*self._coordinator)
+        while time.monotonic() - heard_at < (self._role.timeouts.orphan if self._role else self._offer.orphan_seconds):
             is_heard = False
             try:
-                self._inbox.put(functools.partial(self._introduce, uplink, uplink.describe()))
+                uplink = self._dialled = Uplink(self._invite.address, self._enrolled().credentials)
+                spec, peer = uplink.control.ask("Describe"), uplink.control.ask("Vouch", self._listening)
                 is_heard = True
-                threading.Thread(target=uplink.collect, args=(self.peer, self._deliver), daemon=True).start()
-                for command in uplink.commands():
-                    if isinstance(command, pb.Leave):
-                        return
-                    self._inbox.put(functools.partial(self._obey, command))
-            except (grpc.RpcError, ValueError):  # ValueError: `redirect` closed the channel
+                uplink.take_calls(self._converse)
+                self.post(functools.partial(self._introduce, uplink, spec, peer))
+                if self._follow(uplink):
+                    return
+            except (NoAnswer, grpc.RpcError, OSError, ValueError):  # ValueError: `redirect` closed the channel
                 pass
             finally:
-                uplink.close()
+                if self._dialled:
+                    self._dialled.close()
             heard_at = time.monotonic() if is_heard else heard_at
             if self._is_draining and not is_heard:
                 return
             time.sleep(_REDIAL_SECONDS)
 
+    def _enrolled(self) -> Door:
+        """The badge lasts, and with it the server and its sessions, until the invite is another swarm's."""
+        invite = self._invite
+        if self._door is None or self._door.credentials.root.pin != invite.pin:
+            door, host = Door(enroll(invite, self.id)), own_host_towards(invite.address)
+            if self._server:
+                self._server.stop(0).wait()
+            self._server, port = listen(f"{host}:{self._offer.port}", door, _CALLER_PATIENCE)
+            rpc.add_WorkerServicer_to_server(self, self._server)
+            self._door, self.id, self._listening = door, door.credentials.id, access.Listening(host=host, port=port)
+            self._server.start()
+        return self._door
+
+    def _follow(self, uplink: Uplink) -> bool:
+        """Until the stream ends. Whether the worker was told to leave."""
+        assert self._door
+        for command in uplink.commands():
+            if isinstance(command, pb.Leave):
+                self.failure = command.reason if command.is_error else ""
+                return True
+            if isinstance(command, access.Bans):
+                self._door.ban(command.ids)
+            else:
+                self.post(functools.partial(self._obey, command))
+        return False
+
+    # The other threads.
+
+    def _busy_seconds(self) -> float:
+        since = self._busy_since
+        return time.monotonic() - since if since else 0.0
+
     def _beat(self) -> None:
         while not self._ended.wait(HEARTBEAT_SECONDS):
-            since = self._busy_since
-            self.report(pb.Heartbeat(activity=self._activity, busy_seconds=time.monotonic() - since if since else 0.0))
+            load = self._role.occupancy() if self._role else None
+            self.report(pb.Heartbeat(activity=self._activity, busy_seconds=self._busy_seconds(), load=load))
             if self._is_draining:
                 self.report(pb.Draining())
             if self._links:
                 self._links.forget_broken()
+            if self._door:
+                self._door.sweep()
 
-    def _deliver(self, frames: Iterable[pb.Frame]) -> None:
+    def _converse(self, caller: Caller, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
+        """One incoming stream, direct or relayed. Returns what goes back."""
+        role = self._role
+        if role and caller.is_worker:
+            self._take_parcels(role, caller, frames)
+        elif isinstance(role, SpanServer):
+            return Guest(role, self, self._busy_seconds).converse(frames)
+        return iter(())
+
+    def _take_parcels(self, role: Role, sender: Caller, frames: Iterable[pb.Frame]) -> None:
         def counted() -> Iterator[pb.Frame]:
             for frame in frames:
                 self._activity += 1
                 yield frame
 
-        for to, parcel, tensor in from_frames(counted()):
-            if to == self.peer.id:  # a port may have been another worker's
-                self._inbox.put(functools.partial(self._take, parcel, tensor))
-            del tensor
+        for parcel, payload in from_frames(counted(), role.parcel_limit):
+            if role is not self._role:
+                return
+            self.post(functools.partial(role.parcel, sender.id, parcel, payload))
+            del payload
 
-    def Push(self, request_iterator: Iterable[pb.Frame], context: Any) -> pb.Empty:
+    def Push(self, request_iterator: Iterable[pb.Frame], context: Any) -> Iterator[pb.Frame]:
+        assert self._door
         try:
-            self._deliver(request_iterator)
+            return self._converse(self._door.enter(context), request_iterator)
         except BadFrame as problem:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
-        return pb.Empty()
+            return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
+
+    Attach = Push

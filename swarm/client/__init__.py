@@ -1,0 +1,1 @@
+"""The SDK: a `transformers` model whose blocks run on a swarm."""

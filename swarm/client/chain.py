@@ -1,0 +1,258 @@
+"""One session's caches along a chain of workers, and their repair.
+
+There is one rule: the first hop whose cache is behind gets the next chunk of its inputs, and passes it on to the hops
+after it that stand at the same place. A new token, a long prompt and the replay into a replacement all follow from it.
+"""
+
+import itertools
+import queue
+import secrets
+import threading
+import time
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from swarm.client.attempt import Attempt
+from swarm.client.client import Client, Stop
+from swarm.client.connection import TICK_SECONDS, Answer, Connection, Inbox
+from swarm.client.history import History, Tape
+from swarm.client.inputs import Inputs
+from swarm.client.snapshot import Snapshot
+from swarm.wire import serving_pb2 as sv
+from swarm.wire.requests import to_placing
+
+CHUNK_TOKENS = 1024  # in one request, over all rows
+_PUSH_SECONDS = 1.0  # after which the client sends a hop its inputs itself
+_MAX_REORDERS = 256  # with no step between
+
+
+@dataclass(eq=False)
+class _Hop:
+    blocks: range
+    connection: Connection | None = None  # None until a worker has taken it
+    id: bytes = b""
+    is_open: bool = False
+    filled: int = 0  # tokens that its cache is known to hold
+    reorders: int = 0  # that its cache is known to have had
+
+    @property
+    def worker(self) -> str:
+        return self.connection.peer.id if self.connection else ""
+
+
+def _release(hops: list[_Hop], session: int) -> None:
+    for hop in hops:
+        if hop.connection:
+            hop.connection.close_id(hop.id, session)
+        hop.connection, hop.is_open, hop.filled = None, False, 0
+
+
+class Chain:
+    def __init__(self, client: Client) -> None:
+        self._client, self._session = client, secrets.randbits(64)
+        self._history, self._hops = History(), [_Hop(client.blocks)]
+        self._adapter = self.prefix = Snapshot()
+        self._prefix_mask = torch.ones(0, 0, dtype=torch.bool)
+        self._reorders: list[sv.Reorder] = []
+        self._reordered = self._number = 0
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._chunk_tokens = CHUNK_TOKENS
+        self.length = 0  # tokens that count. The history may hold more, which are reused if they come again.
+        self.turn = 0  # rises whenever it starts over
+        weakref.finalize(self, _release, self._hops, self._session)
+
+    @property
+    def route(self) -> list[tuple[str, range]]:
+        return [(hop.worker, hop.blocks) for hop in self._hops if hop.is_open]
+
+    @property
+    def rows(self) -> int:
+        return self._history.rows
+
+    def close(self) -> None:
+        """Frees the workers' memory. The history stays, so the chain can still go on."""
+        with self._lock:
+            _release(self._hops, self._session)
+
+    def copy(self) -> "Chain":
+        twin = Chain(self._client)
+        with self._lock, torch.inference_mode():
+            twin.prefix, twin._prefix_mask, twin.length = self.prefix, self._prefix_mask, self.length
+            if end := self.length:
+                history, own = twin._history, self._history
+                history.put(0, own.states[0][:end], own.positions[:end], own.mask[:end], 0)
+                history.reach.length = 0
+                history.reach.write(0, own.reach[:end])
+        return twin
+
+    def restart(self, prefix: Snapshot) -> None:
+        with self._lock:
+            self.length, self.turn = 0, self.turn + 1
+            if not prefix.matches(self.prefix):
+                self.prefix = prefix
+                self._forget_results()
+
+    def _forget_results(self) -> None:
+        self.close()
+        self._history.cut_results(0)
+
+    def reorder(self, rows: Tensor) -> None:
+        """Row i becomes the old row rows[i]."""
+        with self._lock, torch.inference_mode():
+            if not self._history.length or (order := rows.tolist()) == list(range(self.rows)):
+                return
+            self._history.select(rows)
+            self.prefix, self._prefix_mask = self.prefix.with_rows(rows), self._prefix_mask[rows]
+            self._reordered += 1
+            self._reorders.append(sv.Reorder(number=self._reordered, rows=order))
+            if len(self._reorders) > _MAX_REORDERS:
+                self.close()
+                self._reorders.clear()
+
+    def record(self, inputs: Inputs) -> None:
+        """Append tokens. They are run when a result is needed."""
+        with self._lock, torch.inference_mode():
+            ahead, (rows, tokens, _) = self.prefix.prefix_length, inputs.hidden.shape
+            mask = (
+                torch.ones(rows, ahead + self.length + tokens, dtype=torch.bool) if inputs.mask is None else inputs.mask
+            )
+            if not (self._adapter.matches(inputs.adapter) and torch.equal(mask[:, :ahead], self._prefix_mask)):
+                self._forget_results()
+            self._adapter, self._prefix_mask = inputs.adapter, mask[:, :ahead].clone()
+            same = self._history.put(self.length, inputs.hidden, inputs.positions, mask[:, ahead:], inputs.reach)
+            for hop in self._hops:
+                hop.filled = min(hop.filled, same)
+            self.length += tokens
+
+    def run(self, inputs: Inputs, every_block: bool = False) -> dict[int, Tensor]:
+        """Append tokens, and return their hidden states after the last block, or after each. A failure adds none."""
+        with self._lock, torch.inference_mode():
+            start, attempt = self.length, Attempt()
+            self.record(inputs)
+            try:
+                self._review(attempt, every_block)
+                while behind := [hop for hop in self._hops if hop.filled < self.length]:
+                    if not all(hop.is_open for hop in self._hops):
+                        self._open(attempt, every_block)
+                    else:
+                        self._advance(self._hops.index(behind[0]), attempt)
+            except BaseException:
+                self.length = start
+                _release([hop for hop in self._hops if not hop.filled], self._session)
+                raise
+            seen = min(hop.reorders for hop in self._hops)
+            self._reorders = [reorder for reorder in self._reorders if reorder.number > seen]
+            return {hop.blocks[-1]: self._history.states[hop.blocks.stop][start : self.length] for hop in self._hops}
+
+    # Which workers.
+
+    def _review(self, attempt: Attempt, every_block: bool) -> None:
+        """Leave workers that are gone or ruled out, and those that drain if others can take over."""
+        client = self._client
+        while not self._inbox.empty():
+            self._receive(attempt, self._hops)
+        for hop in [hop for hop in self._hops if hop.connection]:
+            must_go = not client.may_use(hop.worker) or (every_block and len(hop.blocks) > 1)
+            is_draining = client.is_draining(hop.worker)
+            if must_go or (is_draining and client.route_now(hop.blocks, attempt, self._session, staying=True)):
+                _release([hop], self._session)
+
+    def _open(self, attempt: Attempt, every_block: bool) -> None:
+        hops: list[_Hop] = []
+        for is_taken, group in itertools.groupby(self._hops, lambda hop: hop.connection is not None):
+            members = list(group)
+            hops += members if is_taken else self._choose(members, attempt, every_block)
+        self._hops[:] = hops
+        states, adapter = self._history.states, self._adapter + self.prefix
+        self._history.states = {block: states.get(block) or Tape() for block in (0, *(h.blocks.stop for h in hops))}
+        for hop in hops:
+            if hop.connection and not hop.id:
+                hop.id, hop.reorders = secrets.token_bytes(16), self._reordered
+                span = sv.Span(first=hop.blocks.start, end=hop.blocks.stop)
+                request = sv.Open(id=hop.id, session=self._session, span=span, reorders=hop.reorders)
+                request.rows, request.tokens = self.rows, self.length
+                hop.connection.expect(hop.id, self._inbox)
+                hop.connection.send(request, adapter=adapter.pack(hop.blocks))
+        while waiting := [hop for hop in hops if hop.connection and not hop.is_open]:
+            if (received := self._receive(attempt, waiting)) and not received[1].message.number:
+                received[0].is_open = True
+        if not all(hop.is_open for hop in hops):  # two sessions must not each hold what the other waits for
+            _release([hop for hop in hops if not hop.filled], self._session)
+
+    def _choose(self, vacant: list[_Hop], attempt: Attempt, every_block: bool) -> list[_Hop]:
+        stops = self._client.route(range(vacant[0].blocks.start, vacant[-1].blocks.stop), attempt, self._session)
+        if every_block:
+            stops = [Stop(stop.connection, range(block, block + 1)) for stop in stops for block in stop.blocks]
+        return [_Hop(stop.blocks, stop.connection) for stop in stops]
+
+    # One chunk.
+
+    def _advance(self, first: int, attempt: Attempt) -> None:
+        legs, start = [self._hops[first]], self._hops[first].filled
+        for hop in self._hops[first + 1 :]:
+            if hop.filled != start or not self._client.can_push(legs[-1].worker, hop.worker):
+                break
+            legs.append(hop)
+        end = self._history.chunk_end(start, self._chunk_tokens)
+        self._number += 1
+        self._send(legs, start, end)
+        answers: dict[_Hop, Answer] = {}
+        for index, hop in enumerate(legs):
+            overdue_at = time.monotonic() + _PUSH_SECONDS if index else float("inf")
+            while hop.connection and hop not in answers:
+                if (received := self._receive(attempt, legs[index:])) and received[1].message.number == self._number:
+                    answers[received[0]] = received[1]
+                elif hop.connection and time.monotonic() > overdue_at:  # if the push did arrive, this one is ignored
+                    overdue_at = float("inf")
+                    self._send(legs[index:], start, end)
+            if not (hop.connection and self._take(hop, answers[hop], start, end, attempt)):
+                break
+            if index and not answers[hop].message.was_pushed:
+                self._client.note_unpushed(legs[index - 1].worker, hop.worker)
+        if attempt.too_small and end - start > 1:  # a shorter chunk may fit
+            self._chunk_tokens = max(1, self.rows * (end - start) // 4)
+            attempt.too_small.clear()
+
+    def _send(self, legs: list[_Hop], start: int, end: int) -> None:
+        history, connection = self._history, legs[0].connection
+        assert connection
+        mask = torch.cat([self._prefix_mask, history.mask[:end]], 1)
+        placing = to_placing(history.positions[start:end], None if mask.all() else mask, int(history.reach[start][0]))
+        step = sv.Step(number=self._number, start=start, placing=placing)
+        for hop in itertools.takewhile(lambda hop: hop.connection, legs):
+            step.legs.add(peer=hop.connection.peer, id=hop.id)  # type: ignore[union-attr]
+        seen = min(hop.reorders for hop in legs)
+        step.reorders.extend(reorder for reorder in self._reorders if reorder.number > seen)
+        connection.send(step, history.states[legs[0].blocks.start][start:end].clone())
+
+    def _take(self, hop: _Hop, answer: Answer, start: int, end: int, attempt: Attempt) -> bool:
+        assert hop.connection
+        states = self._history.states
+        if not attempt.accepts(hop.connection, answer, [states[0][start:end]]):
+            _release([hop], self._session)
+            return False
+        states[hop.blocks.stop].write(start, answer.tensors[0])
+        hop.filled, hop.reorders = end, self._reordered
+        hop.connection.note_use(self._session)
+        return True
+
+    def _receive(self, attempt: Attempt, awaited: list[_Hop]) -> tuple[_Hop, Answer] | None:
+        """An output, if one comes soon. A hop that fails meanwhile is left vacant."""
+        try:
+            answer = self._inbox.get(timeout=TICK_SECONDS)
+        except queue.Empty:
+            for connection in {hop.connection for hop in awaited if hop.connection}:
+                connection.check()
+            return None
+        hop = next((hop for hop in self._hops if hop.connection and hop.id == answer.id), None)
+        if hop is None or isinstance(answer.message, sv.Output):
+            return hop and (hop, answer)
+        connection = hop.connection
+        assert connection
+        _release([hop], self._session)
+        attempt.accepts(connection, answer)
+        return None

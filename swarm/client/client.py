@@ -1,0 +1,223 @@
+"""A client's view of a swarm: its map, its connections, and the choice of workers."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from swarm.client.atlas import Atlas
+from swarm.client.attempt import Attempt, log
+from swarm.client.connection import Connection
+from swarm.errors import BadCall, InputError, MissingBlocks
+from swarm.model.skeleton import parse_config
+from swarm.model.stage import DTYPES
+from swarm.scheduling.chains import Leg, Offer, cheapest_chain
+from swarm.scheduling.spans import gaps, name_blocks
+from swarm.settings import ServeSettings
+from swarm.wire import swarm_pb2 as pb
+from swarm.wire.entry import ANSWER_SECONDS, Line, enroll
+from swarm.wire.trust import WORKER, parse_invite, role_of
+
+DEFAULT_TIMEOUT = 120.0
+_HOP_SECONDS = 0.0005  # beyond the round trip
+_DRAINING = 1000  # times the cost: a last resort
+_POLL_SECONDS = 0.05
+_QUIET_SECONDS = 5.0
+_MAX_PATIENCE = 64
+_UNPUSHED_SECONDS = 60.0
+
+
+class Stop(NamedTuple):
+    connection: Connection
+    blocks: range
+
+
+@dataclass
+class _Known:
+    connection: Connection | None = None
+    patience: float = 1.0  # doubles whenever the worker is given up on, in case it was only slow
+    failures: int = 0  # to connect, in a row
+    retry_at: float = 0.0
+
+
+def _close(line: Line, atlas: Atlas, known: dict[str, _Known]) -> None:
+    atlas.close()
+    for worker in list(known.values()):
+        if worker.connection:
+            worker.connection.fail("the client was closed")
+    line.close()
+
+
+class Client:
+    """Any thread may use it. `timeout`, `allowed_workers` and `blocked_workers` may be changed at any time."""
+
+    def __init__(
+        self,
+        invite: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        allowed_workers: Collection[str] | None = None,
+        blocked_workers: Collection[str] = (),
+    ) -> None:
+        if not (invite := invite or os.environ.get("SWARM_INVITE")):
+            raise InputError("give the swarm's invite for clients as swarm=, or in SWARM_INVITE")
+        if isinstance(allowed_workers, str) or isinstance(blocked_workers, str) or not timeout >= 0:
+            raise BadCall("allowed_workers and blocked_workers are lists of ids, and timeout is in seconds")
+        self.timeout, self.allowed_workers, self.blocked_workers = timeout, allowed_workers, blocked_workers or ()
+        parsed = parse_invite(invite)
+        if role_of(parsed) == WORKER:
+            raise InputError("that invite is for workers (`join`); a client needs the `connect` invite")
+        self.line = Line(parsed.address, enroll(parsed))
+        self.spec: pb.RunSpec = self.line.ask("Describe")
+        if not self.spec.HasField("served"):
+            raise InputError("that swarm is training; only one that `swarm serve` started takes clients")
+        self.config, self.dtype = parse_config(self.spec.config), DTYPES[self.spec.served.precision]
+        self.blocks = range(self.config.num_hidden_layers)
+        self._silence = ServeSettings.model_validate_json(self.spec.settings).timeouts.silence
+        self._changed, self._lock = threading.Event(), threading.Lock()
+        self._known: dict[str, _Known] = {}
+        self._unpushed: dict[tuple[str, str], float] = {}
+        self._atlas = Atlas(self.line, self.spec.run, self._changed)
+        self._closer = weakref.finalize(self, _close, self.line, self._atlas, self._known)
+        self._atlas.has_map.wait(ANSWER_SECONDS)
+
+    def __deepcopy__(self, _memo: Any) -> "Client":
+        return self
+
+    def close(self) -> None:
+        self._closer()
+
+    @property
+    def workers(self) -> dict[str, range]:
+        """The blocks that each worker serves."""
+        spans = ((id, span) for id, member in self._atlas.members.items() for span in member.blocks)
+        return {id: range(span.first, span.end) for id, span in spans}
+
+    def may_use(self, worker: str) -> bool:
+        is_allowed = self.allowed_workers is None or worker in self.allowed_workers
+        return is_allowed and worker not in self.blocked_workers and worker not in self._atlas.banned
+
+    def is_draining(self, worker: str) -> bool:
+        member = self._atlas.members.get(worker)
+        return member is not None and member.state == "draining"
+
+    def device_of(self, worker: str) -> str:
+        return self._atlas.members.get(worker, pb.Member()).machine.device
+
+    def can_push(self, sender: str, receiver: str) -> bool:
+        return self._unpushed.get((sender, receiver), 0.0) < time.monotonic()
+
+    def note_unpushed(self, sender: str, receiver: str) -> None:
+        """What one sent did not reach the other, so for a while this client carries it."""
+        self._unpushed[sender, receiver] = time.monotonic() + _UNPUSHED_SECONDS
+
+    # Routes.
+
+    def route(self, blocks: range, attempt: Attempt, user: object, tokens: int = 1, device: str = "") -> list[Stop]:
+        """The quickest chain for requests of this many tokens, on one kind of device if that is given. It may wait."""
+        while True:
+            started = time.monotonic()
+            self._changed.clear()
+            if stops := self.route_now(blocks, attempt, user, tokens, device):
+                return stops
+            self._changed.wait(_POLL_SECONDS)
+            attempt.waited += time.monotonic() - started
+            self._check_deadline(blocks, attempt, device)
+
+    def route_now(
+        self, blocks: range, attempt: Attempt, user: object, tokens: int = 1, device: str = "", staying: bool = False
+    ) -> list[Stop] | None:
+        """None if there is no chain, or the best one has a worker that has yet to answer."""
+        if not self._closer.alive:
+            raise BadCall("the model's connection to the swarm was closed")
+        if self._atlas.refusal:
+            raise type(self._atlas.refusal)(*self._atlas.refusal.args)
+        with self._lock:
+            members = self._atlas.members
+            self._tidy(members)
+            offers = [
+                self._offer(member, tokens)
+                for id, member in members.items()
+                if self._is_candidate(member, attempt, device) and not (staying and self.is_draining(id))
+            ]
+            legs: list[Leg] = cheapest_chain(blocks, offers) or []
+            stops = [Stop(self._connect(members[leg.worker]), leg.span) for leg in legs]
+            if not stops or any(stop.connection.round_trip is None for stop in stops):
+                return None
+            for stop in stops:
+                stop.connection.note_use(user)
+            return stops
+
+    def _is_candidate(self, member: pb.Member, attempt: Attempt, device: str) -> bool:
+        id = member.machine.peer.id
+        is_resting = id in self._known and self._known[id].retry_at > time.monotonic()
+        is_fit = bool(member.blocks) and device in ("", member.machine.device)
+        return is_fit and self.may_use(id) and not attempt.avoids(id) and not is_resting
+
+    def _offer(self, member: pb.Member, tokens: int) -> Offer:
+        """An untried worker is taken to be near. While it does not answer, it seems ever further away."""
+        id, load, (span, *_) = member.machine.peer.id, member.load, member.blocks
+        users, round_trip = load.users, 0.0
+        if connection := id in self._known and self._known[id].connection:
+            users = connection.users(load.users)
+            round_trip = connection.round_trip or time.monotonic() - connection.opened_at
+        seconds = (load.block_seconds + (tokens - 1) * load.token_seconds) * (1 + users)
+        weight = _DRAINING if member.state == "draining" else 1
+        return Offer(id, range(span.first, span.end), weight * seconds, weight * (round_trip + _HOP_SECONDS))
+
+    def _connect(self, member: pb.Member) -> Connection:
+        """Direct and relayed in turn, until one works."""
+        peer = member.machine.peer
+        known = self._known.setdefault(peer.id, _Known())
+        if known.connection is None:
+            is_relayed = not peer.address or known.failures % 2 == 1
+            patience = self._silence * known.patience
+            known.connection = Connection(peer, self.line, self.spec.run, patience, is_relayed, self._changed)
+        return known.connection
+
+    def _tidy(self, members: dict[str, pb.Member]) -> None:
+        now = time.monotonic()
+        for id, known in list(self._known.items()):
+            if (connection := known.connection) and connection.round_trip is None:
+                connection.check()
+            if connection and connection.failure:
+                known.connection = None
+                known.patience = min(_MAX_PATIENCE, known.patience * (1 + connection.was_given_up))
+                known.failures = known.failures + 1 if connection.round_trip is None else 0
+                known.retry_at = now + (min(5.0, 0.1 * known.failures**2) if known.failures > 1 else 0.0)
+                known.retry_at += self._silence * connection.was_given_up
+            elif connection is None and id not in members and now > known.retry_at + _UNPUSHED_SECONDS:
+                del self._known[id]
+
+    def _check_deadline(self, blocks: range, attempt: Attempt, device: str) -> None:
+        is_late, is_notable = attempt.waited > max(self.timeout, 1.0), attempt.waited > _QUIET_SECONDS
+        if not (is_late or attempt.too_small or (is_notable and not attempt.has_warned)):
+            return
+        held = {
+            id: span for id, span in self.workers.items() if self.may_use(id) and device in ("", self.device_of(id))
+        }
+
+        def lacking(without: Collection[str]) -> list[range]:
+            spans = [range(blocks.start), *(span for id, span in held.items() if id not in without)]
+            return gaps(blocks.stop, spans)
+
+        if not lacking(()) and (missing := lacking(attempt.too_small)):
+            reason = attempt.reasons[min(attempt.too_small)]
+            raise BadCall(f"no worker with blocks {name_blocks(missing)} has the memory for this call: {reason}")
+        silent = {id for id, known in list(self._known.items()) if known.failures}
+        missing = lacking(()) or lacking(silent | attempt.reasons.keys()) or [blocks]
+        if is_late:
+            self._give_up(missing, attempt, device)
+        if is_notable and not attempt.has_warned:
+            attempt.has_warned = True
+            log.warning("waiting up to %.0f s for a worker to take blocks %s", self.timeout, name_blocks(missing))
+
+    def _give_up(self, missing: list[range], attempt: Attempt, device: str) -> NoReturn:
+        notes = [f"worker {id}: {reason}" for id, reason in list(attempt.reasons.items())[-3:]]
+        notes += ["allowed_workers or blocked_workers rule some out"] * (not all(map(self.may_use, self.workers)))
+        notes += [f"a pass with dropout must end on the kind of device that began it, {device}"] * bool(device)
+        notes += ["the coordinator does not answer"] * (not self._atlas.is_current)
+        detail = f" ({'; '.join(notes)})" if notes else ""
+        raise MissingBlocks(f"no worker took blocks {name_blocks(missing)} within {self.timeout:g} s{detail}", missing)

@@ -1,0 +1,87 @@
+"""A client's own tensors for the remote blocks: LoRA factors, replaced parameters and a prefix of keys and values."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from swarm.model.weights import derive_seed
+
+LORA_A, LORA_B, PARAMETER, KEYS, VALUES = KINDS = "lora_a", "lora_b", "parameter", "keys", "values"
+
+
+class Entry(NamedTuple):
+    """Describes one tensor. A LoRA's B follows its A, and a prefix's values follow its keys."""
+
+    kind: str
+    block: int
+    name: str  # within the block: of a linear layer for LoRA, of the parameter for a replacement
+    shape: tuple[int, ...]
+    scaling: float = 1.0
+    dropout: float = 0.0
+
+
+class Dropout(NamedTuple):
+    seed: int
+    row: int  # where the microbatch starts in its batch
+
+
+class Lora(NamedTuple):
+    a: Tensor
+    b: Tensor
+    entry: Entry
+    number: int  # among those on the same layer
+
+    def add_to(self, y: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
+        """In fp32, as PEFT does it by default."""
+        x, entry = x.float(), self.entry
+        if dropout and entry.dropout:
+            seed = derive_seed(dropout.seed, entry.block, entry.name, self.number)
+            x = x * keep_mask(x, entry.dropout, seed, dropout.row) / max(1 - entry.dropout, 1e-9)
+        return (y + functional.linear(functional.linear(x, self.a), self.b) * entry.scaling).to(y.dtype)
+
+
+def keep_mask(x: Tensor, rate: float, seed: int, row: int) -> Tensor:
+    """A hash of each element's place in the batch, which unlike a generator gives every device the same mask."""
+    start, low = row * x[0].numel() + seed % (1 << 31), (1 << 31) - 1
+    mixed = torch.arange(start, start + x.numel(), device=x.device).bitwise_and_(low)
+    for key in (seed >> 31 & low, 0):
+        mixed = (mixed ^ mixed >> 15 ^ key).mul_(0x2C1B3C6D).bitwise_and_(low)
+    mixed = (mixed ^ mixed >> 13).mul_(0x297A2D39).bitwise_and_(low)
+    return (mixed >= rate * (1 << 31)).view(x.shape)
+
+
+class Adapter:
+    """Entries over one flat fp32 tensor, so that one gradient covers them all."""
+
+    def __init__(self, entries: Sequence[Entry], flat: Tensor) -> None:
+        self.entries, self.flat = entries, flat
+        self.loras: dict[tuple[int, str], list[Lora]] = {}
+        self.parameters: dict[int, dict[str, Tensor]] = {}
+        self.prefix: dict[int, tuple[Tensor, Tensor]] = {}
+        pieces = flat.split([math.prod(entry.shape) for entry in entries])
+        tensors = iter((entry, piece.view(entry.shape)) for entry, piece in zip(entries, pieces, strict=True))
+        for entry, tensor in tensors:
+            if entry.kind == PARAMETER:
+                self.parameters.setdefault(entry.block, {})[entry.name] = tensor
+                continue
+            partner, second = next(tensors, (entry, tensor))
+            if (entry.kind, partner.kind) == (LORA_A, LORA_B):
+                terms = self.loras.setdefault((entry.block, entry.name), [])
+                terms.append(Lora(tensor, second, entry, len(terms)))
+            elif (entry.kind, partner.kind) == (KEYS, VALUES) and tensor.ndim == second.ndim == 4:
+                self.prefix[entry.block] = tensor, second
+            else:
+                raise ValueError(f"the adapter has a stray tensor of kind {entry.kind!r}")
+
+    @property
+    def prefix_length(self) -> int:
+        return next((keys.shape[2] for keys, _ in self.prefix.values()), 0)
+
+    def trainable(self) -> "Adapter":
+        """The same values, with a gradient of their own."""
+        with torch.enable_grad():
+            return Adapter(self.entries, self.flat.detach().requires_grad_())

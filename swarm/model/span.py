@@ -1,0 +1,168 @@
+"""Frozen blocks that serve many callers, each with its own range, cache and adapter.
+
+As in a training stage, they run inside the family's own forward pass.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from swarm.model.adapter import Adapter, Dropout
+from swarm.model.keys import CACHE, KeyCache
+from swarm.model.linear import frozen_forward, is_linear, linear_sizes
+from swarm.model.skeleton import EMBEDDING, Skeleton
+from swarm.model.stage import DTYPES, seed_device
+from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
+
+
+@dataclass(frozen=True)
+class Call:
+    first: int
+    end: int
+    hidden: Tensor
+    positions: Tensor
+    mask: Tensor | None = None  # over the prefix, the cached tokens and the new ones
+    reach: int = 0  # the highest position of the whole call that these tokens belong to
+    adapter: Adapter | None = None
+    dropout: Dropout | None = None
+    with_base_dropout: bool = False
+
+
+class _EndOfCall(Exception):
+    pass
+
+
+def rope_threshold(config: Any) -> int | None:
+    """Long-context rotary embeddings switch frequencies for a whole call once it reaches this position."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+class Span:
+    def __init__(self, config: Any, device: torch.device, precision: str) -> None:
+        self.skeleton = skeleton = Skeleton(config)
+        self.device, self.dtype = device, DTYPES[precision]
+        self._model = skeleton.model.eval().requires_grad_(False)
+        self._width = self._model.get_input_embeddings().embedding_dim
+        self._call: Call
+        self._output: Tensor | None = None
+        self.returns_tuples = False
+        rebuild_buffers(self._model, device)
+        for name, blank in self._model.named_parameters():
+            if skeleton.place_of(name) == EMBEDDING:  # position tables still run, and their result is discarded
+                zeros = torch.zeros((), device=device, dtype=self.dtype).expand(blank.shape)
+                set_tensor(self._model, name, nn.Parameter(zeros, False))
+        for index, block in enumerate(skeleton.blocks):
+            block.forward = functools.partial(self._run_block, index, _Body(block))
+        if rope_threshold(config):
+            rotary = skeleton.trunk.rotary_emb
+            rotary.forward = functools.partial(self._rotate_as_far_as_reach, rotary.forward)
+
+    # What is held.
+
+    def hold(self, index: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Touches only this block, so it may run beside calls to others."""
+        for name, tensor in tensors:
+            if name in self.skeleton.aliases:
+                tensor = nn.Parameter(tensor.to(self.device, self.dtype), False)
+            set_tensor(self._model, name, tensor.to(self.device))
+        for name, module in self.skeleton.blocks[index].named_modules():
+            if is_linear(module):
+                module.forward = functools.partial(self._run_linear, (index, name), frozen_forward(module))
+
+    def drop(self, index: int) -> None:
+        for module in self.skeleton.blocks[index].modules():
+            if is_linear(module):
+                vars(module).pop("forward", None)
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(torch.empty_like(parameter, device="meta"), False))
+
+    def check(self, adapter: Adapter, first: int, end: int) -> None:
+        """Raises ValueError unless the adapter fits these blocks."""
+        if any(not first <= entry.block < end for entry in adapter.entries):
+            raise ValueError("the adapter names a block outside the range")
+        blocks = self.skeleton.blocks
+        try:
+            for (block, name), terms in adapter.loras.items():
+                inputs, outputs = linear_sizes(blocks[block].get_submodule(name))
+                if any((a.shape, b.shape) != ((len(a), inputs), (outputs, len(a))) for a, b, *_ in terms):
+                    raise ValueError(f"the LoRA on {name} of block {block} has the wrong shape")
+            for block, tensors in adapter.parameters.items():
+                for name, tensor in tensors.items():
+                    if tensor.shape != blocks[block].get_parameter(name).shape:
+                        raise ValueError(f"the adapter's {name} of block {block} has the wrong shape")
+        except (AttributeError, TypeError) as error:
+            raise ValueError(f"the adapter does not fit the model: {error}") from None
+        lengths = {tensor.shape[2] for pair in adapter.prefix.values() for tensor in pair}
+        if adapter.prefix and (len(adapter.prefix) != end - first or len(lengths) > 1):
+            raise ValueError("a prefix must have the same length in every block")
+
+    # Calls.
+
+    def new_cache(self, adapter: Adapter | None) -> KeyCache:
+        return KeyCache(len(self.skeleton.blocks), adapter, self.dtype)
+
+    def run(self, call: Call, cache: KeyCache | None = None) -> Tensor:
+        """The last block's output, with its graph if gradients are enabled."""
+        if cache is None and call.adapter and call.adapter.prefix:
+            cache = self.new_cache(call.adapter)
+        if self._model.training != call.with_base_dropout:
+            self._model.train(call.with_base_dropout)
+        self._call, self._output = call, call.hidden
+        blank = call.hidden.new_zeros((*call.hidden.shape[:2], self._width))
+        options = {"attention_mask": call.mask, "position_ids": call.positions, CACHE: cache}
+        try:
+            self.skeleton.trunk(inputs_embeds=blank, use_cache=cache is not None, **options)
+            raise RuntimeError("the model skipped a block")
+        except _EndOfCall:
+            if cache is not None:
+                cache.length += call.hidden.shape[1]
+            return self._output
+        finally:
+            del self._call
+            self._output = None
+
+    def _run_block(self, index: int, body: "_Body", *args: Any, **kwargs: Any) -> Any:
+        call = self._call
+        if index < call.first:
+            return call.hidden
+        if args:
+            args = (self._output, *args[1:])
+        else:
+            kwargs["hidden_states"] = self._output
+        if call.with_base_dropout:
+            seed_device(self.device, derive_seed(call.dropout, index))
+        if replaced := call.adapter and call.adapter.parameters.get(index):
+            tensors = {f"block.{name}": tensor.to(self.dtype) for name, tensor in replaced.items()}
+            result = functional_call(body, tensors, args, kwargs)
+        else:
+            result = body.forward(*args, **kwargs)
+        self.returns_tuples = not isinstance(result, Tensor)
+        self._output = result[0] if self.returns_tuples else result
+        if index == call.end - 1:
+            raise _EndOfCall
+        return result
+
+    def _run_linear(self, key: tuple[int, str], frozen: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        y, call = frozen(x), self._call
+        for lora in call.adapter.loras.get(key, ()) if call.adapter else ():
+            y = lora.add_to(y, x, call.dropout)
+        return y
+
+    def _rotate_as_far_as_reach(self, forward: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        """A chunk or a replay must get the frequencies of the call that its tokens first came in."""
+        extended = nn.functional.pad(position_ids, (0, 1), value=self._call.reach)
+        return tuple(table[:, :-1] for table in forward(x, extended))
+
+
+class _Body(nn.Module):
+    """A block with the forward pass that it came with."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block, self.forward = block, block.forward

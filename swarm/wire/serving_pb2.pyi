@@ -1,0 +1,234 @@
+from swarm.wire import access_pb2 as _access_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ServedModel(_message.Message):
+    __slots__ = ("name", "revision", "fingerprint", "precision", "has_dropout", "blocks_return_tuples")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    HAS_DROPOUT_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_RETURN_TUPLES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    revision: str
+    fingerprint: str
+    precision: str
+    has_dropout: bool
+    blocks_return_tuples: bool
+    def __init__(self, name: _Optional[str] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("first", "end")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    end: int
+    def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class Occupancy(_message.Message):
+    __slots__ = ("block_seconds", "token_seconds", "sessions", "users")
+    BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
+    block_seconds: float
+    token_seconds: float
+    sessions: int
+    users: int
+    def __init__(self, block_seconds: _Optional[float] = ..., token_seconds: _Optional[float] = ..., sessions: _Optional[int] = ..., users: _Optional[int] = ...) -> None: ...
+
+class Serving(_message.Message):
+    __slots__ = ("span", "load", "error")
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    span: Span
+    load: Occupancy
+    error: str
+    def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., load: _Optional[_Union[Occupancy, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class AdapterEntry(_message.Message):
+    __slots__ = ("kind", "block", "name", "shape", "scaling", "dropout")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SCALING_FIELD_NUMBER: _ClassVar[int]
+    DROPOUT_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    block: int
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    scaling: float
+    dropout: float
+    def __init__(self, kind: _Optional[str] = ..., block: _Optional[int] = ..., name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., scaling: _Optional[float] = ..., dropout: _Optional[float] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("hash", "entries")
+    HASH_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    hash: bytes
+    entries: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
+    def __init__(self, hash: _Optional[bytes] = ..., entries: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ...) -> None: ...
+
+class Placing(_message.Message):
+    __slots__ = ("positions", "mask", "reach")
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    REACH_FIELD_NUMBER: _ClassVar[int]
+    positions: bytes
+    mask: bytes
+    reach: int
+    def __init__(self, positions: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., reach: _Optional[int] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("id", "session", "span", "rows", "tokens", "adapter", "reorders")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    REORDERS_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    session: int
+    span: Span
+    rows: int
+    tokens: int
+    adapter: Adapter
+    reorders: int
+    def __init__(self, id: _Optional[bytes] = ..., session: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., rows: _Optional[int] = ..., tokens: _Optional[int] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., reorders: _Optional[int] = ...) -> None: ...
+
+class Leg(_message.Message):
+    __slots__ = ("peer", "id")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    peer: _access_pb2.Peer
+    id: bytes
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., id: _Optional[bytes] = ...) -> None: ...
+
+class Reorder(_message.Message):
+    __slots__ = ("number", "rows")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("number", "legs", "start", "placing", "reorders")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    LEGS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    PLACING_FIELD_NUMBER: _ClassVar[int]
+    REORDERS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    legs: _containers.RepeatedCompositeFieldContainer[Leg]
+    start: int
+    placing: Placing
+    reorders: _containers.RepeatedCompositeFieldContainer[Reorder]
+    def __init__(self, number: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., start: _Optional[int] = ..., placing: _Optional[_Union[Placing, _Mapping]] = ..., reorders: _Optional[_Iterable[_Union[Reorder, _Mapping]]] = ...) -> None: ...
+
+class Pass(_message.Message):
+    __slots__ = ("id", "mode", "span", "placing", "adapter", "trains_adapter", "dropout_seed", "first_row", "with_base_dropout")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FORWARD: _ClassVar[Pass.Mode]
+        KEEP: _ClassVar[Pass.Mode]
+        BACKWARD: _ClassVar[Pass.Mode]
+    FORWARD: Pass.Mode
+    KEEP: Pass.Mode
+    BACKWARD: Pass.Mode
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    PLACING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    TRAINS_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    DROPOUT_SEED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    WITH_BASE_DROPOUT_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    mode: Pass.Mode
+    span: Span
+    placing: Placing
+    adapter: Adapter
+    trains_adapter: bool
+    dropout_seed: int
+    first_row: int
+    with_base_dropout: bool
+    def __init__(self, id: _Optional[bytes] = ..., mode: _Optional[_Union[Pass.Mode, str]] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., placing: _Optional[_Union[Placing, _Mapping]] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., trains_adapter: bool = ..., dropout_seed: _Optional[int] = ..., first_row: _Optional[int] = ..., with_base_dropout: bool = ...) -> None: ...
+
+class Gradient(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    def __init__(self, id: _Optional[bytes] = ...) -> None: ...
+
+class Close(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    def __init__(self, id: _Optional[bytes] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("id", "number", "is_kept", "was_pushed", "others")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    IS_KEPT_FIELD_NUMBER: _ClassVar[int]
+    WAS_PUSHED_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    number: int
+    is_kept: bool
+    was_pushed: bool
+    others: int
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., is_kept: bool = ..., was_pushed: bool = ..., others: _Optional[int] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("id", "number", "cause", "text")
+    class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FAILED: _ClassVar[Refusal.Cause]
+        INVALID: _ClassVar[Refusal.Cause]
+        UNKNOWN: _ClassVar[Refusal.Cause]
+        NOT_HELD: _ClassVar[Refusal.Cause]
+        FULL: _ClassVar[Refusal.Cause]
+        TOO_LARGE: _ClassVar[Refusal.Cause]
+    FAILED: Refusal.Cause
+    INVALID: Refusal.Cause
+    UNKNOWN: Refusal.Cause
+    NOT_HELD: Refusal.Cause
+    FULL: Refusal.Cause
+    TOO_LARGE: Refusal.Cause
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    number: int
+    cause: Refusal.Cause
+    text: str
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., cause: _Optional[_Union[Refusal.Cause, str]] = ..., text: _Optional[str] = ...) -> None: ...
+
+class Ping(_message.Message):
+    __slots__ = ("number",)
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    def __init__(self, number: _Optional[int] = ...) -> None: ...
+
+class Pong(_message.Message):
+    __slots__ = ("number", "busy_seconds", "run")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    busy_seconds: float
+    run: str
+    def __init__(self, number: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., run: _Optional[str] = ...) -> None: ...

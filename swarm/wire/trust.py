@@ -1,0 +1,177 @@
+"""Invites, badges and seals. One key is a swarm's identity, and everything else is checked against its certificate.
+
+An invite pins that certificate, and buys a *badge*: a certificate for a key of the holder's own. A worker's badge is
+also its TLS certificate. A call carries the badge and a signature of the callee's name, which is of no use elsewhere.
+"""
+
+import base64
+import datetime
+import functools
+import hashlib
+import hmac
+from dataclasses import dataclass
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from cryptography.x509.oid import NameOID
+from google.protobuf.message import DecodeError
+
+from swarm.errors import InputError
+from swarm.wire import access_pb2 as access
+
+FLEET, WORKER, CLIENT, OPERATOR = "fleet", "worker", "client", "operator"
+COORDINATOR = "coordinator"
+_PREFIX = "swarm-"
+_ECDSA = ec.ECDSA(hashes.SHA256())
+_LONG_AGO = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)  # peers' clocks may be wrong
+_NEVER = datetime.datetime(9999, 1, 1, tzinfo=datetime.UTC)
+_FIELDS = NameOID.COMMON_NAME, NameOID.ORGANIZATIONAL_UNIT_NAME, NameOID.SERIAL_NUMBER
+
+
+class Untrusted(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Caller:
+    id: str  # empty for somebody who has only an invite
+    role: str
+    invite: str
+    expires: float
+    badge: bytes = b""
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role in (FLEET, WORKER)
+
+
+def parse_invite(text: str) -> access.Invite:
+    """Line breaks that a mail or a terminal put in do no harm."""
+    encoded = "".join(text.split()).removeprefix(_PREFIX)
+    try:
+        invite = access.Invite.FromString(base64.urlsafe_b64decode(encoded + "=="))
+        if invite.address and len(invite.pin) == 32 and len(invite.mac) == 16:
+            access.Grant.FromString(invite.grant)
+            return invite
+    except (ValueError, DecodeError):
+        pass
+    raise InputError(f"that is not a whole invite: one starts with {_PREFIX} and has over 100 characters")
+
+
+def role_of(invite: access.Invite) -> str:
+    return access.Grant.FromString(invite.grant).role
+
+
+def host_name(id: str) -> str:
+    """What a TLS certificate calls a peer. It is never looked up."""
+    return f"{id}.swarm"
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def public_der(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+
+
+def _is_signed(certificate: x509.Certificate, signature: bytes, *statement: str) -> bool:
+    try:
+        certificate.public_key().verify(signature, "\0".join(statement).encode(), _ECDSA)  # type: ignore[union-attr,call-arg,arg-type]
+    except InvalidSignature:
+        return False
+    return True
+
+
+def _sign(key: ec.EllipticCurvePrivateKey, *statement: str) -> bytes:
+    return key.sign("\0".join(statement).encode(), _ECDSA)
+
+
+def _draft(id: str, subject: x509.Name, key: ec.EllipticCurvePublicKey, expires: int) -> x509.CertificateBuilder:
+    until = datetime.datetime.fromtimestamp(expires, datetime.UTC) if expires else _NEVER
+    builder = x509.CertificateBuilder(None, subject, key, x509.random_serial_number(), _LONG_AGO, until)
+    return builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(host_name(id))]), False).add_extension(
+        x509.BasicConstraints(id == COORDINATOR, None), True
+    )
+
+
+class Root:
+    """A swarm's certificate."""
+
+    def __init__(self, der: bytes) -> None:
+        self.certificate = x509.load_der_x509_certificate(der)
+        self.pem, self.pin = self.certificate.public_bytes(Encoding.PEM), hashlib.sha256(der).digest()
+
+    def read_badge(self, badge: bytes, proof: bytes | None = None, callee: str = "") -> Caller:
+        """Without a proof, somebody else must have checked that the caller has the badge's key."""
+        try:
+            certificate = x509.load_der_x509_certificate(badge)
+            certificate.verify_directly_issued_by(self.certificate)
+            id, role, invite = (str(certificate.subject.get_attributes_for_oid(field)[0].value) for field in _FIELDS)
+        except Exception:
+            raise Untrusted("the credential is missing, or is not from this swarm") from None
+        if proof is not None and not _is_signed(certificate, proof, "call", callee):
+            raise Untrusted("the credential is somebody else's, or was meant for another peer")
+        return Caller(id, role, invite, certificate.not_valid_after_utc.timestamp(), badge)
+
+    def has_sealed(self, peer: access.Peer) -> bool:
+        return _is_signed(self.certificate, peer.seal, "peer", peer.id, peer.address)
+
+
+class Credentials:
+    """A key and its certificate."""
+
+    def __init__(self, root: Root, key: ec.EllipticCurvePrivateKey, badge: bytes) -> None:
+        self.root, self._key, self.badge = root, key, badge
+        certificate = x509.load_der_x509_certificate(badge)
+        self.id = str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value)
+        self.pems = _key_pem(key), certificate.public_bytes(Encoding.PEM)
+
+    def proof(self, callee: str) -> bytes:
+        return _sign(self._key, "call", callee)
+
+
+class Authority(Credentials):
+    """The coordinator's credentials, which sign all others."""
+
+    def __init__(self, pem: bytes) -> None:
+        key, der = serialization.load_pem_private_key(pem, None), x509.load_pem_x509_certificate(pem)
+        assert isinstance(key, ec.EllipticCurvePrivateKey)
+        super().__init__(Root(der.public_bytes(Encoding.DER)), key, der.public_bytes(Encoding.DER))
+        self._mac = functools.partial(hmac.digest, hashlib.sha256(b"invites" + self.pems[0]).digest(), digest="sha256")
+
+    @staticmethod
+    def generate() -> bytes:
+        key, name = new_key(), x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, COORDINATOR)])
+        certificate = _draft(COORDINATOR, name, key.public_key(), 0).issuer_name(name).sign(key, hashes.SHA256())
+        return _key_pem(key) + certificate.public_bytes(Encoding.PEM)
+
+    def invite(self, address: str, grant: access.Grant) -> str:
+        granted = grant.SerializeToString()
+        invite = access.Invite(address=address, pin=self.root.pin, grant=granted, mac=self._mac(granted)[:16])
+        return _PREFIX + base64.urlsafe_b64encode(invite.SerializeToString()).decode().rstrip("=")
+
+    def read_grant(self, granted: bytes, mac: bytes) -> Caller:
+        if not hmac.compare_digest(mac, self._mac(granted)[:16]):
+            raise Untrusted("the invite is missing, or is not from this swarm")
+        grant = access.Grant.FromString(granted)
+        return Caller("", grant.role, grant.id, grant.expires or _NEVER.timestamp())
+
+    def certify(self, guest: Caller, id: str, public_key: bytes) -> bytes:
+        """A badge that ends with the invite."""
+        key = serialization.load_der_public_key(public_key)
+        if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
+            raise ValueError("the key must be on the curve P-256")
+        subject = x509.Name(map(x509.NameAttribute, _FIELDS, (id, guest.role, guest.invite)))
+        draft = _draft(id, subject, key, int(guest.expires)).issuer_name(self.root.certificate.subject)
+        return draft.sign(self._key, hashes.SHA256()).public_bytes(Encoding.DER)
+
+    def seal(self, id: str, address: str) -> access.Peer:
+        return access.Peer(id=id, address=address, seal=_sign(self._key, "peer", id, address))

@@ -1,0 +1,1 @@
+"""A worker's role in a served model."""

@@ -1,0 +1,66 @@
+"""The memory that a worker has beside its weights, and what is kept in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from swarm.wire import serving_pb2 as sv
+
+IDLE_SECONDS = 10.0  # after which a cache gives way to other work; its client can rebuild it
+
+
+class Declined(Exception):
+    def __init__(self, cause: "sv.Refusal.Cause", text: str) -> None:
+        super().__init__(text)
+        self.cause = cause
+
+
+@dataclass(eq=False)
+class Lease:
+    size: float
+    drop: Callable[[], None]  # called if it is taken away
+    is_spare: bool  # it only saves time, so it gives way at once
+    used_at: float = 0.0
+
+
+class Budget:
+    def __init__(self, total: float, clock: Callable[[], float]) -> None:
+        self.total, self._clock = total, clock
+        self._leases: dict[Lease, None] = {}  # least recently used first
+        self.used = 0.0
+
+    def has_room(self, size: float) -> bool:
+        return self.used + size <= self.total
+
+    def make_room(self, size: float, growing: Lease | None = None) -> None:
+        """For `size` more bytes, or raise. Nothing is taken away unless that is enough."""
+        if size + (growing.size if growing else 0) > self.total:
+            needed = size + (growing.size if growing else 0)
+            text = (
+                f"it needs {needed / 2**20:,.1f} MiB, and the worker has {self.total / 2**20:,.1f} MiB for all its work"
+            )
+            raise Declined(sv.Refusal.TOO_LARGE, text)
+        if self.has_room(size):
+            return
+        horizon = self._clock() - IDLE_SECONDS
+        yielding = [
+            lease for lease in self._leases if lease is not growing and (lease.is_spare or lease.used_at < horizon)
+        ]
+        if not self.has_room(size - sum(lease.size for lease in yielding)):
+            raise Declined(sv.Refusal.FULL, "its memory is taken by other sessions")
+        for lease in yielding:
+            if self.has_room(size):
+                break
+            self.release(lease)
+            lease.drop()
+
+    def hold(self, lease: Lease, size: float | None = None) -> None:
+        """Note a new lease, or the use of one."""
+        self.release(lease)
+        lease.size, lease.used_at = lease.size if size is None else size, self._clock()
+        self._leases[lease] = None
+        self.used += lease.size
+
+    def release(self, lease: Lease) -> None:
+        if lease in self._leases:
+            del self._leases[lease]
+            self.used = self.used - lease.size if self._leases else 0.0

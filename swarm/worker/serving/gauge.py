@@ -1,0 +1,63 @@
+"""What a worker's blocks cost in time and memory, measured on the real weights."""
+
+import time
+
+import torch
+
+from swarm.model.measure import synchronize
+from swarm.model.span import Call, Span
+from swarm.model.stage import counting_activations
+
+_SECONDS = 0.25  # of timing; a mean, because a machine that is busy with other things is slow only on average
+_PROMPT = 32
+_HALF_LIFE = 30.0  # of what was seen at work, so that a worker that was slow once is tried again
+_COMPARABLE = 512  # cached tokens, beyond which attention would pass for slowness
+
+
+class Gauge:
+    def __init__(self, span: Span, blocks: range, context: int) -> None:
+        prompt, width = min(_PROMPT, context), span.skeleton.config.hidden_size
+
+        def call(end: int, tokens: int) -> Call:
+            hidden = torch.randn(1, tokens, width, device=span.device, dtype=span.dtype)
+            return Call(blocks.start, end, hidden, torch.arange(tokens, device=span.device)[None])
+
+        def seconds(tokens: int, end: int) -> float:
+            start, runs = time.perf_counter(), 0
+            while not runs or time.perf_counter() - start < _SECONDS * min(1, len(blocks) / 8):
+                span.run(call(end, tokens), span.new_cache(None))
+                synchronize(span.device)
+                runs += 1
+            return (time.perf_counter() - start) / runs / (end - blocks.start)
+
+        with torch.no_grad():
+            span.run(call(blocks.stop, 1), cache := span.new_cache(None))
+            self.cache_bytes = cache.nbytes / len(blocks)  # for a token in a block, as are the next
+            self._block_seconds = seconds(1, blocks.stop)
+            self.token_seconds = (
+                max(0.0, seconds(prompt, min(blocks.stop, blocks.start + 2)) - self._block_seconds) / prompt
+            )
+        with torch.enable_grad(), counting_activations() as sizes:
+            sample = call(blocks.start + 1, prompt)
+            sample.hidden.requires_grad_()
+            span.run(sample)
+        self.graph_bytes = sum(sizes.values()) / prompt
+        self._hidden_bytes = width * span.dtype.itemsize
+        self._seen = 1.0, 0.0  # how much slower it has been at work, and when
+
+    @property
+    def block_seconds(self) -> float:
+        factor, at = self._seen
+        return self._block_seconds * (1 + (factor - 1) * 0.5 ** ((time.monotonic() - at) / _HALF_LIFE))
+
+    def observe(self, seconds: float, blocks: int, tokens: int, cached: int) -> None:
+        if tokens == 1 and cached < _COMPARABLE:
+            now = self.block_seconds
+            self._seen = (0.9 * now + 0.1 * min(seconds / blocks, 10 * now)) / self._block_seconds, time.monotonic()
+
+    def working_bytes(self, rows: int, tokens: int, past: int) -> float:
+        """While one block runs: its activations, its mask, and a copy of its cache."""
+        return rows * (tokens * self.graph_bytes + (past + tokens) * (4 * tokens + self.cache_bytes))
+
+    def boundary_bytes(self, rows: int, tokens: int) -> int:
+        return rows * tokens * self._hidden_bytes

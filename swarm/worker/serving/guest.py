@@ -1,0 +1,102 @@
+"""One client's stream. Its threads move bytes and answer pings; the requests go to the compute thread."""
+
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, Protocol
+
+import grpc
+
+from swarm.wire import serving_pb2 as sv
+from swarm.wire import swarm_pb2 as pb
+from swarm.wire.frames import BadFrame, Payload, from_frames, tensors_of, to_frames
+from swarm.worker.role import Host
+
+_BACKLOG_BYTES = 64 << 20  # of requests and answers; beyond it the client is not read from
+_MESSAGE_BYTES = 16 << 10  # what a message counts for at least
+_PULSE_SECONDS = 0.5
+
+
+class Desk(Protocol):
+    run: str
+    parcel_limit: int
+
+    def request(self, guest: "Guest", request: Any, payload: Payload) -> None: ...
+
+    def farewell(self, guest: "Guest") -> None: ...
+
+
+def _weigh(message: Any, payload: Payload) -> int:
+    return _MESSAGE_BYTES + message.ByteSize() + sum(tensor.nbytes for tensor in tensors_of(payload))
+
+
+class Guest:
+    def __init__(self, desk: Desk, host: Host, busy_seconds: Callable[[], float]) -> None:
+        self._desk, self._host, self._busy_seconds = desk, host, busy_seconds
+        self._answers: queue.SimpleQueue[tuple[Any, Payload] | None] = queue.SimpleQueue()
+        self._backlog, self._changed = 0, threading.Condition()
+        self._pulsed_at = 0.0
+        self.is_gone = False
+
+    def converse(self, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
+        threading.Thread(target=self._read, args=(frames,), name="guest", daemon=True).start()
+        try:
+            while (answer := self._answers.get()) is not None:
+                yield from to_frames(*answer)
+                self._count(-_weigh(*answer))
+                del answer
+        finally:
+            self.is_gone = True
+
+    def answer(self, message: Any, payload: Payload = None) -> None:
+        self._count(_weigh(message, payload))
+        self._answers.put((message, payload))
+
+    def _count(self, size: int) -> None:
+        with self._changed:
+            self._backlog += size
+            self._changed.notify()
+
+    def _pulse(self) -> None:
+        """The client's pings may be stuck behind what it sends."""
+        if time.monotonic() - self._pulsed_at > _PULSE_SECONDS and self._answers.empty():
+            self._pulsed_at = time.monotonic()
+            self.answer(sv.Pong(busy_seconds=self._busy_seconds()))
+
+    def _pulsing(self, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
+        for frame in frames:
+            if not frame.HasField("header"):
+                self._pulse()
+            yield frame
+
+    def _read(self, frames: Iterable[pb.Frame]) -> None:
+        try:
+            with suppress(grpc.RpcError):
+                for request, payload in from_frames(self._pulsing(frames), self._desk.parcel_limit):
+                    self._accept(request, payload)
+                    del payload
+        except BadFrame as problem:
+            self.answer(sv.Refusal(cause=sv.Refusal.INVALID, text=str(problem)))
+        finally:
+            self.is_gone = True
+            self._answers.put(None)
+            self._host.post(functools.partial(self._desk.farewell, self))
+
+    def _accept(self, request: Any, payload: Payload) -> None:
+        if isinstance(request, sv.Ping):
+            self.answer(sv.Pong(number=request.number, busy_seconds=self._busy_seconds(), run=self._desk.run))
+        else:
+            self._count(size := _weigh(request, payload))
+            self._host.post(functools.partial(self._serve, request, payload, size))
+        while self._backlog > _BACKLOG_BYTES and not self.is_gone:
+            with self._changed:
+                self._changed.wait_for(lambda: self._backlog <= _BACKLOG_BYTES, _PULSE_SECONDS)
+            self._pulse()
+
+    def _serve(self, request: Any, payload: Payload, size: int) -> None:
+        if not self.is_gone:
+            self._desk.request(self, request, payload)
+        self._count(-size)

@@ -1,0 +1,194 @@
+"""Holds the span that the coordinator assigns, and hands each request to the caches or the passes."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from swarm.errors import describe
+from swarm.model.skeleton import block_part, parse_config
+from swarm.model.span import Span
+from swarm.model.weights import Pretrained
+from swarm.settings import ServeSettings
+from swarm.storage.trained import open_model
+from swarm.wire import access_pb2 as access
+from swarm.wire import serving_pb2 as sv
+from swarm.wire import swarm_pb2 as pb
+from swarm.wire.frames import Payload, tensors_of
+from swarm.wire.requests import MAX_REQUEST_BYTES
+from swarm.worker.device import Device, is_out_of_memory
+from swarm.worker.role import Host
+from swarm.worker.serving.bench import Bench
+from swarm.worker.serving.budget import Declined
+from swarm.worker.serving.caches import Caches
+from swarm.worker.serving.gauge import Gauge
+from swarm.worker.serving.guest import Guest
+from swarm.worker.serving.passes import Passes
+
+_WEIGHTS_SHARE = 0.7  # of the memory; the rest is for caches and passes
+_SOLE_BLOCK_SHARE = 0.9
+
+
+class SpanServer:
+    """See `Role`."""
+
+    has_work = False
+    parcel_limit = MAX_REQUEST_BYTES
+
+    def __init__(self, spec: pb.RunSpec, machine: pb.Machine, device: Device, host: Host) -> None:
+        self._settings = ServeSettings.model_validate_json(spec.settings)
+        self.run, self.timeouts, self._machine, self._host = spec.run, self._settings.timeouts, machine, host
+        span = Span(parse_config(spec.config), device.torch, spec.served.precision)
+        blocks = len(span.skeleton.blocks)
+        block_bytes = max(span.skeleton.parts[block_part(n)].size for n in range(blocks)) * span.dtype.itemsize
+        fitting = int(_WEIGHTS_SHARE * device.memory / block_bytes) or int(
+            block_bytes <= _SOLE_BLOCK_SHARE * device.memory
+        )
+        machine.capacity = min(fitting, blocks, machine.capacity or blocks)
+        self._error = (
+            "" if fitting else f"a block takes {block_bytes >> 20:,} MiB, and it has {device.memory >> 20:,} MiB"
+        )
+        self.bench = Bench(span, device.memory - machine.capacity * block_bytes)
+        self._caches, self._passes = Caches(self.bench), Passes(self.bench)
+        self._target = range(0)
+        self._loader = ThreadPoolExecutor(1, "loader")
+        self._loaded: set[int] = set()  # the loader's
+
+    def work(self) -> None:
+        """Everything arrives through the inbox."""
+
+    def introduce(self, spec: pb.RunSpec, peer: access.Peer) -> None:
+        self.timeouts = ServeSettings.model_validate_json(spec.settings).timeouts
+        self._machine.peer.CopyFrom(peer)
+        span = sv.Span(first=self._target.start, end=self._target.stop)
+        self._host.report(pb.Hello(machine=self._machine, span=span, error=self._error))
+
+    def occupancy(self) -> sv.Occupancy | None:
+        if gauge := getattr(self.bench, "gauge", None):
+            speeds = {"block_seconds": gauge.block_seconds, "token_seconds": gauge.token_seconds}
+            return sv.Occupancy(**speeds, sessions=self._caches.sessions, users=self.bench.users)
+        return None
+
+    def close(self) -> None:
+        self._move(range(0))
+
+    # The span.
+
+    def command(self, command: Any) -> None:
+        if isinstance(command, sv.Span):
+            self._move(range(command.first, command.end))
+
+    def _move(self, target: range) -> None:
+        """The blocks that stay go on serving while the others load."""
+        held = self.bench.held
+        held = self.bench.held = range(max(held.start, target.start), min(held.stop, target.stop))
+
+        def is_outside(_guest: Guest, blocks: range) -> bool:
+            return blocks[0] not in held or blocks[-1] not in held
+
+        self._caches.evict_if(is_outside, "it moved to other blocks")
+        self._passes.close_if(is_outside)
+        self._target = target
+        self._loader.submit(self._load, target)
+
+    @functools.cached_property
+    def _weights(self) -> Pretrained:
+        return Pretrained(self.bench.span.skeleton, open_model(self._settings.model, self._settings.revision))
+
+    def _load(self, target: range) -> None:
+        span = self.bench.span
+        try:
+            for index in self._loaded.difference(target):
+                span.drop(index)
+                self._loaded.remove(index)
+            for index in sorted(set(target) - self._loaded):
+                if self._target is target:
+                    span.hold(index, self._weights.tensors(span.skeleton.parts[block_part(index)]))
+                    self._loaded.add(index)
+            self._host.post(functools.partial(self._settle, target))
+        except Exception as error:
+            self._host.report(sv.Serving(error=describe(error)))
+
+    def _settle(self, target: range) -> None:
+        if self._target is target and target:
+            if not hasattr(self.bench, "gauge"):
+                self.bench.gauge = Gauge(self.bench.span, target, self.bench.context)
+            self.bench.held = target
+            self._host.report(sv.Serving(span=sv.Span(first=target.start, end=target.stop), load=self.occupancy()))
+
+    # Requests.
+
+    def request(self, guest: Guest, request: Any, payload: Payload) -> None:
+        tensors, sessions = tensors_of(payload), isinstance(request, sv.Open | sv.Close) and self._caches.sessions
+        match request:
+            case sv.Step() if request.legs and self._caches.owner(request.legs[0].id) is guest:
+                self._step(request, payload, was_pushed=False)
+            case sv.Step():
+                id = request.legs[0].id if request.legs else b""
+                text = "it has no such session"
+                guest.answer(sv.Refusal(id=id, number=request.number, cause=sv.Refusal.UNKNOWN, text=text))
+            case sv.Open():
+                self._attempt(guest, request.id, 0, lambda: self._caches.open(guest, request, tensors))
+            case sv.Pass():
+                self._attempt(guest, request.id, 0, lambda: self._passes.run(guest, request, tensors))
+            case sv.Gradient():
+                self._attempt(guest, request.id, 0, lambda: self._passes.finish(guest, request, tensors))
+            case sv.Close():
+                self._passes.close(guest, request.id)
+                if self._caches.owner(request.id) is guest:
+                    self._caches.close(request.id)
+            case _:
+                guest.answer(
+                    sv.Refusal(cause=sv.Refusal.INVALID, text=f"a client cannot send a {type(request).__name__}")
+                )
+        if sessions is not False and sessions != self._caches.sessions:
+            self._host.report(pb.Heartbeat(load=self.occupancy()))
+
+    def parcel(self, sender: str, parcel: Any, payload: Payload) -> None:
+        """The workers of a chain are the only ones who know the ids of its caches."""
+        if isinstance(parcel, sv.Step) and parcel.legs and self._caches.owner(parcel.legs[0].id):
+            self._step(parcel, payload, was_pushed=True)
+
+    def _step(self, step: sv.Step, payload: Payload, was_pushed: bool) -> None:
+        id = step.legs[0].id
+        guest = self._caches.owner(id)
+        assert guest
+
+        def run() -> None:
+            if (output := self._caches.step(step, tensors_of(payload))) is not None:
+                self._push(step, output)  # first: the client's copy is not on the critical path
+                self._caches.answer(step, output, was_pushed)
+
+        if not self._attempt(guest, id, step.number, run):  # it may be half updated
+            self._caches.close(id)
+
+    def _push(self, step: sv.Step, output: torch.Tensor) -> None:
+        if len(step.legs) > 1:
+            onward = sv.Step()
+            onward.CopyFrom(step)
+            del onward.legs[0]
+            if onward.legs[0].peer.id == self._machine.peer.id:
+                self._host.post(functools.partial(self.parcel, self._machine.peer.id, onward, output))
+            else:
+                self._host.send(onward.legs[0].peer, onward, output)
+
+    def _attempt(self, guest: Guest, id: bytes, number: int, action: Callable[[], None]) -> bool:
+        """Whatever goes wrong concerns this request only."""
+        try:
+            action()
+            return True
+        except Declined as declined:
+            cause, text = declined.cause, str(declined)
+        except ValueError as error:
+            cause, text = sv.Refusal.INVALID, str(error)
+        except Exception as error:
+            cause, text = sv.Refusal.FULL if is_out_of_memory(error) else sv.Refusal.FAILED, describe(error)
+        guest.answer(sv.Refusal(id=id, number=number, cause=cause, text=text))
+        return False
+
+    def farewell(self, guest: Guest) -> None:
+        self._caches.evict_if(lambda owner, _: owner is guest, "its client left")
+        self._passes.close_if(lambda owner, _: owner is guest)
+        self.bench.farewell(guest)

@@ -1,0 +1,113 @@
+"""A served model on real worker processes without Ray, and its local twin to compare with."""
+
+import contextlib
+import os
+import signal
+import threading
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from swarm import DistributedModelForCausalLM
+from swarm.cli.status import read_status
+from swarm.client.probe import probe
+from swarm.coordinator.served import prepare_serving
+from swarm.coordinator.serving import ServingCoordinator
+from swarm.coordinator.state import State
+from swarm.settings import ServeSettings
+from tests.models import VOCABULARY
+from tests.swarms import DEADLINE, Events, ProcessFleet, eventually
+
+
+class Serving:
+    """`workers` has each one's most blocks, or its options."""
+
+    def __init__(self, model, folder, workers=(2, 2), faults=(), wait=True, **settings):
+        self.name, self.folder, self._faults = str(model), Path(folder), faults
+        self._served = prepare_serving(ServeSettings(model=self.name, **settings), print)
+        self._served.choose_precision(has_gpus=False)
+        options = [worker if isinstance(worker, dict) else {"max_blocks": worker} for worker in workers]
+        self.fleet = ProcessFleet(options, faults, self.folder, replace=False)
+        self._models = []
+        self.start_coordinator(self.fleet)
+        if wait:
+            self.events.wait("ready")
+
+    def start_coordinator(self, fleet):
+        self.events, self.error = Events(), None
+        state = State(self.folder / "state", "")
+        self.coordinator = ServingCoordinator(self._served, fleet, self.events.add, probe, state)
+        self._thread = threading.Thread(target=self._serve, args=(self.events,), daemon=True)
+        self._thread.start()
+        listening = self.events.wait("listening")
+        self.invite, self.join = listening["connect"], listening["join"]
+
+    def _serve(self, events):
+        try:
+            self.coordinator.serve()
+        except Exception as error:
+            self.error = error
+        events.close()
+
+    def crash_coordinator(self):
+        """It says no goodbye, and leaves its workers running."""
+        coordinator = self.coordinator
+        coordinator._close = lambda *_, **__: (
+            coordinator.office.server.stop(0).wait(),
+            coordinator.office.state.close(),
+        )
+        coordinator.stop()
+        self._thread.join(DEADLINE)
+
+    def model(self, kind=DistributedModelForCausalLM, **options):
+        self._models.append(kind.from_pretrained(self.name, swarm=self.invite, **options))
+        return self._models[-1]
+
+    def add(self, **options):
+        """A further worker, once it serves and every client knows."""
+        id = self.fleet.add(**options)
+        self.events.wait("worker", worker=id, state="active")
+        eventually(lambda: all(id in model.swarm.workers for model in self._models))
+        return id
+
+    def signal(self, worker, number=signal.SIGKILL):
+        os.kill(self.fleet.processes[worker].pid, number)
+
+    def status(self):
+        return {worker["worker"]: worker for worker in read_status(self.invite)["workers"]}
+
+    def sessions(self):
+        return sum(worker["sessions"] for worker in self.status().values())
+
+    def fired(self, fault):
+        return fault.marker(self.folder).exists()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        for model in self._models:
+            model.swarm.close()
+        self.fleet.stop(False)
+        with contextlib.suppress(Exception):
+            self.coordinator.stop()
+            self._thread.join(10)
+        assert kind or all(map(self.fired, self._faults)), "a fault never fired"
+
+
+def load_local(name, kind=AutoModelForCausalLM, **options):
+    return kind.from_pretrained(name, **{"dtype": torch.float32} | options)
+
+
+def prompts(rows=2, length=9, padding=3, seed=0):
+    """Left-padded."""
+    ids = torch.randint(3, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+    mask = (torch.arange(length) >= (torch.arange(rows) % 2 * padding)[:, None]).long()
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Relative to the whole tensor."""
+    assert actual.shape == expected.shape and expected.norm() > 0
+    assert (actual - expected).norm() <= tolerance * expected.norm()
