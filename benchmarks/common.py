@@ -1,4 +1,4 @@
-"""Models, data and a `swarm train` process for the benchmarks."""
+"""Models, data and a `swarm` process for the benchmarks."""
 
 import json
 import queue
@@ -51,13 +51,11 @@ def run_file(folder, model=SMALL_LLAMA, rows=256, seq_len=SEQ_LEN, **changes):
     return settings | changes
 
 
-class Training:
-    """`swarm train --json`, followed event by event."""
+class Command:
+    """A command with `--json`, followed event by event."""
 
-    def __init__(self, folder, settings, environment=None):
-        path = Path(folder) / "run.yaml"
-        path.write_text(json.dumps(settings))
-        command = [sys.executable, "-m", "swarm", "train", str(path), "--json"]
+    def __init__(self, *arguments, environment=None):
+        command = [sys.executable, "-m", "swarm", *map(str, arguments), "--json"]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
         self.events, self.workers = [], {}
         self._lines = queue.SimpleQueue()
@@ -71,7 +69,7 @@ class Training:
     def next_event(self, timeout=600):
         event = self._lines.get(timeout=timeout)
         if event is None:
-            raise RuntimeError(f"swarm train ended with status {self.process.wait()}")
+            raise RuntimeError(f"swarm ended with status {self.process.wait()}")
         self.events.append(event)
         if event["event"] == "worker":
             self.workers[event["worker"]] = event
@@ -100,6 +98,13 @@ class Training:
             for process in (self.process, *children):
                 process.kill()
             raise
+
+
+class Training(Command):
+    def __init__(self, folder, settings, environment=None):
+        path = Path(folder) / "run.yaml"
+        path.write_text(json.dumps(settings))
+        super().__init__("train", path, environment=environment)
 
 
 def report(name, value, target=""):

@@ -89,13 +89,14 @@ def at_a_third(pid):
 
 
 def uneven(folder):
-    for batch in (32, 64):
-        share_of_speeds(Path(folder, str(batch)), batch)
+    with ray_cluster() as cluster:
+        for batch in (32, 64):
+            share_of_speeds(cluster, Path(folder, str(batch)), batch)
 
 
-def share_of_speeds(folder, batch, rounds=3):
+def share_of_speeds(cluster, folder, batch, rounds=3):
     """Runs take turns. Each speed is measured alone but at once, so that the cores are shared as in the joint run."""
-    with ray_cluster() as cluster, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool:
         counts = {"fast": 1, "slow": 1, "both": 2}
         fast, slow, both = (
             PacedSwarm(cluster, run_file(Path(folder, name), workers=n, batch_size=batch)) for name, n in counts.items()

@@ -15,8 +15,8 @@ from tests.swarms import DEADLINE, Events
 SWARM = [str(Path(sys.executable).with_name("swarm"))]
 
 
-def swarm(*arguments):
-    return subprocess.run([*SWARM, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE)
+def swarm(*arguments, **options):
+    return subprocess.run([*SWARM, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE, **options)
 
 
 def write_run_file(settings):
@@ -31,11 +31,11 @@ def is_running(process):
     return False
 
 
-class Training:
-    """`swarm train --json` in a process group of its own, as a shell would start it."""
+class Command:
+    """A command with `--json`, in a process group of its own, as a shell would start it."""
 
-    def __init__(self, settings, *overrides, environment=None, prefix=()):
-        command = [*prefix, *SWARM, "train", write_run_file(settings), *overrides, "--json"]
+    def __init__(self, *arguments, environment=None, prefix=()):
+        command = [*prefix, *SWARM, *map(str, arguments), "--json"]
         environment = os.environ | (environment or {})
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True)
         self.events = Events()
@@ -64,3 +64,8 @@ class Training:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             self.process.wait()
+
+
+class Training(Command):
+    def __init__(self, settings, *overrides, **options):
+        super().__init__("train", write_run_file(settings), *overrides, **options)

@@ -16,7 +16,7 @@ os.environ.pop("SWARM_INVITE", None)
 os.environ.pop("RAY_ADDRESS", None)
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
-pytest.register_assert_rewrite("tests.reference", "tests.swarms", "tests.commands")
+pytest.register_assert_rewrite("tests.reference", "tests.swarms", "tests.commands", "tests.serving")
 
 
 def pytest_runtest_setup(item):

@@ -1,11 +1,13 @@
 """A served model on real worker processes without Ray, and its local twin to compare with."""
 
 import contextlib
+import copy
 import os
 import signal
 import threading
 from pathlib import Path
 
+import peft
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -15,6 +17,7 @@ from swarm.client.probe import probe
 from swarm.coordinator.served import prepare_serving
 from swarm.coordinator.serving import ServingCoordinator
 from swarm.coordinator.state import State
+from swarm.model.weights import derive_seed
 from swarm.settings import ServeSettings
 from tests.models import VOCABULARY
 from tests.swarms import DEADLINE, Events, ProcessFleet, eventually
@@ -111,3 +114,40 @@ def assert_close(actual, expected, tolerance=1e-4):
     """Relative to the whole tensor."""
     assert actual.shape == expected.shape and expected.norm() > 0
     assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+def batch(rows=6):
+    inputs = prompts(rows, 32)
+    targets = inputs["attention_mask"].cumsum(1) > 1  # none is predicted from padding
+    return inputs | {"labels": inputs["input_ids"].masked_fill(~targets, -100)}
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "task_type": "CAUSAL_LM"} | options)
+
+
+def adapted(model, config, seed=0):
+    """With values that depend on their names, and are far from doing nothing."""
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(model, copy.deepcopy(config)).eval()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+            parameter.data = 0.1 * noise + (parameter.data if "modules_to_save" in name else 0)
+    return model
+
+
+def assert_same_gradients(model, local, inputs, loss=lambda outputs: outputs.loss, between=lambda: None):
+    losses = [loss(each(**inputs)) for each in (model, local)]
+    assert_close(*losses)
+    between()
+    for each, value in zip((model, local), losses, strict=True):
+        each.zero_grad()
+        value.backward()
+    actual, expected = (
+        {n: p.grad for n, p in each.named_parameters() if p.grad is not None and p.grad.any()}
+        for each in (model, local)
+    )
+    assert expected and actual.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert_close(actual[name], gradient)

@@ -63,7 +63,7 @@ def test_simulate_reports_and_plots(tmp_path):
 @pytest.mark.slow
 def test_the_demo_trains_exports_and_samples(tmp_path):
     pytest.importorskip("ray")
-    short = ["steps=2", "batch_size=2", "microbatch_size=1", "eval.max_sequences=1"]
+    short = ["steps=2", "batch_size=2", "microbatch_size=1"]
     result = subprocess.run(
         [sys.executable, EXAMPLES / "demo.py", *short], cwd=tmp_path, capture_output=True, text=True
     )

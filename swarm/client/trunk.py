@@ -109,9 +109,7 @@ class _Call:
         if self._chain and self._chain.length and self._chain.rows != shape[0]:
             raise BadCall(f"the cache has {self._chain.rows} rows, and the inputs {shape[0]}")
         if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (shape[0], past + shape[1])):
-            raise BadCall(
-                f"attention_mask must be [{shape[0]}, {past + shape[1]}], over the cached tokens and the new"
-            )
+            raise BadCall(f"attention_mask must be [{shape[0]}, {past + shape[1]}], over the cached tokens and the new")
         positions = options.get("position_ids")
         positions = torch.arange(past, past + shape[1]) if positions is None else positions.cpu()
         self._positions = positions.long().expand(shape)
