@@ -231,6 +231,7 @@ def test_merging_mixed_batches_and_gradients_through_a_cache_are_refused(serving
     model = adapted(serving.model(), CONFIGS["lora"]())
     with pytest.raises(BadCall, match="adapter_names"):
         model.generate(**prompts(), adapter_names=["default", "__base__"])
+    model = adapted(serving.model(), CONFIGS["lora"]())
     with model.inference_session() as session, pytest.raises(BadCall, match="no_grad"):
         model.generate(**prompts(1), max_new_tokens=1)
         model(input_ids=torch.tensor([[4]]), past_key_values=session)

@@ -1,6 +1,6 @@
 """A chain in the shape of a `transformers` cache, so that `generate` drives it as it would a local one."""
 
-import contextvars
+import threading
 from typing import Any, Self
 
 import torch
@@ -12,7 +12,12 @@ from swarm.client.client import Client
 from swarm.errors import BadCall
 from swarm.model.adapter import KEYS, VALUES, Entry
 
-_sessions: contextvars.ContextVar[tuple["InferenceSession", ...]] = contextvars.ContextVar("sessions", default=())
+
+class _Thread(threading.local):
+    sessions: tuple["InferenceSession", ...] = ()
+
+
+_thread = _Thread()
 
 
 class RemoteLayer(DynamicLayer):
@@ -84,7 +89,7 @@ def move_to_workers(cache: Any, chain: Chain) -> None:
 
 
 def active_chain(client: Client) -> Chain | None:
-    return next((chain_in(session) for session in reversed(_sessions.get()) if session.client is client), None)
+    return next((chain_in(session) for session in reversed(_thread.sessions) if session.client is client), None)
 
 
 class InferenceSession(Cache):
@@ -119,9 +124,9 @@ class InferenceSession(Cache):
         self.layers[0].chain.close()
 
     def __enter__(self) -> Self:
-        _sessions.set((*_sessions.get(), self))
+        _thread.sessions += (self,)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _sessions.set(tuple(session for session in _sessions.get() if session is not self))
+        _thread.sessions = tuple(session for session in _thread.sessions if session is not self)
         self.close()

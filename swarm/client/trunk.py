@@ -1,9 +1,9 @@
 """Runs the family's own forward pass, in which the blocks ask the swarm for their results."""
 
-import contextvars
 import dataclasses
 import functools
 import inspect
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,8 +31,16 @@ _HONOURED = {
     *("output_hidden_states", "tie_last_hidden_states", "return_dict", "num_items_in_batch", "shift_labels"),
     *("ignore_index", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
 }
-_current: contextvars.ContextVar["_Call"] = contextvars.ContextVar("call")
-_fixed: contextvars.ContextVar[tuple["Trunk", Found, Snapshot] | None] = contextvars.ContextVar("fixed", default=None)
+
+
+class _Thread(threading.local):
+    """Not context variables: gRPC's threads would inherit them, and keep a finished session alive."""
+
+    call: "_Call | None" = None
+    adapter: "tuple[Trunk, Found, Snapshot] | None" = None
+
+
+_thread = _Thread()
 
 
 class Trunk:
@@ -46,7 +54,7 @@ class Trunk:
             block.forward = functools.partial(_run_block, index)
 
     def adapter(self) -> tuple[Found, Snapshot]:
-        if (fixed := _fixed.get()) and fixed[0] is self:
+        if (fixed := _thread.adapter) and fixed[0] is self:
             return fixed[1:]
         found = Found(self.blocks, getattr(self._model, "peft_config", None) or {})
         return found, Snapshot(found.entries, found.tensors)
@@ -54,11 +62,11 @@ class Trunk:
     @contextmanager
     def fixing_adapter(self) -> Iterator[None]:
         """Looks at the adapter once for all the calls inside."""
-        token = _fixed.set((self, *self.adapter()))
+        outer, _thread.adapter = _thread.adapter, (self, *self.adapter())
         try:
             yield
         finally:
-            _fixed.reset(token)
+            _thread.adapter = outer
 
     def forward(self, *args: Any, **options: Any) -> Any:
         options |= dict(zip(self._parameters, args, strict=False))
@@ -67,15 +75,16 @@ class Trunk:
             if name not in _HONOURED and value is not None and value is not False:
                 raise BadCall(f"{name} cannot be honoured, because the blocks run on other machines")
         call = _Call(self, options, caches[0] if caches[1] is None else caches[1])
-        token = _current.set(call)
+        outer, _thread.call = _thread.call, call
         try:
             return type(self.module).forward(self.module, **options | {CACHE: call.cache, "use_cache": call.use_cache})
         finally:
-            _current.reset(token)
+            _thread.call = outer
 
 
 def _run_block(index: int, *args: Any, **kwargs: Any) -> Any:
-    call = _current.get()
+    if (call := _thread.call) is None:
+        raise BadCall("a remote block cannot be called by itself")
     output = call.block(index, args[0] if args else kwargs["hidden_states"])
     return (output, None, None) if call.returns_tuples else output
 
