@@ -1,5 +1,7 @@
 """Errors whose message is written for the user."""
 
+import re
+
 
 class SwarmError(Exception):
     """The run cannot go on. The command prints the message and exits with status 1."""
@@ -29,7 +31,12 @@ class DamagedCheckpoint(SwarmError):
         self.folder, self.file = folder, file
 
 
+def without_secrets(text: str) -> str:
+    """Takes passwords and signatures out of any URL in it."""
+    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*=[^\s\"]*", r"\1", re.sub(r"://[^/\s@\"]*:[^/\s@\"]*@", "://", text))
+
+
 def describe(error: BaseException) -> str:
     """An error in one line."""
-    text = " ".join(str(error).split())[:600]
+    text = without_secrets(" ".join(str(error).split())[:2000])[:600]
     return text if isinstance(error, SwarmError) else f"{type(error).__name__}: {text}"

@@ -104,8 +104,8 @@ class Optimizer(Section):
 
 
 class Workers(Section):
-    min: Count
-    max: Annotated[int, Field(gt=0, le=4096)]
+    min: Annotated[int, Field(ge=0)]
+    max: Annotated[int, Field(ge=0, le=4096)]
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -136,6 +136,11 @@ class Timeouts(Section):
     orphan: Positive = 300.0
 
 
+class Checks(Section):
+    rate: Annotated[float, Field(ge=0, le=1)] = 0.05
+    tolerance: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+
 class Settings(Section):
     model: Name
     revision: Name = "main"
@@ -155,6 +160,7 @@ class Settings(Section):
     stages: Count | Literal["auto"] = "auto"
     output: Name
     checkpoint: Checkpoint = Checkpoint()
+    checks: Checks = Checks()
     timeouts: Timeouts = Timeouts()
     seed: Annotated[int, Field(ge=0)] = 0
 
@@ -180,6 +186,7 @@ class ServeSettings(Section):
     max_blocks: Count | None = None
     threads: Count | Literal["auto"] = "auto"
     memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    checks: Checks = Checks()
     timeouts: Timeouts = Timeouts()
 
 

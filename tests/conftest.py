@@ -12,6 +12,7 @@ from swarm.data import batches, sources
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["XDG_STATE_HOME"] = (_state := tempfile.TemporaryDirectory(prefix="swarm-state")).name
+os.environ["SWARM_CACHE"] = _state.name
 os.environ.pop("SWARM_INVITE", None)
 os.environ.pop("RAY_ADDRESS", None)
 torch.set_num_threads(1)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from swarm import DistributedModelForCausalLM
 from swarm.cli.status import read_status
-from swarm.client.probe import probe
+from swarm.client import probe
 from swarm.coordinator.served import prepare_serving
 from swarm.coordinator.serving import ServingCoordinator
 from swarm.coordinator.state import State

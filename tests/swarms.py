@@ -16,8 +16,8 @@ import torch
 from swarm.coordinator.coordinator import Coordinator
 from swarm.coordinator.run import prepare
 from swarm.settings import parse_settings
+from swarm.worker.checked import CheckedEngine
 from swarm.worker.device import find_device
-from swarm.worker.engine import TorchEngine
 from swarm.worker.serving.server import SpanServer
 from swarm.worker.training import Training
 from swarm.worker.worker import Offer, Worker
@@ -34,7 +34,8 @@ DEADLINE = 120
 class Fault:
     """At the `nth` call of `where` in a worker, do `what`; in the first worker to get there, or with `always` in all.
 
-    `where` is an engine method, or `send:<parcel type>`. `what` is kill, freeze, term, error, hang, drop or overflow.
+    `where` is an engine method, or `send:<parcel type>`.
+    `what` is kill, freeze, term, error, bug, hang, drop or overflow.
     """
 
     where: str
@@ -47,7 +48,7 @@ class Fault:
         return Path(folder, f"fired-{self.where}-{self.what}-{self.nth}")
 
 
-class FaultyEngine(TorchEngine):
+class FaultyEngine(CheckedEngine):
     def __init__(self, *arguments, worker):
         super().__init__(*arguments)
         self.strikes = worker.strikes
@@ -102,6 +103,8 @@ class FaultyWorker(Worker):
                     signal.pthread_kill(threading.get_ident(), signals[fault.what])
                 elif fault.what == "error":
                     raise torch.OutOfMemoryError("injected: out of memory")
+                elif fault.what == "bug":
+                    raise RuntimeError("injected: a bug")
                 elif fault.what == "hang":
                     threading.Event().wait()
                 return fault.what

@@ -13,8 +13,9 @@ from transformers.generation import BaseStreamer
 from swarm import BadCall, DistributedModelForCausalLM, MissingBlocks, SwarmError
 from swarm.client import chain
 from swarm.coordinator.hub import NoFleet
+from swarm.scheduling.decisions import WorkerChanged
 from tests.models import save_tiny_model
-from tests.serving import Serving, adapted, assert_same_gradients, batch, load_local, lora, prompts
+from tests.serving import Serving, adapted, assert_close, assert_same_gradients, batch, load_local, lora, prompts
 from tests.swarms import PROCESSES, Fault, eventually
 
 pytestmark = pytest.mark.slow
@@ -122,7 +123,7 @@ def test_a_thawed_worker_disturbs_nothing_and_is_used_again(name, local, tmp_pat
         assert_unbroken(model, local)
 
 
-@pytest.mark.parametrize("what", ["error", "overflow", "hang"])
+@pytest.mark.parametrize("what", ["error", "bug", "overflow", "hang"])
 def test_a_worker_that_errs_or_hangs_is_replaced(name, local, tmp_path, what):
     with Serving(name, tmp_path, [4, 4], [Fault("decode", what, nth=5)], timeouts={"silence": 1}) as serving:
         assert_unbroken(serving.model(), local)
@@ -211,6 +212,25 @@ def test_a_spare_moves_to_fill_a_gap_while_its_sessions_go_on(name, local, tmp_p
         assert_unbroken(serving.model(), local)
 
 
+def test_sessions_leave_a_draining_worker_before_it_goes(name, local, tmp_path):
+    with Serving(name, tmp_path, [4, 4]) as serving, (model := serving.model()).inference_session() as session:
+        assert_unbroken(model, local)
+        ((leaver, _),) = session.route
+        serving.coordinator._board.note(
+            WorkerChanged(serving.coordinator._board._members[leaver].machine, "draining", [(0, 4)])
+        )
+        eventually(lambda: model.swarm.is_draining(leaver))
+        assert_unbroken(model, local, 1)
+        assert leaver not in dict(session.route) and serving.fleet.processes[leaver].is_alive()
+
+
+def test_a_faulty_worker_cannot_fail_a_call_that_slower_ones_can_serve(name, local, tmp_path):
+    faulty = {"max_blocks": 4, "own_faults": [fault := Fault("pass", "overflow", always=True)]}
+    with Serving(name, tmp_path, [faulty, *[{"max_blocks": 2, "delay": 0.1}] * 2], [], wait=True) as serving:
+        assert_close(serving.model()(**prompts(1)).logits, local(**prompts(1)).logits)
+        assert serving.fired(fault)
+
+
 def test_a_slow_worker_is_passed_over(name, local, tmp_path):
     with Serving(name, tmp_path, [2, 2, {"max_blocks": 4, "delay": 0.02}]) as serving:
         slow = list(serving.fleet.processes)[2]
@@ -261,10 +281,13 @@ def test_work_beyond_the_memory_waits_is_recomputed_or_is_refused(tmp_path):
             calls = [pool.submit(model.generate, **inputs, **LONG) for _ in range(6)]
             eventually(lambda: most.append(serving.sessions()) or all(call.done() for call in calls))
         assert all(torch.equal(call.result(), local.generate(**inputs, **LONG)) for call in calls) and 0 < max(most) < 4
-        with pytest.raises(BadCall, match="no worker with blocks 0-11 has the memory for this call: it needs"):
+        with pytest.raises(BadCall, match="the workers with blocks 0-11 lack the memory for this call: it needs"):
             model.generate(**prompts(1, 2000), **LONG)
         config = lora(target_modules=["q_proj"])
-        assert_same_gradients(adapted(model, config), adapted(local, config), batch(1))
+        assert_same_gradients(adapted(model, config), adapted(local, config), batch(6))
+        longer = prompts(1, 500)  # too much for one worker, so two that each hold everything share it
+        serving.add(memory=1_300_000)
+        assert torch.equal(serving.model().generate(**longer, **LONG), load_local(name).generate(**longer, **LONG))
 
 
 def hold_a_session(name, invite, pipe):

@@ -99,8 +99,18 @@ def test_a_wrong_request_is_refused(serving, request_, cause, text):
 def test_an_oversized_tensor_ends_only_its_own_stream(serving):
     raw = Raw(serving)
     header = pb.Parcel(step=sv.Step(), tensors=[{"dtype": "float32", "shape": [1 << 20, 1 << 10, 32]}])
-    call = raw.client.line.stream("Relay", iter([pb.Frame(header=header)]), to=raw.connection.peer.id)
+    frames = queue.SimpleQueue()
+    frames.put(pb.Frame(header=header))
+    call = raw.client.line.stream("Relay", iter(frames.get, None), to=raw.connection.peer.id)
     assert "above the limit" in next(call).header.refusal.text
+    frames.put(None)
+
+
+def test_a_tensor_beyond_a_workers_memory_is_passed_over(tmp_path):
+    with Serving(save_tiny_model(tmp_path / "model"), tmp_path, [{"memory": 2_000_000}]) as small:
+        raw = Raw(small)
+        assert raw.ask(sv.Pass(id=raw.id), torch.zeros(1, 1 << 15, 32)).cause == sv.Refusal.TOO_LARGE
+        assert isinstance(raw.open(), sv.Output)
 
 
 def test_a_client_cannot_reach_anothers_session_or_send_a_workers_parcels(serving, bystander):

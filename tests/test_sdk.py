@@ -196,6 +196,29 @@ def test_long_rotary_frequencies_do_not_depend_on_chunks(tmp_path, monkeypatch):
             assert_close(*map(torch.stack, results))
 
 
+def test_hooks_on_blocks_read_and_steer(serving):
+    results = []
+    for each in (serving.model(), load_local(serving.name)):
+        seen = []
+        each.model.layers[1].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
+        generate(each, prompts(1))
+        each.model.layers[2].register_forward_hook(lambda _, __, output: output + 0.5)
+        results.append((torch.cat(seen, 1), generate(each, prompts(1), use_cache=False).float()))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+    (model := serving.model()).model.layers[0].register_forward_hook(lambda _, __, output: output + 0.5)
+    with pytest.raises(BadCall, match="needs use_cache=False"):
+        generate(model, prompts(1))
+    model.model.layers[0].mlp.register_forward_hook(print)
+    with pytest.raises(BadCall, match="mlp of block 0 would never run"):
+        model(**prompts())
+
+
+def test_guidance_has_a_cache_of_its_own_inside_a_session(model, local):
+    with model.inference_session():
+        assert torch.equal(*(generate(each, prompts(1), guidance_scale=1.5) for each in (model, local)))
+
+
 def test_one_instance_serves_many_threads(model, local):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda seed: model.generate(**prompts(seed=seed), **LONG), range(8)))
@@ -253,7 +276,7 @@ def test_another_model_is_refused(serving, tmp_path, local):
     assert DistributedModelForCausalLM.from_pretrained(tmp_path / "copy", swarm=serving.invite)(
         **prompts()
     ).logits.any()
-    other.model.layers[-1].self_attn.q_proj.weight.data += 1e-3
+    other.model.layers[1].self_attn.q_proj.weight.data += 1e-3
     other.save_pretrained(tmp_path / "tuned")
     with pytest.raises(InputError, match=r"not the model that the swarm serves.*weights differ"):
         DistributedModelForCausalLM.from_pretrained(tmp_path / "tuned", swarm=serving.invite)
@@ -265,12 +288,13 @@ def test_another_model_is_refused(serving, tmp_path, local):
     ("call", "message"),
     [
         (lambda s, m: m(**prompts(), output_attentions=True), "output_attentions cannot be honoured"),
-        (lambda s, m: m(**prompts(), is_causal=True), "is_causal cannot be honoured"),
+        (lambda s, m: m(**prompts(), is_causal=False), "is_causal cannot be honoured"),
         (lambda s, m: m(prompts()["input_ids"], torch.ones(2, 1, 9, 9)), r"attention_mask must be \[2, 9\]"),
         (lambda s, m: m(**prompts(1, 65)), "65 tokens are beyond the model's context of 64"),
         (lambda s, m: m(torch.zeros(1, 0, dtype=torch.long)), "a token at least"),
         (lambda s, m: m(inputs_embeds=torch.full((1, 2, 32), torch.nan)), "not finite"),
         (lambda s, m: m.generate(**prompts(), cache_implementation="static"), "StaticCache cannot live on the workers"),
+        (lambda s, m: m.generate(**prompts(1), assistant_early_exit=2), "assistant_early_exit cannot be honoured"),
         (lambda s, m: m.save_pretrained(s.folder / "nothing"), "nothing to save"),
         (lambda s, m: s.model(load_in_8bit=True), "load_in_8bit cannot be honoured"),
         (lambda s, m: s.model(dtype="int8"), "floating-point"),

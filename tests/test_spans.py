@@ -130,6 +130,19 @@ def test_a_restarted_coordinator_moves_nobody_while_its_workers_return():
     assert swarm.states()["c"][0] == "lost" and not swarm.hosting.missing
 
 
+def test_a_load_that_never_ends_is_worked_around():
+    swarm = Rehearsal(4)
+    swarm.join("a", 2)
+    swarm.run(0.2)
+    swarm.join("stuck", 2)
+    swarm.hosting.take()
+    swarm.join("b", 2)
+    swarm.run(100)
+    assert swarm.hosting.missing == [range(2, 4)]
+    swarm.run(30)
+    assert not swarm.hosting.missing
+
+
 def test_spare_and_idle_leases_give_way_but_only_if_that_is_enough():
     now, dropped = [0.0], []
     budget = Budget(100, lambda: now[0])

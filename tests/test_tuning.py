@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
 
-from swarm import BadCall, DistributedModelForSequenceClassification
+from swarm import BadCall, DistributedModelForCausalLM, DistributedModelForSequenceClassification
 from swarm.client.passes import Batch
 from swarm.model.adapter import keep_mask
 from tests.models import save_tiny_model
@@ -62,8 +62,7 @@ def test_add_adapter_and_an_ordinary_loop(serving, tmp_path):
     assert losses[-1] < 0.98 * losses[0]
     model.save_pretrained(tmp_path)
     expected = peft.PeftModel.from_pretrained(load_local(serving.name), tmp_path)(**batch()).loss
-    again = serving.model()
-    again.load_adapter(tmp_path)
+    again = DistributedModelForCausalLM.from_pretrained(tmp_path, swarm=serving.invite)
     assert_close(torch.stack([model(**batch()).loss, again(**batch()).loss]), expected.expand(2))
     model.disable_adapters()
     assert_close(model(**batch()).loss, losses[0])
@@ -78,20 +77,20 @@ def test_a_session_follows_a_changed_adapter(serving):
                 next(p for p in each.parameters() if p.requires_grad).data.mul_(3)
 
 
-def test_a_batch_is_spread_over_replicas_and_hidden_states_have_gradients(serving, monkeypatch):
-    model, local = (adapted(each, CONFIGS["lora"]()) for each in (serving.model(), load_local(serving.name)))
+def test_a_batch_is_spread_over_replicas(serving, tmp_path, monkeypatch):
     used, backward = set(), Batch.backward
-
-    def spy(self, gradient):
-        used.update(leg.connection.peer.id for part in self._parts for leg in part._trail)
-        return backward(self, gradient)
-
-    monkeypatch.setattr(Batch, "backward", spy)
-    assert_same_gradients(model, local, batch(48))
+    monkeypatch.setattr(Batch, "backward", lambda self, gradient: used.update(self.workers) or backward(self, gradient))
+    with Serving(serving.name, tmp_path, [{"max_blocks": 2, "delay": 0.05}] * 3) as slow:
+        assert_same_gradients(
+            *(adapted(each, CONFIGS["lora"]()) for each in (slow.model(), load_local(slow.name))), batch(48)
+        )
     assert len(used) == 3
-    assert_same_gradients(
-        model, local, batch() | {"output_hidden_states": True}, lambda out: out.hidden_states[2][:, 4:].square().sum()
-    )
+
+
+def test_hidden_states_have_gradients(serving):
+    models = (adapted(each, CONFIGS["lora"]()) for each in (serving.model(), load_local(serving.name)))
+    inputs = batch() | {"output_hidden_states": True}
+    assert_same_gradients(*models, inputs, lambda outputs: outputs.hidden_states[2][:, 4:].square().sum())
 
 
 def test_clients_with_different_adapters_share_workers(serving):
@@ -135,6 +134,40 @@ def test_dropout_masks_look_random():
     assert (masks.mean((1, 2, 3)) - 0.75).abs().max() < 0.005
     for dimension in range(4):
         assert abs((masks * masks.roll(1, dimension)).mean() - 0.75**2) < 0.005
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_all_linear_reaches_stacked_experts(tmp_path, family):
+    name = save_tiny_model(tmp_path / "model", family)
+    with Serving(name, tmp_path) as serving:
+        model, local = (
+            adapted(each, lora(target_modules="all-linear")) for each in (serving.model(), load_local(name))
+        )
+        assert any("experts" in name for name, _ in model.named_parameters())
+        assert_same_gradients(model, local, batch())
+        assert torch.equal(*(each.generate(**prompts(), max_new_tokens=6) for each in (model, local)))
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_classifier_is_saved_and_loaded_with_its_head(serving, tmp_path, with_lora):
+    model = serving.model(DistributedModelForSequenceClassification, id2label={0: "no", 1: "maybe", 2: "yes"})
+    if with_lora:
+        model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    assert any(p.requires_grad for p in model.score.parameters())
+    model.save_pretrained(tmp_path)
+    again = DistributedModelForSequenceClassification.from_pretrained(tmp_path, swarm=serving.invite)
+    assert_close(again(**prompts()).logits, model(**prompts()).logits)
+    assert again.config.id2label[2] == "yes"
+
+
+def test_trainer_resumes_after_add_adapter(serving, tmp_path):
+    def fresh(seed):
+        torch.manual_seed(seed)
+        (model := serving.model()).add_adapter(lora(target_modules=["q_proj"]))
+        return model
+
+    whole = train(fresh(0), tmp_path / "first")
+    assert_close(train(fresh(1), tmp_path / "second", tmp_path / "first" / "checkpoint-3")[1], whole[1])
 
 
 def test_gpt2_with_its_own_dropout(tmp_path):
@@ -231,7 +264,6 @@ def test_merging_mixed_batches_and_gradients_through_a_cache_are_refused(serving
     model = adapted(serving.model(), CONFIGS["lora"]())
     with pytest.raises(BadCall, match="adapter_names"):
         model.generate(**prompts(), adapter_names=["default", "__base__"])
-    model = adapted(serving.model(), CONFIGS["lora"]())
     with model.inference_session() as session, pytest.raises(BadCall, match="no_grad"):
         model.generate(**prompts(1), max_new_tokens=1)
         model(input_ids=torch.tensor([[4]]), past_key_values=session)

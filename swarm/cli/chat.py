@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import TextStreamer
 
 from swarm.cli.display import printable
@@ -33,6 +34,8 @@ def chat(invite: str, name: str | None, system: str | None, limit: int, temperat
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and a history)
         print(f"{printable(model.name_or_path)}. {_HELP}")
+    if system and not tokenizer.chat_template:
+        raise InputError("--system needs a model with a chat template")
     if not tokenizer.chat_template:
         print("This model has no chat template, so it continues each line that you type.", file=sys.stderr)
     if seed is not None:
@@ -58,7 +61,10 @@ def chat(invite: str, name: str | None, system: str | None, limit: int, temperat
 
 def _reply(model: Any, tokenizer: Any, messages: list[dict[str, str]], limit: int, sampling: dict[str, Any]) -> str:
     if tokenizer.chat_template:
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        try:
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        except TemplateError as error:
+            raise InputError(f"the model's chat template refuses the conversation: {error}") from None
     else:
         prompt = tokenizer(messages[-1]["content"], return_tensors="pt")
     ids, context = prompt["input_ids"], getattr(model.config, "max_position_embeddings", None)

@@ -37,8 +37,9 @@ def printable(text: str, but: str = "") -> str:
 class Summary:
     """What the events so far add up to."""
 
-    def __init__(self, shows_secrets: bool = False) -> None:
-        self._shows_secrets, self._is_serving = shows_secrets, False
+    def __init__(self, shows_secrets: bool = False, is_volunteer: bool = False) -> None:
+        self._shows_secrets, self._is_volunteer, self._is_serving = shows_secrets, is_volunteer, False
+        self._contributions: dict[str, Event] = {}
         self.steps = self.step = 0
         self.losses: deque[float] = deque(maxlen=48)
         self.workers: dict[str, Event] = {}
@@ -48,6 +49,8 @@ class Summary:
         match event["event"]:
             case "plan":
                 self.steps = event["steps"]
+            case "contribution":
+                self._contributions[event["worker"]] = event
             case "ready":
                 self._is_serving = True
             case "restore":
@@ -73,6 +76,8 @@ class Summary:
         match event["event"]:
             case "listening":
                 return self._invitation(event)
+            case "contribution":
+                text = self._tally()
             case "ready":
                 text = "ready: a token has crossed every block"
             case "plan":
@@ -112,7 +117,13 @@ class Summary:
             lines += [f"  to lend a machine: swarm join {event['join']}", f"  for clients: {event['connect']}"]
         return "\n".join(lines)
 
+    def _tally(self) -> str:
+        tokens, fetched = (sum(e[key] for e in self._contributions.values()) for key in ("tokens", "fetched_bytes"))
+        return f"so far: {tokens:,} tokens computed, {fetched / 2**20:,.0f} MiB of weights fetched"
+
     def panel(self) -> Group:
+        if self._is_volunteer:
+            return Group(Text(f"{self._tally()}; Ctrl-C hands over and leaves", "bold"), self._table())
         if self._is_serving:
             return Group(Text(f"serving with {len(self.workers)} worker(s); Ctrl-C stops", "bold"), self._table())
         if not self.steps:
@@ -146,8 +157,8 @@ def _write(stream: TextIO, line: str) -> None:
 
 
 @contextmanager
-def display(as_json: bool) -> Iterator[Callable[[Event], None]]:
-    summary = Summary(shows_secrets=sys.stdout.isatty())
+def display(as_json: bool, is_volunteer: bool = False) -> Iterator[Callable[[Event], None]]:
+    summary = Summary(sys.stdout.isatty(), is_volunteer)
     if as_json:
         # Whatever a library or a child process prints goes to standard error instead.
         with os.fdopen(os.dup(1), "w") as events:
@@ -166,7 +177,9 @@ def display(as_json: bool) -> Iterator[Callable[[Event], None]]:
 
             def update(event: Event) -> None:
                 summary.add(event)
-                is_routine = event["event"] == "step" or (event["event"] == "worker" and not event["reason"])
+                is_routine = event["event"] in ("step", "contribution") or (
+                    event["event"] == "worker" and not event["reason"]
+                )
                 if not is_routine and (line := summary.line(event)):
                     live.console.print(Text(line), soft_wrap=True)
                 live.update(summary.panel())

@@ -1,6 +1,7 @@
 """The `swarm` command. Each subcommand imports what it needs, so that help and mistakes answer at once."""
 
 import io
+import json
 import os
 import sys
 from enum import StrEnum
@@ -23,6 +24,15 @@ Invite = Annotated[str, typer.Argument(envvar="SWARM_INVITE", show_default=False
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads for each worker.")]
 MaxBlocks = Annotated[int | None, typer.Option(min=1, help="That a worker holds.")]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="That a worker may use, as in 8GiB.")]
+
+
+Operator = Annotated[str | None, typer.Option(metavar="INVITE", envvar="SWARM_OPERATOR", help="The operator's invite.")]
+
+
+class Role(StrEnum):
+    worker = "worker"
+    client = "client"
+    operator = "operator"
 
 
 class Precision(StrEnum):
@@ -72,6 +82,83 @@ def serve(
 
     options = {"model": model, "revision": revision, "precision": precision and precision.value, "workers": workers}
     serve(options | {"max_blocks": max_blocks, "threads": threads, "memory": memory}, as_json, listen, advertise, state)
+
+
+@app.command()
+def join(
+    invite: Invite,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda:N|mps", help="By default every GPU, or else the CPU.")
+    ] = None,
+    memory: Memory = None,
+    max_blocks: MaxBlocks = None,
+    threads: Threads = None,
+    port: Annotated[int, typer.Option(min=0, max=65000, help="To listen on, if your router forwards one.")] = 0,
+    cache: Annotated[Path | None, typer.Option(metavar="DIR", help="For fetched weights.")] = None,
+    cache_size: Annotated[str, typer.Option(metavar="SIZE")] = "50GiB",
+    as_json: Json = False,
+) -> None:
+    """Lend this machine to a swarm, until Ctrl-C."""
+    from swarm.cli.join import Options, join
+
+    try:
+        status = join(invite, Options(device, memory, max_blocks, threads, port, cache, cache_size), as_json)
+    except KeyboardInterrupt:
+        status = 130
+    except (SwarmError, OSError) as error:
+        status = _explain(error)
+    os._exit(status)  # a worker's threads may be in the middle of anything
+
+
+@app.command()
+def invite(
+    role: Annotated[Role, typer.Option(help="What its holder may do.")] = Role.worker,
+    expires: Annotated[str | None, typer.Option(metavar="TIME", help="As in 12h or 7d. Access ends then.")] = None,
+    state: StateFolder = None,
+    swarm: Operator = None,
+    as_json: Json = False,
+) -> None:
+    """Issue an invite, which can be revoked by itself."""
+    from swarm.cli.operator import command, seconds_in
+    from swarm.wire.access_pb2 import InviteRequest
+
+    issued = command(
+        "Issue", InviteRequest(role=role.value, seconds=seconds_in(expires) if expires else 0), state, swarm
+    )
+    if as_json:
+        grant = issued.grant
+        print(
+            json.dumps({"invite": issued.invite, "id": grant.id, "role": grant.role, "expires": grant.expires or None})
+        )
+    else:
+        print(issued.invite)
+        print(f"to take it back: swarm revoke {issued.grant.id}", file=sys.stderr)
+
+
+@app.command()
+def revoke(
+    invite: Annotated[str, typer.Argument(help="An invite, or its id.")],
+    state: StateFolder = None,
+    swarm: Operator = None,
+) -> None:
+    """End an invite, and the access of everybody who came with it."""
+    from swarm.cli.operator import command
+    from swarm.wire.access_pb2 import Name
+
+    command("Revoke", Name(id=invite), state, swarm)
+    print("revoked")
+
+
+@app.command()
+def remove(
+    worker: Annotated[str, typer.Argument(help="Its id.")], state: StateFolder = None, swarm: Operator = None
+) -> None:
+    """Put a worker out of the swarm. Revoke its invite to keep its machine out."""
+    from swarm.cli.operator import command
+    from swarm.wire.access_pb2 import Name
+
+    command("Remove", Name(id=worker), state, swarm)
+    print("removed")
 
 
 @app.command()
@@ -155,6 +242,12 @@ def simulate(
     simulate(trace, scenario, plot, as_json)
 
 
+def _explain(error: Exception) -> int:
+    """Returns the exit status."""
+    print("swarm:", "".join(filter(str.isprintable, describe(error))), file=sys.stderr, flush=True)
+    return 2 if isinstance(error, InputError) else 1
+
+
 def main() -> None:
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "HF_HUB_DISABLE_TELEMETRY": "1"}
     os.environ.update(quiet | dict(os.environ))
@@ -163,5 +256,4 @@ def main() -> None:
     try:
         app()
     except (SwarmError, OSError) as error:
-        print(f"swarm: {describe(error)}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(_explain(error))

@@ -14,7 +14,7 @@ def serve(
 ) -> None:
     settings = parse_section(ServeSettings, {name: value for name, value in options.items() if value is not None})
     # Imported only now, so that a mistake in the options is reported at once.
-    from swarm.client.probe import probe
+    from swarm.client import probe
     from swarm.coordinator.events import Reporter
     from swarm.coordinator.hub import Fleet, NoFleet
     from swarm.coordinator.served import prepare_serving

@@ -4,18 +4,22 @@ There is one rule: the first hop whose cache is behind gets the next chunk of it
 after it that stand at the same place. A new token, a long prompt and the replay into a replacement all follow from it.
 """
 
+import contextlib
+import functools
 import itertools
 import queue
 import secrets
 import threading
 import time
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from swarm.client.attempt import Attempt
+from swarm.client.checks import passes_check
 from swarm.client.client import Client, Stop
 from swarm.client.connection import TICK_SECONDS, Answer, Connection, Inbox
 from swarm.client.history import History, Tape
@@ -26,6 +30,7 @@ from swarm.wire.requests import to_placing
 
 CHUNK_TOKENS = 1024  # in one request, over all rows
 _PUSH_SECONDS = 1.0  # after which the client sends a hop its inputs itself
+_TOUCH_SECONDS = 1.0
 _MAX_REORDERS = 256  # with no step between
 
 
@@ -51,9 +56,11 @@ def _release(hops: list[_Hop], session: int) -> None:
 
 
 class Chain:
-    def __init__(self, client: Client) -> None:
-        self._client, self._session = client, secrets.randbits(64)
-        self._history, self._hops = History(), [_Hop(client.blocks)]
+    def __init__(self, client: Client, blocks: range | None = None, excluded: Collection[str] = ()) -> None:
+        """By default through every block. Workers are excluded for a second opinion."""
+        self._client, self._session, self._excluded = client, secrets.randbits(64), excluded
+        blocks = blocks or client.blocks
+        self._history, self._hops, self._touched_at = History(blocks.start), [_Hop(blocks)], 0.0
         self._adapter = self.prefix = Snapshot()
         self._prefix_mask = torch.ones(0, 0, dtype=torch.bool)
         self._reorders: list[sv.Reorder] = []
@@ -78,15 +85,13 @@ class Chain:
         with self._lock:
             _release(self._hops, self._session)
 
-    def copy(self) -> "Chain":
-        twin = Chain(self._client)
+    def copy(self, blocks: range | None = None, excluded: Collection[str] = ()) -> "Chain":
+        """With the same inputs, and no results. `blocks` must start where a hop does."""
+        twin = Chain(self._client, blocks, excluded)
         with self._lock, torch.inference_mode():
-            twin.prefix, twin._prefix_mask, twin.length = self.prefix, self._prefix_mask, self.length
-            if end := self.length:
-                history, own = twin._history, self._history
-                history.put(0, own.states[0][:end], own.positions[:end], own.mask[:end], 0)
-                history.reach.length = 0
-                history.reach.write(0, own.reach[:end])
+            twin.prefix, twin._prefix_mask, twin._adapter = self.prefix, self._prefix_mask, self._adapter
+            twin._history.copy_from(self._history, self.length)
+            twin.length = self.length
         return twin
 
     def restart(self, prefix: Snapshot) -> None:
@@ -131,15 +136,13 @@ class Chain:
     def run(self, inputs: Inputs, every_block: bool = False) -> dict[int, Tensor]:
         """Append tokens, and return their hidden states after the last block, or after each. A failure adds none."""
         with self._lock, torch.inference_mode():
-            start, attempt = self.length, Attempt()
+            start, attempt = self.length, Attempt(self._excluded)
             self.record(inputs)
             try:
                 self._review(attempt, every_block)
-                while behind := [hop for hop in self._hops if hop.filled < self.length]:
-                    if not all(hop.is_open for hop in self._hops):
-                        self._open(attempt, every_block)
-                    else:
-                        self._advance(self._hops.index(behind[0]), attempt)
+                self._fill(attempt, every_block)
+                while not self._excluded and not self._passes_checks((self.length - start) / self.length):
+                    self._fill(attempt, every_block)
             except BaseException:
                 self.length = start
                 _release([hop for hop in self._hops if not hop.filled], self._session)
@@ -147,6 +150,31 @@ class Chain:
             seen = min(hop.reorders for hop in self._hops)
             self._reorders = [reorder for reorder in self._reorders if reorder.number > seen]
             return {hop.blocks[-1]: self._history.states[hop.blocks.stop][start : self.length] for hop in self._hops}
+
+    def _fill(self, attempt: Attempt, every_block: bool = False) -> None:
+        while behind := [hop for hop in self._hops if hop.filled < self.length]:
+            if not all(hop.is_open for hop in self._hops):
+                self._open(attempt, every_block)
+            else:
+                self._advance(self._hops.index(behind[0]), attempt)
+
+    def _passes_checks(self, share: float) -> bool:
+        """A check covers all that a hop has returned. If it fails, so has everything after that hop."""
+        for index, hop in enumerate(self._hops):
+            if hop.connection and self._client.is_check_due(hop.worker, share):
+                result = [self._history.states[hop.blocks.stop][: self.length]]
+                if not passes_check(
+                    self._client, hop.worker, hop.blocks, result, functools.partial(self._again, hop.blocks)
+                ):
+                    _release(self._hops[index:], self._session)
+                    self._history.cut_results(0, after=hop.blocks.start)
+                    return False
+        return True
+
+    def _again(self, blocks: range, excluded: Collection[str]) -> tuple[list[Tensor], set[str]]:
+        with contextlib.closing(self.copy(blocks, excluded)) as twin:
+            twin._fill(Attempt(excluded))
+            return [twin._history.states[blocks.stop][: self.length]], {worker for worker, _ in twin.route}
 
     # Which workers.
 
@@ -168,7 +196,9 @@ class Chain:
             hops += members if is_taken else self._choose(members, attempt, every_block)
         self._hops[:] = hops
         states, adapter = self._history.states, self._adapter + self.prefix
-        self._history.states = {block: states.get(block) or Tape() for block in (0, *(h.blocks.stop for h in hops))}
+        self._history.states = {
+            block: states.get(block) or Tape() for block in (self._history.first, *(h.blocks.stop for h in hops))
+        }
         for hop in hops:
             if hop.connection and not hop.id:
                 hop.id, hop.reorders = secrets.token_bytes(16), self._reordered
@@ -197,7 +227,7 @@ class Chain:
             if hop.filled != start or not self._client.can_push(legs[-1].worker, hop.worker):
                 break
             legs.append(hop)
-        end = self._history.chunk_end(start, self._chunk_tokens)
+        end, caps = self._history.chunk_end(start, self._chunk_tokens), dict(attempt.most_blocks)
         self._number += 1
         self._send(legs, start, end)
         answers: dict[_Hop, Answer] = {}
@@ -213,15 +243,16 @@ class Chain:
                 break
             if index and not answers[hop].message.was_pushed:
                 self._client.note_unpushed(legs[index - 1].worker, hop.worker)
-        if attempt.too_small and end - start > 1:  # a shorter chunk may fit
-            self._chunk_tokens = max(1, self.rows * (end - start) // 4)
-            attempt.too_small.clear()
+        if attempt.most_blocks != caps and end - start > 1:  # a shorter chunk may fit
+            self._chunk_tokens, attempt.most_blocks = max(1, self.rows * (end - start) // 4), caps
 
     def _send(self, legs: list[_Hop], start: int, end: int) -> None:
         history, connection = self._history, legs[0].connection
         assert connection
         mask = torch.cat([self._prefix_mask, history.mask[:end]], 1)
-        placing = to_placing(history.positions[start:end], None if mask.all() else mask, int(history.reach[start][0]))
+        placing = to_placing(
+            history.positions[start:end], None if mask.all() else mask, int(history.reach[start : start + 1][0])
+        )
         step = sv.Step(number=self._number, start=start, placing=placing)
         for hop in itertools.takewhile(lambda hop: hop.connection, legs):
             step.legs.add(peer=hop.connection.peer, id=hop.id)  # type: ignore[union-attr]
@@ -232,7 +263,7 @@ class Chain:
     def _take(self, hop: _Hop, answer: Answer, start: int, end: int, attempt: Attempt) -> bool:
         assert hop.connection
         states = self._history.states
-        if not attempt.accepts(hop.connection, answer, [states[0][start:end]]):
+        if not attempt.accepts(hop.connection, answer, hop.blocks, [states[hop.blocks.start][start:end]]):
             _release([hop], self._session)
             return False
         states[hop.blocks.stop].write(start, answer.tensors[0])
@@ -245,14 +276,21 @@ class Chain:
         try:
             answer = self._inbox.get(timeout=TICK_SECONDS)
         except queue.Empty:
-            for connection in {hop.connection for hop in awaited if hop.connection}:
-                connection.check()
+            attempt.check(*{hop.connection for hop in awaited if hop.connection})
+            self._keep_caches()
             return None
-        hop = next((hop for hop in self._hops if hop.connection and hop.id == answer.id), None)
-        if hop is None or isinstance(answer.message, sv.Output):
-            return hop and (hop, answer)
-        connection = hop.connection
-        assert connection
-        _release([hop], self._session)
-        attempt.accepts(connection, answer)
+        for hop in self._hops:
+            if (connection := hop.connection) and hop.id == answer.id:
+                if isinstance(answer.message, sv.Output):
+                    return hop, answer
+                _release([hop], self._session)
+                attempt.accepts(connection, answer, hop.blocks)
         return None
+
+    def _keep_caches(self) -> None:
+        """While one worker takes long, the others must not think that this session is idle."""
+        if time.monotonic() - self._touched_at > _TOUCH_SECONDS:
+            self._touched_at = time.monotonic()
+            for hop in self._hops:
+                if hop.connection:
+                    hop.connection.send(sv.Ping(id=hop.id))

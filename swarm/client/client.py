@@ -1,32 +1,37 @@
 """A client's view of a swarm: its map, its connections, and the choice of workers."""
 
 import os
+import random
 import threading
 import time
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from swarm.client.atlas import Atlas
-from swarm.client.attempt import Attempt, log
+from swarm.client.attempt import Attempt, TooLarge, log
 from swarm.client.connection import Connection
-from swarm.errors import BadCall, InputError, MissingBlocks
+from swarm.errors import BadCall, InputError, MissingBlocks, SwarmError
 from swarm.model.skeleton import parse_config
 from swarm.model.stage import DTYPES
 from swarm.scheduling.chains import Leg, Offer, cheapest_chain
+from swarm.scheduling.sketches import default_tolerance
 from swarm.scheduling.spans import gaps, name_blocks
 from swarm.settings import ServeSettings
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.entry import ANSWER_SECONDS, Line, enroll
 from swarm.wire.trust import WORKER, parse_invite, role_of
 
 DEFAULT_TIMEOUT = 120.0
 _HOP_SECONDS = 0.0005  # beyond the round trip
-_DRAINING = 1000  # times the cost: a last resort
+_LAST_RESORT = 1000  # times the cost
 _POLL_SECONDS = 0.05
+_DICE = random.SystemRandom()
 _QUIET_SECONDS = 5.0
-_MAX_PATIENCE = 64
+_OPINION_SECONDS = 5.0  # of waiting for a second one
 _UNPUSHED_SECONDS = 60.0
 
 
@@ -38,7 +43,6 @@ class Stop(NamedTuple):
 @dataclass
 class _Known:
     connection: Connection | None = None
-    patience: float = 1.0  # doubles whenever the worker is given up on, in case it was only slow
     failures: int = 0  # to connect, in a row
     retry_at: float = 0.0
 
@@ -75,7 +79,12 @@ class Client:
             raise InputError("that swarm is training; only one that `swarm serve` started takes clients")
         self.config, self.dtype = parse_config(self.spec.config), DTYPES[self.spec.served.precision]
         self.blocks = range(self.config.num_hidden_layers)
-        self._silence = ServeSettings.model_validate_json(self.spec.settings).timeouts.silence
+        settings, served = ServeSettings.model_validate_json(self.spec.settings), self.spec.served
+        self._silence, self.check_rate = settings.timeouts.silence, settings.checks.rate
+        self.tolerance = settings.checks.tolerance or default_tolerance(served.precision, served.has_experts)
+        self.is_examiner = False
+        self._checked: set[str] = set()
+        self._shunned: set[str] = set()
         self._changed, self._lock = threading.Event(), threading.Lock()
         self._known: dict[str, _Known] = {}
         self._unpushed: dict[tuple[str, str], float] = {}
@@ -97,7 +106,12 @@ class Client:
 
     def may_use(self, worker: str) -> bool:
         is_allowed = self.allowed_workers is None or worker in self.allowed_workers
-        return is_allowed and worker not in self.blocked_workers and worker not in self._atlas.banned
+        return is_allowed and not any(
+            worker in ids for ids in (self.blocked_workers, self._atlas.banned, self._shunned)
+        )
+
+    def covers(self, blocks: range, excluded: Collection[str]) -> bool:
+        return not self._lacking(blocks, [span for id, span in self._usable("").items() if id not in excluded])
 
     def is_draining(self, worker: str) -> bool:
         member = self._atlas.members.get(worker)
@@ -113,6 +127,32 @@ class Client:
         """What one sent did not reach the other, so for a while this client carries it."""
         self._unpushed[sender, receiver] = time.monotonic() + _UNPUSHED_SECONDS
 
+    # Spot checks.
+
+    def is_volunteer(self, worker: str) -> bool:
+        member = self._atlas.members.get(worker)
+        return member is None or member.machine.is_volunteer
+
+    def is_check_due(self, worker: str, share: float = 1.0) -> bool:
+        """A volunteer's first result is checked. `share` is the new part of what a check would compute."""
+        if not (self.check_rate and self.is_volunteer(worker)):
+            return False
+        return worker not in self._checked or self.check_rate == 1 or _DICE.random() < self.check_rate * share
+
+    def note_checked(self, worker: str) -> None:
+        self._checked.add(worker)
+
+    def doubt(self, worker: str) -> None:
+        """The coordinator takes no client's word, but looks for itself."""
+        self._checked.discard(worker)
+        if not self.is_examiner:
+            with suppress(SwarmError):
+                self.line.ask("Doubt", access.Name(id=worker), timeout=2)
+
+    def shun(self, worker: str) -> None:
+        self._shunned.add(worker)
+        self.doubt(worker)
+
     # Routes.
 
     def route(self, blocks: range, attempt: Attempt, user: object, tokens: int = 1, device: str = "") -> list[Stop]:
@@ -124,6 +164,7 @@ class Client:
                 return stops
             self._changed.wait(_POLL_SECONDS)
             attempt.waited += time.monotonic() - started
+            attempt.check()
             self._check_deadline(blocks, attempt, device)
 
     def route_now(
@@ -138,7 +179,7 @@ class Client:
             members = self._atlas.members
             self._tidy(members)
             offers = [
-                self._offer(member, tokens)
+                self._offer(member, tokens, attempt)
                 for id, member in members.items()
                 if self._is_candidate(member, attempt, device) and not (staying and self.is_draining(id))
             ]
@@ -154,9 +195,9 @@ class Client:
         id = member.machine.peer.id
         is_resting = id in self._known and self._known[id].retry_at > time.monotonic()
         is_fit = bool(member.blocks) and device in ("", member.machine.device)
-        return is_fit and self.may_use(id) and not attempt.avoids(id) and not is_resting
+        return is_fit and self.may_use(id) and id not in attempt.excluded and not attempt.avoids(id) and not is_resting
 
-    def _offer(self, member: pb.Member, tokens: int) -> Offer:
+    def _offer(self, member: pb.Member, tokens: int, attempt: Attempt) -> Offer:
         """An untried worker is taken to be near. While it does not answer, it seems ever further away."""
         id, load, (span, *_) = member.machine.peer.id, member.load, member.blocks
         users, round_trip = load.users, 0.0
@@ -164,8 +205,9 @@ class Client:
             users = connection.users(load.users)
             round_trip = connection.round_trip or time.monotonic() - connection.opened_at
         seconds = (load.block_seconds + (tokens - 1) * load.token_seconds) * (1 + users)
-        weight = _DRAINING if member.state == "draining" else 1
-        return Offer(id, range(span.first, span.end), weight * seconds, weight * (round_trip + _HOP_SECONDS))
+        weight = _LAST_RESORT ** ((member.state == "draining") + attempt.erred[id])
+        costs = weight * seconds, weight * (round_trip + _HOP_SECONDS)
+        return Offer(id, range(span.first, span.end), *costs, attempt.most_blocks.get(id))
 
     def _connect(self, member: pb.Member) -> Connection:
         """Direct and relayed in turn, until one works."""
@@ -173,7 +215,7 @@ class Client:
         known = self._known.setdefault(peer.id, _Known())
         if known.connection is None:
             is_relayed = not peer.address or known.failures % 2 == 1
-            patience = self._silence * known.patience
+            patience = self._silence * (1 + min(known.failures // 2, 4))  # a far worker may need longer to connect
             known.connection = Connection(peer, self.line, self.spec.run, patience, is_relayed, self._changed)
         return known.connection
 
@@ -184,30 +226,36 @@ class Client:
                 connection.check()
             if connection and connection.failure:
                 known.connection = None
-                known.patience = min(_MAX_PATIENCE, known.patience * (1 + connection.was_given_up))
                 known.failures = known.failures + 1 if connection.round_trip is None else 0
                 known.retry_at = now + (min(5.0, 0.1 * known.failures**2) if known.failures > 1 else 0.0)
                 known.retry_at += self._silence * connection.was_given_up
             elif connection is None and id not in members and now > known.retry_at + _UNPUSHED_SECONDS:
                 del self._known[id]
 
-    def _check_deadline(self, blocks: range, attempt: Attempt, device: str) -> None:
-        is_late, is_notable = attempt.waited > max(self.timeout, 1.0), attempt.waited > _QUIET_SECONDS
-        if not (is_late or attempt.too_small or (is_notable and not attempt.has_warned)):
-            return
-        held = {
+    def _usable(self, device: str) -> dict[str, range]:
+        return {
             id: span for id, span in self.workers.items() if self.may_use(id) and device in ("", self.device_of(id))
         }
 
-        def lacking(without: Collection[str]) -> list[range]:
-            spans = [range(blocks.start), *(span for id, span in held.items() if id not in without)]
-            return gaps(blocks.stop, spans)
+    @staticmethod
+    def _lacking(blocks: range, spans: Iterable[range]) -> list[range]:
+        return gaps(blocks.stop, [range(blocks.start), *spans])
 
-        if not lacking(()) and (missing := lacking(attempt.too_small)):
-            reason = attempt.reasons[min(attempt.too_small)]
-            raise BadCall(f"no worker with blocks {name_blocks(missing)} has the memory for this call: {reason}")
-        silent = {id for id, known in list(self._known.items()) if known.failures}
-        missing = lacking(()) or lacking(silent | attempt.reasons.keys()) or [blocks]
+    def _check_deadline(self, blocks: range, attempt: Attempt, device: str) -> None:
+        is_late = attempt.waited > (_OPINION_SECONDS if attempt.excluded else max(self.timeout, 1.0))
+        is_notable = attempt.waited > _QUIET_SECONDS
+        if not (is_late or attempt.most_blocks or (is_notable and not attempt.has_warned)):
+            return
+        held = {id: span for id, span in self._usable(device).items() if id not in attempt.excluded}
+        missing = self._lacking(blocks, held.values())
+        capped = [Offer(id, span, 1, 1, attempt.most_blocks.get(id)) for id, span in held.items()]
+        if not missing and not cheapest_chain(blocks, capped):
+            reason = attempt.reasons[min(attempt.most_blocks)]
+            raise TooLarge(f"the workers with blocks {name_blocks([blocks])} lack the memory for this call: {reason}")
+        troubled = {id for id, known in list(self._known.items()) if known.failures} | attempt.reasons.keys()
+        missing = (
+            missing or self._lacking(blocks, (span for id, span in held.items() if id not in troubled)) or [blocks]
+        )
         if is_late:
             self._give_up(missing, attempt, device)
         if is_notable and not attempt.has_warned:

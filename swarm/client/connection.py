@@ -22,7 +22,7 @@ from swarm.wire.swarm_pb2_grpc import WorkerStub
 
 TICK_SECONDS = 0.2  # how often a waiting caller should `check`
 _PING_SECONDS = 0.5
-_HUNG = 6  # times the patience, in one job
+_HUNG = 6  # times the patience, in one block
 _IN_USE_SECONDS = 2.0
 
 
@@ -100,16 +100,16 @@ class Connection:
 
     # Health.
 
-    def check(self) -> None:
+    def check(self, factor: int = 1) -> None:
         """Silence counts only while somebody waits, and not while this process itself stands still."""
-        now = time.monotonic()
+        now, patience = time.monotonic(), factor * self._patience
         if now - self._checked_at > 5 * TICK_SECONDS:
             self._heard_at, self._busy_seconds = now, 0.0
         self._checked_at = now
-        if now - self._heard_at > self._patience:
+        if now - self._heard_at > patience:
             self._give_up(f"silent for {now - self._heard_at:.1f} s")
-        elif self._busy_seconds > _HUNG * self._patience:
-            self._give_up(f"stuck in one job for {self._busy_seconds:.0f} s")
+        elif self._busy_seconds > _HUNG * patience:
+            self._give_up(f"stuck in one block for {self._busy_seconds:.0f} s")
         elif now - self._pinged_at > _PING_SECONDS and self.round_trip is not None:
             self._ping()
 

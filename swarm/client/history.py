@@ -38,8 +38,8 @@ class Tape:
 
 
 class History:
-    def __init__(self) -> None:
-        self.states = {0: Tape()}  # by the block that they go into
+    def __init__(self, first: int) -> None:
+        self.first, self.states = first, {first: Tape()}  # by the block that they go into
         self.positions, self.mask, self.reach = Tape(), Tape(), Tape()
         self.rows = 0
 
@@ -48,7 +48,7 @@ class History:
         return self.positions.length
 
     def _inputs(self) -> tuple[Tape, ...]:
-        return self.states[0], self.positions, self.reach
+        return self.states[self.first], self.positions, self.reach
 
     def put(self, start: int, hidden: Tensor, positions: Tensor, mask: Tensor, reach: int) -> int:
         """`mask` covers every token. Returns how many leading tokens are as before, and keep their results."""
@@ -70,9 +70,18 @@ class History:
         assert self.length == end
         return same
 
-    def cut_results(self, length: int) -> None:
+    def cut_results(self, length: int, after: int = 0) -> None:
+        """Of all blocks, or of those from `after` on."""
         for block, tape in self.states.items():
-            tape.length = min(tape.length, length) if block else tape.length
+            tape.length = min(tape.length, length) if block > max(self.first, after) else tape.length
+
+    def copy_from(self, other: "History", length: int) -> None:
+        self.rows, pairs = (
+            other.rows,
+            zip(self._inputs(), (other.states[self.first], other.positions, other.reach), strict=True),
+        )
+        for own, theirs in (*pairs, (self.mask, other.mask)) if length else ():
+            own.write(0, theirs[:length])
 
     def select(self, rows: Tensor) -> None:
         self.rows = len(rows)

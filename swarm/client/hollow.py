@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from swarm.errors import BadCall
+from swarm.model.linear import is_linear
 from swarm.model.skeleton import EMBEDDING, HEAD, Skeleton
 from swarm.model.weights import Pretrained, rebuild_buffers, set_tensor
 from swarm.storage.models import ModelFiles
@@ -66,6 +67,14 @@ def fill(target: Skeleton, source: Skeleton, files: ModelFiles, dtype: torch.dty
         for name, blank in list(module.named_parameters(recurse=False)):
             del module._parameters[name]
             setattr(module, name, RemoteWeight.like(blank, dtype, device))
+            if not is_linear(module) and blank.ndim > 1:
+                vars(module)["named_parameters"] = functools.partial(_with_remote_weights, module)
+
+
+def _with_remote_weights(module: nn.Module, prefix: str = "", recurse: bool = True, **options: Any) -> Any:
+    """PEFT finds stacked experts by asking each module for its own parameters."""
+    own = [item for item in vars(module).items() if isinstance(item[1], RemoteWeight)]
+    return iter([*nn.Module.named_parameters(module, prefix, recurse, **options), *own])
 
 
 def _new_head(model: Any, name: str, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
@@ -99,4 +108,5 @@ class _Copier:
             set_tensor(twin, name.removeprefix(self._name + "."), nn.Parameter(tensor, False))
         for module in twin.modules():
             vars(module).pop("__deepcopy__", None)
+            vars(module).pop("named_parameters", None)
         return twin

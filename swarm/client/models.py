@@ -1,13 +1,15 @@
 """The SDK's models. `from_pretrained` returns the family's own class, with its blocks on the swarm."""
 
+import copy
 import functools
+import json
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, GenerationConfig
 from transformers.modeling_layers import GenericForSequenceClassification
 
@@ -26,6 +28,17 @@ _LOCAL_SETTINGS = (
     *("num_labels", "id2label", "label2id", "problem_type"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "use_cache", "output_hidden_states"),
 )
+
+
+_SAVED = _ADAPTER_CONFIG, _HEAD_CONFIG = "adapter_config.json", "head_config.json"
+
+
+def _read_head_config(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+        return settings | {"id2label": {int(id): label for id, label in settings["id2label"].items()}}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise BadCall(f"{path} is not as save_pretrained wrote it") from None
 
 
 class _DistributedModel:
@@ -55,10 +68,14 @@ class _DistributedModel:
     ) -> Any:
         """Connect to the swarm that serves `model`, and read its embeddings, final norm and head.
 
-        `swarm` is the invite for clients, by default from SWARM_INVITE. `timeout` is how many seconds a call waits
-        for missing blocks. `dtype` and `device` are those of the modules on this machine.
+        `model` may also be a folder that `save_pretrained` wrote. `swarm` is the invite for clients, by default from
+        SWARM_INVITE. `timeout` is how many seconds a call waits for missing blocks. `dtype` and `device` are those of
+        the modules on this machine.
         """
-        dtype = settings.pop("torch_dtype", dtype)
+        dtype, name = settings.pop("torch_dtype", dtype), None if model is None else os.fspath(model)
+        saved = Path(name) if name and any(Path(name, file).is_file() for file in _SAVED) else None
+        if saved and (saved / _HEAD_CONFIG).is_file():
+            settings = _read_head_config(saved / _HEAD_CONFIG) | settings
         if unknown := sorted(settings.keys() - set(_LOCAL_SETTINGS)):
             raise BadCall(
                 f"{unknown[0]} cannot be honoured; of the config, only {', '.join(_LOCAL_SETTINGS)} can be set"
@@ -70,19 +87,30 @@ class _DistributedModel:
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise BadCall(f"dtype is a floating-point type such as torch.bfloat16, not {dtype!r}")
         source, config = Skeleton(client.config), parse_config(client.spec.config)
-        files = matching_files(client, source, model and os.fspath(model), revision)
-        for name in (name for name in _LOCAL_SETTINGS if name in settings):
-            setattr(config, name, settings[name])
+        files = matching_files(client, source, None if saved else name, revision)
+        for key in (key for key in _LOCAL_SETTINGS if key in settings):
+            setattr(config, key, settings[key])
         family = cls._family(config)
         target = Skeleton(config, functools.partial(family._from_config, dtype=torch.float32))
         fill(target, source, files, dtype, device)
         built = target.model.eval()
-        built.__class__ = _combined(cls, family)
+        built.__class__ = _combined(cast(Any, cls), family)
         built.config.dtype = dtype
         built.name_or_path = built.config.name_or_path = files.name
         built._remote, built._files = Trunk(target, client), files
         built._finish(files, settings)
-        return built
+        return built._with_saved(saved) if saved else built
+
+    def _with_saved(self: Any, folder: Path) -> Any:
+        if (folder / _ADAPTER_CONFIG).is_file():
+            from peft import PeftConfig, PeftModel
+
+            if PeftConfig.from_pretrained(folder).is_prompt_learning:
+                return PeftModel.from_pretrained(self, folder)
+            self.load_adapter(folder)
+        elif self.load_state_dict(load_file(folder / WEIGHTS), strict=False).unexpected_keys:
+            raise BadCall(f"{folder} holds tensors of another kind of model")
+        return self
 
     def _finish(self, files: ModelFiles, settings: dict[str, Any]) -> None:
         pass
@@ -110,13 +138,20 @@ class _DistributedModel:
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """The adapter in PEFT's format or, without one, the tensors that are being trained."""
+        trained = {name: p.detach().cpu() for name, p in self.named_parameters() if p.requires_grad}
         if self._hf_peft_config_loaded:
             super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
-            return
-        if not (trained := {name: p.detach().cpu() for name, p in self.named_parameters() if p.requires_grad}):
+        elif not trained:
             raise BadCall("there is nothing to save: the model has no adapter, and its blocks are on the workers")
         Path(save_directory).mkdir(parents=True, exist_ok=True)
-        save_file(trained, Path(save_directory, WEIGHTS), {"format": "pt"})
+        # `Trainer`, which passes a state_dict, resumes anything but a PeftModel from this file.
+        if not self._hf_peft_config_loaded or "state_dict" in kwargs:
+            save_file(trained, Path(save_directory, WEIGHTS), {"format": "pt"})
+        if not (self._hf_peft_config_loaded and self.can_generate()):
+            settings = {
+                key: getattr(self.config, key) for key in ("id2label", "label2id", "problem_type", "pad_token_id")
+            }
+            Path(save_directory, _HEAD_CONFIG).write_text(json.dumps(settings, indent=2))
 
 
 @functools.cache
@@ -137,12 +172,21 @@ class DistributedModelForCausalLM(_DistributedModel):
             setattr(self.generation_config, name, settings[name])
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("assistant_early_exit") is not None:
+            raise BadCall("assistant_early_exit cannot be honoured, because the blocks run on other machines")
         with self._remote.fixing_adapter():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
 
 class DistributedModelForSequenceClassification(_DistributedModel):
     """Its head, `score`, is new and trainable."""
+
+    def add_adapter(self, adapter_config: Any, adapter_name: str | None = None) -> None:
+        """The head is trained and saved with it, as with `get_peft_model`."""
+        if "score" not in (saved := getattr(adapter_config, "modules_to_save", ["score"]) or []):
+            adapter_config = copy.deepcopy(adapter_config)
+            adapter_config.modules_to_save = [*saved, "score"]
+        super().add_adapter(adapter_config, adapter_name)
 
     @staticmethod
     def _family(config: Any) -> Any:

@@ -1,16 +1,47 @@
-"""The proof that a served model works: one token through every block."""
+"""What a coordinator finds out as a client of its own swarm."""
+
+from collections.abc import Collection, Sequence
+from contextlib import closing
 
 import torch
+from torch import Tensor
 
 from swarm.client.chain import Chain
+from swarm.client.checks import is_contradicted
 from swarm.client.client import Client
 from swarm.client.inputs import Inputs
+from swarm.client.passes import Batch
+
+_TOKENS = 8
+
+
+def _noise(client: Client, tokens: int) -> Tensor:
+    generator = torch.Generator()
+    generator.seed()
+    return torch.randn(1, tokens, client.config.hidden_size, generator=generator, dtype=client.dtype)
 
 
 def probe(invite: str) -> None:
-    client = Client(invite)
-    try:
-        hidden = torch.randn(1, 1, client.config.hidden_size, generator=torch.Generator(), dtype=client.dtype)
-        Chain(client).run(Inputs(hidden, torch.zeros(1, 1, dtype=torch.long)))
-    finally:
-        client.close()
+    """Sends one token through every block."""
+    with closing(Client(invite)) as client:
+        client.check_rate = 0
+        Chain(client).run(Inputs(_noise(client, 1), torch.zeros(1, 1, dtype=torch.long)))
+
+
+def examine(invite: str, worker: str) -> bool:
+    """Whether others contradict a worker on a random prompt, a further token and a backward pass."""
+    with closing(Client(invite)) as client:
+        client.is_examiner, client.check_rate = True, 0
+        if not (blocks := client.workers.get(worker)):
+            return False
+        hidden, gradient, positions = _noise(client, _TOKENS), _noise(client, _TOKENS), torch.arange(_TOKENS)[None]
+
+        def compute(excluded: Collection[str]) -> tuple[Sequence[Tensor], set[str]]:
+            chain = Chain(client, blocks, excluded)
+            parts = (Inputs(hidden[:, where], positions[:, where]) for where in (slice(-1), slice(-1, None)))
+            results = [chain.run(part)[blocks[-1]].clone() for part in parts]
+            batch = Batch(client, blocks, Inputs(hidden, positions), None, False, excluded)
+            results += [batch.forward(keep=True), batch.backward(gradient)[0]]
+            return results, {id for id, _ in chain.route} | batch.workers
+
+        return is_contradicted(client, worker, blocks, compute(client.workers.keys() - {worker})[0], compute)

@@ -17,7 +17,8 @@ from swarm.client.cache import active_chain, chain_in, move_to_workers, prefix_i
 from swarm.client.chain import Chain
 from swarm.client.client import Client
 from swarm.client.inputs import Inputs
-from swarm.client.passes import Batch, Noise, RemoteBlocks
+from swarm.client.microbatch import Noise
+from swarm.client.passes import Batch, RemoteBlocks
 from swarm.client.snapshot import Snapshot
 from swarm.errors import BadCall
 from swarm.model.keys import CACHE
@@ -38,6 +39,7 @@ class _Thread(threading.local):
 
     call: "_Call | None" = None
     adapter: "tuple[Trunk, Found, Snapshot] | None" = None
+    is_session_taken = False
 
 
 _thread = _Thread()
@@ -66,14 +68,21 @@ class Trunk:
         try:
             yield
         finally:
-            _thread.adapter = outer
+            _thread.adapter, _thread.is_session_taken = outer, _thread.is_session_taken and outer is not None
 
     def forward(self, *args: Any, **options: Any) -> Any:
         options |= dict(zip(self._parameters, args, strict=False))
         caches = [options.pop(name, None) for name in ("cache", "past_key_values")]
         for name, value in options.items():
-            if name not in _HONOURED and value is not None and value is not False:
+            if name not in _HONOURED and value is not None and value is not (name == "is_causal"):
                 raise BadCall(f"{name} cannot be honoured, because the blocks run on other machines")
+        config, usual = (
+            self.module.config,
+            {"is_causal": True, "output_router_logits": False, "output_attentions": False},
+        )
+        for name, value in (usual | {"num_hidden_layers": len(self.blocks)}).items():
+            if getattr(config, name, value) != value:
+                raise BadCall(f"config.{name} must stay {value}, because the blocks run on other machines")
         call = _Call(self, options, caches[0] if caches[1] is None else caches[1])
         outer, _thread.call = _thread.call, call
         try:
@@ -102,6 +111,7 @@ class _Call:
         is_local = self.cache is not None and self._chain is None
         self._prefix = prefix_in(self.cache, len(trunk.blocks)) if is_local else ([], [])
         self._found, self._adapter = trunk.adapter()
+        self._every_block |= self._found.has_hooks
         self._states: dict[int, Tensor] | None = None
         self._place(options, config)
 
@@ -136,6 +146,8 @@ class _Call:
         if index == 0:
             self._begin(hidden)
         if self._states is not None:
+            if index and self._found.has_hooks and not torch.equal(hidden, self._states[index - 1].to(hidden)):
+                raise BadCall("a hook changes the hidden states between blocks, which needs use_cache=False")
             is_wanted = index in self._states and (self._every_block or index == len(self._trunk.blocks) - 1)
             return self._states[index].to(hidden, copy=True) if is_wanted else hidden
         if self._every_block:
@@ -157,7 +169,8 @@ class _Call:
         if chain and self._keeps and self.cache.get_seq_length():
             raise BadCall("gradients cannot flow through a remote cache: continue it under torch.no_grad()")
         if chain is None and self.cache is not None:
-            session = None if self._keeps else active_chain(self._client)
+            session = None if self._keeps or _thread.is_session_taken else active_chain(self._client)
+            _thread.is_session_taken = _thread.adapter is not None  # one `generate` may use several caches
             self._is_continued |= session is not None
             chain = session or Chain(self._client)
             chain.restart(prefix)
@@ -168,7 +181,7 @@ class _Call:
         if chain:
             chain.record(self._inputs)
         self._inputs = dataclasses.replace(self._inputs, adapter=self._adapter + prefix)
-        in_base = self._trunk.module.training and self._client.spec.served.has_dropout
+        in_base = self._found.has_dropout and self._client.spec.served.has_dropout
         is_noisy = in_base or any(entry.dropout for entry in self._found.entries)
         self._noise = Noise(int(torch.randint(1 << 62, ())), in_base) if is_noisy else None
 

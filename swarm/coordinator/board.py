@@ -16,7 +16,7 @@ _NOTABLE = 0.15  # change of speed
 
 class Board:
     def __init__(self, blocks: int) -> None:
-        self._rest = pb.Map(blocks=blocks)
+        self.blocks, self._rest = blocks, pb.Map(blocks=blocks)
         self._members: dict[str, pb.Member] = {}
         self._changed = threading.Condition()
         self._map: pb.Map | None = None  # built when somebody asks
@@ -34,7 +34,7 @@ class Board:
     def update(self, **fields: Any) -> None:
         with self._changing():
             for name in fields:
-                self._rest.ClearField(name)  # type: ignore[arg-type]
+                self._rest.ClearField(name)
             self._rest.MergeFrom(pb.Map(**fields))
 
     def note(self, decision: out.Decision) -> None:

@@ -1,6 +1,7 @@
 """The coordinator's dealings with the store, in order and on their own thread, so that a slow store stalls nothing."""
 
 import functools
+import json
 import queue
 import threading
 import time
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from swarm.coordinator.run import Run
-from swarm.errors import InputError, SwarmError, describe
+from swarm.errors import InputError, SwarmError, describe, without_secrets
 from swarm.scheduling.decisions import Publish
 from swarm.storage.checkpoints import Manifest, Name, Shard
 from swarm.storage.output import Metrics, Superseded
@@ -118,7 +119,7 @@ class Clerk:
             run=self._run.record.id,
             progress={field.name: getattr(publish.progress, field.name) for field in pb.Progress.DESCRIPTOR.fields},
             shards=[Shard(part=shard.part, size=shard.size, sha256=shard.sha256) for shard in publish.shards],
-            settings=settings.model_dump(mode="json"),
+            settings=json.loads(without_secrets(settings.model_dump_json())),
             data_fingerprint=self._run.corpus.fingerprint,
         )
         try:

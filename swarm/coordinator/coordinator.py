@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from swarm.coordinator.clerk import Clerk, Listener, Origin
 from swarm.coordinator.course import Course
+from swarm.coordinator.depot import ModelDepot, ShardDepot, public_name
 from swarm.coordinator.events import Event, Reporter
 from swarm.coordinator.feed import Feed
 from swarm.coordinator.hub import Fleet, Hub
@@ -19,7 +20,16 @@ from swarm.errors import SwarmError
 from swarm.scheduling import decisions as out
 from swarm.scheduling.scheduler import Scheduler
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.trust import Caller
+from swarm.wire.routes import route_digest
+from swarm.wire.trust import FLEET, Caller
+
+_HIDDEN = "(not shown)"
+_SHARD_EXTRA_BYTES = 16 << 20  # for its header and stored buffers
+
+
+def _shard_sizes(run: Run) -> dict[str, int]:
+    rows = 1 + len(run.settings.optimizer.slots)
+    return {name: 4 * rows * part.size + _SHARD_EXTRA_BYTES for name, part in run.skeleton.parts.items()}
 
 
 class Coordinator(Hub):
@@ -37,7 +47,8 @@ class Coordinator(Hub):
         state: Path | None = None,
     ) -> None:
         office = Office(State(state, run.settings.output), address, advertise, fleet.head, Reporter(show).notice)
-        super().__init__(office, fleet, run.settings.timeouts, len(run.skeleton.blocks))
+        self._model, self._shards = ModelDepot(run.files), ShardDepot(run.output.checkpoints, _shard_sizes(run))
+        super().__init__(office, fleet, run.settings.timeouts, len(run.skeleton.blocks), self._model, self._shards)
         self._run = run
         self._board.update(steps=run.steps)
         run.output.start(run.record, run.assets)
@@ -49,8 +60,14 @@ class Coordinator(Hub):
         self._course = Course(run, self._scheduler, self._clerk, self._feed, self._report, workers)
 
     def _describe(self, caller: Caller) -> pb.RunSpec:
-        run = self._run
-        return pb.RunSpec(run=run.record.id, settings=run.settings.model_dump_json(), config=json.dumps(run.config))
+        run, settings = self._run, self._run.settings.model_copy(deep=True)
+        if caller.role != FLEET:  # nobody else learns where the data and the output lie
+            settings.model, settings.eval = public_name(run.files), None
+            settings.output, settings.data.path, settings.data.chat_template = _HIDDEN, [_HIDDEN], None
+        config = json.dumps(run.config)
+        return pb.RunSpec(
+            run=run.record.id, settings=settings.model_dump_json(), config=config, origin=self._model.origin
+        )
 
     def _record(self, event: Event) -> None:
         self._clerk.record({key: value for key, value in event.items() if key not in self.office.invites})
@@ -98,18 +115,35 @@ class Coordinator(Hub):
                 self._clerk.publish(decision)
             case out.Damaged(shard):
                 self._clerk.inspect(shard)
+            case out.WorkerChanged(machine, "left" | "lost"):
+                self._shards.forget(machine.peer.id)
 
     def _send(self, send: out.Send) -> None:
-        if isinstance(send.command, pb.Forward):
+        command = send.command
+        if isinstance(command, pb.Forward):
             assert self._course.current
-            send.command.tokens.CopyFrom(self._course.current.tokens[send.command.microbatch])
+            command.tokens.CopyFrom(self._course.current.tokens[command.microbatch])
+            if any(self._is_volunteer(hop.peer.id) for hop in command.hops):
+                command.seal = self.office.state.authority.sign(route_digest(command))
+        elif isinstance(command, pb.Load) and self._is_volunteer(send.worker):
+            self._shards.note_load(send.worker, command)
+        elif isinstance(command, pb.Save) and self._is_volunteer(send.worker):
+            self._shards.note_save(send.worker, command)
         super()._send(send)
+
+    def _is_volunteer(self, worker: str) -> bool:
+        return worker in self._connections and self._connections[worker].caller.role != FLEET
 
     def _connect(self, connection: Connection) -> None:
         super()._connect(connection)
         self._course.awaited.discard(connection.worker)
 
     # Mail.
+
+    def _on_report(self, connection: Connection, report: Any) -> None:
+        if isinstance(report, pb.Saved) and connection.caller.role != FLEET:
+            self._shards.confirm(connection.caller.id, report)
+        super()._on_report(connection, report)
 
     def _on_died(self, worker: str, cause: str) -> None:
         self._course.awaited.discard(worker)

@@ -152,12 +152,13 @@ class Course:
     def _plan(self) -> str:
         machines, start = self._scheduler.machines, self._run.settings.timeouts.start
         is_overdue = time.monotonic() - self._started_at > start
-        if not machines or (len(machines) < self._least_workers and not is_overdue):
-            return f"{self._least_workers} worker(s); after {start:.0f} s the run starts with any number"
+        if not machines or (sum(not m.is_volunteer for m in machines) < self._least_workers and not is_overdue):
+            wanted = f"{self._least_workers} worker(s); after {start:.0f} s the run starts with any number"
+            return wanted if self._least_workers else "a first worker"
         try:
             self._use(new_layout(self._run, machines))
         except InputError as error:
-            if len(machines) >= self._most_workers:
+            if 0 < self._most_workers <= sum(not machine.is_volunteer for machine in machines):
                 self.fail(error)
             return f"more workers, as {error}"
         return ""

@@ -3,10 +3,13 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from swarm.data.batches import Batch
+from swarm.errors import without_secrets
 from swarm.scheduling import decisions as out
+
+if TYPE_CHECKING:  # a volunteer makes events too, and reads no data
+    from swarm.data.batches import Batch
 
 Event = dict[str, Any]
 _BAD_ROWS_SHOWN = 10
@@ -15,7 +18,8 @@ _BAD_ROWS_SHOWN = 10
 def make_event(kind: str, **fields: Any) -> Event:
     """JSON has no infinity or NaN: they become null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
-    return {"event": kind, "time": time.time(), **finite}
+    clean = {k: without_secrets(v) if isinstance(v, str) else v for k, v in finite.items()}
+    return {"event": kind, "time": time.time(), **clean}
 
 
 class Reporter:
@@ -32,7 +36,7 @@ class Reporter:
     def notice(self, text: str) -> None:
         self.emit("notice", text=text)
 
-    def data(self, batch: Batch) -> None:
+    def data(self, batch: "Batch") -> None:
         for problem in batch.problems[: max(0, _BAD_ROWS_SHOWN - self._bad_rows)]:
             self.notice(f"skipped {problem}")
         self._bad_rows += len(batch.problems)

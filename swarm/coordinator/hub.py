@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from swarm.coordinator.board import Board
+from swarm.coordinator.depot import ModelDepot, ShardDepot
 from swarm.coordinator.events import Reporter
 from swarm.coordinator.office import Office
 from swarm.coordinator.service import Connection, Desk, Service
@@ -84,7 +85,15 @@ class Hub:
     _scheduler: Any  # a `Scheduler` or a `Hosting`
     _report: Reporter
 
-    def __init__(self, office: Office, fleet: Fleet, timeouts: Timeouts, blocks: int) -> None:
+    def __init__(
+        self,
+        office: Office,
+        fleet: Fleet,
+        timeouts: Timeouts,
+        blocks: int,
+        model: ModelDepot,
+        shards: ShardDepot | None = None,
+    ) -> None:
         self.office, self._fleet, self._timeouts = office, fleet, timeouts
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._mail = _Mail(self, self._inbox)
@@ -93,7 +102,7 @@ class Hub:
         self._board = Board(blocks)
         self._board.update(banned=office.state.bans)
         self._swept_at = 0.0
-        service = Service(self._describe, office, self._board, cast(Desk, self._mail))
+        service = Service(self._describe, office, self._board, cast(Desk, self._mail), model, shards)
         rpc.add_CoordinatorServicer_to_server(service, office.server)
 
     # What each kind of coordinator supplies.
@@ -167,7 +176,7 @@ class Hub:
             self._fleet.discard(worker)
         if now - self._swept_at > 1:
             self._swept_at = now
-            self.office.door.sweep()
+            self.office.door.ban(self.office.state.bans)  # also ends what has expired
 
     def _carry_out(self) -> None:
         for decision in self._scheduler.take():
@@ -184,6 +193,15 @@ class Hub:
                         connection.close()
                 case out.Discard(worker):
                     self._fleet.discard(worker)
+                case out.Expel(worker):
+                    self._ban(worker)
+
+    def _ban(self, worker: str) -> None:
+        if connection := self._connections.pop(worker, None):
+            connection.send(pb.Leave(reason="other workers contradict its results", is_error=True))
+            connection.close()
+        self.office.ban(worker)
+        self._on_banned()
 
     def _send(self, send: out.Send) -> None:
         if connection := self._connections.get(send.worker):
@@ -192,6 +210,7 @@ class Hub:
     # Mail.
 
     def _on_report(self, connection: Connection, report: Any) -> None:
+        connection.room.release()
         if isinstance(report, pb.Hello) and not connection.worker:
             self._connect(connection)
         worker = connection.worker
@@ -225,6 +244,9 @@ class Hub:
         self._board.update(banned=bans)
         for connection in self._connections.values():
             connection.send(access.Bans(ids=bans))
+
+    def _on_doubted(self, worker: str) -> None:
+        pass
 
     def _on_started(self, worker: str) -> None:
         if worker not in self._connections:

@@ -1,5 +1,6 @@
 """From the model and what its workers measured to a layout."""
 
+import secrets
 import statistics
 from collections.abc import Sequence
 
@@ -26,6 +27,10 @@ def policy_of(run: Run, workers: int) -> Policy:
         save_seconds=checkpoint.seconds,
         milestone_every=checkpoint.keep_every,
         same_device=run.has_dropout,
+        check_rate=run.settings.checks.rate,
+        check_tolerance=run.settings.checks.tolerance,
+        has_experts=run.skeleton.has_experts,
+        dice=secrets.SystemRandom(),
     )
 
 

@@ -15,7 +15,7 @@ from swarm.data.encoding import Encoder
 from swarm.data.files import find_files
 from swarm.data.formats import BadRow
 from swarm.data.rows import RowReader
-from swarm.errors import InputError
+from swarm.errors import InputError, without_secrets
 from swarm.model.proof import prove_cut
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.model.weights import Pretrained
@@ -31,6 +31,7 @@ MAX_MICROBATCH_TOKENS = 4 << 20
 @dataclass
 class Run:
     settings: Settings  # with the revision pinned, paths absolute and seq_len filled in
+    files: ModelFiles
     config: dict[str, Any]
     skeleton: Skeleton
     has_dropout: bool
@@ -50,7 +51,7 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     eval_files = find_files(settings.eval.path, "eval.path", notify) if settings.eval else []
 
     asked = settings.revision
-    is_pinned = earlier and (earlier.model, earlier.asked_revision) == (settings.model, asked)
+    is_pinned = earlier and (earlier.model, earlier.asked_revision) == (without_secrets(settings.model), asked)
     model = ModelFiles(settings.model, earlier.revision if earlier and is_pinned else asked)
     settings.model, settings.revision, settings.output = model.name, model.revision, output.folder.url
     config = _config(model, settings)
@@ -86,7 +87,7 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
             notify(f"{settings.epochs:g} epoch(s) are about {steps} steps, estimated from a sample of the data")
         record = earlier or RunRecord(
             id=uuid.uuid4().hex,
-            model=model.name,
+            model=without_secrets(model.name),
             asked_revision=asked,
             revision=model.revision,
             date=date,
@@ -96,7 +97,7 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     except BaseException:
         corpus.close()
         raise
-    return Run(settings, config, skeleton, proof.has_dropout, corpus, evaluation, steps, output, record, assets)
+    return Run(settings, model, config, skeleton, proof.has_dropout, corpus, evaluation, steps, output, record, assets)
 
 
 def _config(model: ModelFiles, settings: Settings) -> dict[str, Any]:

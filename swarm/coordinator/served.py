@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from swarm.coordinator.depot import public_name
 from swarm.model.proof import prove_serving
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.model.weights import Pretrained
 from swarm.settings import ServeSettings
-from swarm.storage.fingerprint import fingerprint
 from swarm.storage.models import ModelFiles
 from swarm.storage.trained import open_model, verified_revision
 from swarm.wire import serving_pb2 as sv
@@ -23,10 +24,10 @@ class Served:
     blocks: int
     model: sv.ServedModel
 
-    @property
+    @cached_property
     def id(self) -> str:
         """Workers that hold blocks under this id can keep them for the next coordinator."""
-        return hashlib.sha256(self.model.SerializeToString()).hexdigest()
+        return hashlib.sha256(self.model.SerializeToString() + self.files.version().encode()).hexdigest()
 
     def choose_precision(self, has_gpus: bool) -> None:
         """`auto` is fp32 on CPUs, and on GPUs the 16-bit type that the model was stored in."""
@@ -47,9 +48,8 @@ def prepare_serving(settings: ServeSettings, notify: Callable[[str], None]) -> S
     proof = prove_serving(skeleton.config)
     Pretrained(skeleton, files).check(files.known_shapes())
     model = sv.ServedModel(
-        name=files.name,
-        revision=files.revision,
-        fingerprint=fingerprint(skeleton, files),
+        name=public_name(files),
+        has_experts=skeleton.has_experts,
         has_dropout=proof.has_dropout,
         blocks_return_tuples=proof.returns_tuples,
     )

@@ -9,13 +9,17 @@ from typing import Any, Protocol
 import grpc
 
 from swarm.coordinator.board import Board
+from swarm.coordinator.depot import ModelDepot, ShardDepot
 from swarm.coordinator.office import Office
 from swarm.coordinator.relay import Switchboard
+from swarm.coordinator.screening import screen
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire import swarm_pb2_grpc as rpc
 from swarm.wire.frames import BadFrame, unwrap, wrap
 from swarm.wire.trust import WORKER, Caller, Untrusted
+
+_BACKLOG = 64  # reports of one worker
 
 
 class Connection:
@@ -26,6 +30,7 @@ class Connection:
         self.commands: queue.SimpleQueue[pb.Command | None] = queue.SimpleQueue()
         self.worker = ""  # once it has said Hello
         self.ended = threading.Event()
+        self.room = threading.Semaphore(_BACKLOG)  # released for each report that has been dealt with
 
     def send(self, command: Any) -> None:
         self.commands.put(wrap(pb.Command, command))
@@ -41,6 +46,8 @@ class Desk(Protocol):
 
     def banned(self) -> None: ...
 
+    def doubted(self, worker: str) -> None: ...
+
 
 @contextmanager
 def _refusing(context: Any) -> Iterator[None]:
@@ -50,8 +57,29 @@ def _refusing(context: Any) -> Iterator[None]:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
 
 
+@contextmanager
+def _from_the_store(context: Any) -> Iterator[None]:
+    """The store's own words may give away where it is."""
+    with _refusing(context):
+        try:
+            yield
+        except (ValueError, grpc.RpcError):
+            raise
+        except Exception as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"the coordinator's store fails with {type(error).__name__}")
+
+
 class Service(rpc.CoordinatorServicer):
-    def __init__(self, describe: Callable[[Caller], pb.RunSpec], office: Office, board: Board, desk: Desk) -> None:
+    def __init__(
+        self,
+        describe: Callable[[Caller], pb.RunSpec],
+        office: Office,
+        board: Board,
+        desk: Desk,
+        model: ModelDepot,
+        shards: ShardDepot | None,
+    ) -> None:
+        self._model, self._shards = model, shards
         self._describe, self._office, self._board, self._desk = describe, office, board, desk
         self._enter, self._switchboard = office.door.enter, Switchboard()
 
@@ -78,8 +106,11 @@ class Service(rpc.CoordinatorServicer):
         def read() -> None:
             with suppress(grpc.RpcError, BadFrame):
                 for report in map(unwrap, request_iterator):
+                    screen(report, self._board.blocks)
                     if isinstance(report, pb.Hello):
                         self._check(connection.caller, report.machine)
+                    while not connection.room.acquire(timeout=1) and context.is_active():
+                        pass
                     self._desk.report(connection, report)
             connection.close()
             connection.ended.set()
@@ -91,7 +122,33 @@ class Service(rpc.CoordinatorServicer):
     def _check(self, caller: Caller, machine: pb.Machine) -> None:
         if machine.peer.id != caller.id or not self._office.door.credentials.root.has_sealed(machine.peer):
             raise BadFrame("a worker speaks only for itself, at the address that was vouched for")
-        machine.is_volunteer = caller.role == WORKER
+        machine.is_volunteer, machine.invite = caller.role == WORKER, caller.invite
+
+    def ReadModel(self, request: pb.Range, context: Any) -> pb.Stretch:
+        self._enter(context)
+        with _from_the_store(context):
+            return self._model.read(request)
+
+    def ReadShard(self, request: pb.Range, context: Any) -> pb.Stretch:
+        worker = self._enter(context).id
+        with _from_the_store(context):
+            return self._shard_depot().read(worker, request)
+
+    def WriteShard(self, request_iterator: Iterator[pb.Upload], context: Any) -> pb.Empty:
+        worker = self._enter(context).id
+        with _from_the_store(context):
+            self._shard_depot().write(worker, request_iterator)
+        return pb.Empty()
+
+    def _shard_depot(self) -> ShardDepot:
+        if self._shards is None:
+            raise ValueError("a served model has no checkpoints")
+        return self._shards
+
+    def Doubt(self, request: access.Name, context: Any) -> pb.Empty:
+        if request.id in self._board:
+            self._desk.doubted(request.id)
+        return pb.Empty()
 
     # The relay.
 

@@ -4,7 +4,10 @@ import json
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
+from swarm.coordinator.depot import ModelDepot
 from swarm.coordinator.events import Event, Reporter
 from swarm.coordinator.hub import Fleet, Hub
 from swarm.coordinator.office import Office
@@ -14,10 +17,21 @@ from swarm.errors import SwarmError, describe
 from swarm.scheduling import decisions as out
 from swarm.scheduling.hosting import Hosting
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.trust import Caller
+from swarm.wire.trust import FLEET, Caller
 
 _LATECOMER_SECONDS = 60.0  # that `ready` waits for the rest of the fleet once every block is held
 _PROBE_PAUSE_SECONDS = 5.0
+_EXAMINATION_PAUSE_SECONDS = 10.0  # for one worker, however many clients doubt it
+
+
+class Prober(Protocol):
+    """Acts as a client with the invite that it is given."""
+
+    def probe(self, invite: str) -> None:
+        """Send a token through every block."""
+
+    def examine(self, invite: str, worker: str) -> bool:
+        """Whether other workers contradict this one."""
 
 
 class ServingCoordinator(Hub):
@@ -28,18 +42,21 @@ class ServingCoordinator(Hub):
         served: Served,
         fleet: Fleet,
         show: Callable[[Event], None],
-        probe: Callable[[str], None],
+        prober: Prober,
         state: State,
         address: str | None = None,
         advertise: str | None = None,
     ) -> None:
-        """`probe` sends a token through every block, as a client with the invite that it is given."""
         self._report = Reporter(show)
         timeouts = served.settings.timeouts
-        super().__init__(
-            Office(state, address, advertise, fleet.head, self._report.notice), fleet, timeouts, served.blocks
+        self._model, office = (
+            ModelDepot(served.files),
+            Office(state, address, advertise, fleet.head, self._report.notice),
         )
-        self._served, self._probe = served, probe
+        super().__init__(office, fleet, timeouts, served.blocks, self._model)
+        self._served, self._prober = served, prober
+        self._examiner = ThreadPoolExecutor(1, "examiner")
+        self._examined: dict[str, float] = {}
         self._board.update(run=served.id)
         policy = out.Policy(timeouts.silence, timeouts.grace, timeouts.hang, workers=fleet.maximum)
         self._scheduler = Hosting(served.blocks, policy)
@@ -50,8 +67,10 @@ class ServingCoordinator(Hub):
 
     def _describe(self, caller: Caller) -> pb.RunSpec:
         served = self._served
-        settings, config = served.settings.model_dump_json(), json.dumps(served.config)
-        return pb.RunSpec(run=served.id, settings=settings, config=config, served=served.model)
+        settings = served.settings.model_copy(update={} if caller.role == FLEET else {"model": served.model.name})
+        spec = pb.RunSpec(run=served.id, settings=settings.model_dump_json(), config=json.dumps(served.config))
+        spec.MergeFrom(pb.RunSpec(served=served.model, origin=self._model.origin))
+        return spec
 
     def serve(self) -> None:
         """Until `stop`. Volunteers stay, and come back if the swarm does."""
@@ -61,6 +80,7 @@ class ServingCoordinator(Hub):
             if self._error:
                 raise self._error
         finally:
+            self._examiner.shutdown(wait=False, cancel_futures=True)
             self._close(False, "the swarm has stopped", keep_volunteers=True)
 
     def _advance(self) -> bool:
@@ -74,7 +94,7 @@ class ServingCoordinator(Hub):
 
     def _send_token(self) -> None:
         try:
-            self._probe(self.office.own_invite)
+            self._prober.probe(self.office.own_invite)
             self._mail.probed("")
         except Exception as error:
             self._mail.probed(describe(error))
@@ -91,6 +111,26 @@ class ServingCoordinator(Hub):
             self._probe_at = time.monotonic() + _PROBE_PAUSE_SECONDS
         else:
             self._report.emit("ready")
+
+    def _on_doubted(self, worker: str) -> None:
+        now, connection = time.monotonic(), self._connections.get(worker)
+        self._examined = {id: at for id, at in self._examined.items() if at > now}
+        if connection and connection.caller.role != FLEET and worker not in self._examined:
+            self._examined[worker] = float("inf")
+            self._examiner.submit(self._examine, worker)
+
+    def _examine(self, worker: str) -> None:
+        try:
+            self._mail.examined(worker, self._prober.examine(self.office.own_invite, worker), "")
+        except Exception as error:
+            self._mail.examined(worker, False, describe(error))
+
+    def _on_examined(self, worker: str, is_wrong: bool, error: str) -> None:
+        self._examined[worker] = time.monotonic() + _EXAMINATION_PAUSE_SECONDS
+        if is_wrong:
+            self._scheduler.expel(worker, "other workers contradict its results")
+        else:
+            self._report.notice(f"a client doubts worker {worker}, which stays: {error or 'no test showed it wrong'}")
 
     def _on_stop(self) -> None:
         self._is_over = True

@@ -1,24 +1,27 @@
 """A client's own tensors for the remote blocks: LoRA factors, replaced parameters and a prefix of keys and values."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from swarm.model.weights import derive_seed
 
-LORA_A, LORA_B, PARAMETER, KEYS, VALUES = KINDS = "lora_a", "lora_b", "parameter", "keys", "values"
+KINDS = "lora_a", "lora_b", "left", "right", "parameter", "keys", "values"
+# LEFT @ RIGHT is a LoRA that is added to a parameter itself, as for stacked experts.
+LORA_A, LORA_B, LEFT, RIGHT, PARAMETER, KEYS, VALUES = KINDS
 
 
 class Entry(NamedTuple):
-    """Describes one tensor. A LoRA's B follows its A, and a prefix's values follow its keys."""
+    """Describes one tensor. Those of a pair follow each other."""
 
     kind: str
     block: int
-    name: str  # within the block: of a linear layer for LoRA, of the parameter for a replacement
+    name: str  # within the block: of a linear layer for LoRA, otherwise of a parameter
     shape: tuple[int, ...]
     scaling: float = 1.0
     dropout: float = 0.0
@@ -61,6 +64,7 @@ class Adapter:
         self.entries, self.flat = entries, flat
         self.loras: dict[tuple[int, str], list[Lora]] = {}
         self.parameters: dict[int, dict[str, Tensor]] = {}
+        self.deltas: dict[tuple[int, str], list[tuple[Tensor, Tensor, float]]] = {}
         self.prefix: dict[int, tuple[Tensor, Tensor]] = {}
         pieces = flat.split([math.prod(entry.shape) for entry in entries])
         tensors = iter((entry, piece.view(entry.shape)) for entry, piece in zip(entries, pieces, strict=True))
@@ -72,6 +76,8 @@ class Adapter:
             if (entry.kind, partner.kind) == (LORA_A, LORA_B):
                 terms = self.loras.setdefault((entry.block, entry.name), [])
                 terms.append(Lora(tensor, second, entry, len(terms)))
+            elif (entry.kind, partner.kind) == (LEFT, RIGHT):
+                self.deltas.setdefault((entry.block, entry.name), []).append((tensor, second, entry.scaling))
             elif (entry.kind, partner.kind) == (KEYS, VALUES) and tensor.ndim == second.ndim == 4:
                 self.prefix[entry.block] = tensor, second
             else:
@@ -80,6 +86,22 @@ class Adapter:
     @property
     def prefix_length(self) -> int:
         return next((keys.shape[2] for keys, _ in self.prefix.values()), 0)
+
+    @property
+    def merged_bytes(self) -> int:
+        """What `replacements` takes for one block, at most."""
+        sizes: Counter[int] = Counter()
+        for (block, _), ((left, right, _), *_) in self.deltas.items():
+            sizes[block] += 8 * math.prod(left.shape[:-1]) * right.shape[-1]
+        return max(sizes.values(), default=0)
+
+    def replacements(self, index: int, block: nn.Module) -> dict[str, Tensor]:
+        """The tensors that stand in for a block's parameters."""
+        replaced = dict(self.parameters.get(index, {}))
+        for (at, name), terms in self.deltas.items():
+            for left, right, scaling in terms if at == index else ():
+                replaced[name] = replaced.get(name, block.get_parameter(name)) + left @ right * scaling
+        return replaced
 
     def trainable(self) -> "Adapter":
         """The same values, with a gradient of their own."""

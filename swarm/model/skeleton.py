@@ -24,6 +24,8 @@ def block_part(index: int) -> str:
 def parse_config(values: dict[str, Any] | str) -> Any:
     """The contents of a config.json as a `transformers` config, if it is one that can be trained exactly."""
     fields = json.loads(values) if isinstance(values, str) else copy.deepcopy(values)
+    # These can name a kernel on the hub, which transformers would download and run.
+    fields = {key: value for key, value in fields.items() if "_implementation" not in key}
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in CONFIG_MAPPING:
         raise InputError(f"the installed transformers has no model family {family!r}, and remote code is never run")
@@ -88,6 +90,10 @@ class Skeleton:
             if isinstance(module, nn.ModuleList) and len(module) == count:
                 return str(name)
         raise InputError(f"model family {self.config.model_type} is not one stack of blocks")
+
+    @property
+    def has_experts(self) -> bool:
+        return any(".experts." in name for name in self.aliases)
 
     def place_of(self, name: str) -> str:
         """Where the forward pass uses a tensor. Outside the blocks this is a guess, which `prove_cut` checks."""

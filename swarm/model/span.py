@@ -52,6 +52,7 @@ class Span:
         self._call: Call
         self._output: Tensor | None = None
         self.returns_tuples = False
+        self.on_progress: Callable[[], None] = lambda: None  # after each block, forward or backward
         rebuild_buffers(self._model, device)
         for name, blank in self._model.named_parameters():
             if skeleton.place_of(name) == EMBEDDING:  # position tables still run, and their result is discarded
@@ -92,6 +93,14 @@ class Span:
                 inputs, outputs = linear_sizes(blocks[block].get_submodule(name))
                 if any((a.shape, b.shape) != ((len(a), inputs), (outputs, len(a))) for a, b, *_ in terms):
                     raise ValueError(f"the LoRA on {name} of block {block} has the wrong shape")
+            for (block, name), factors in adapter.deltas.items():
+                *experts, rows, columns = blocks[block].get_parameter(name).shape
+                for left, right, _ in factors:
+                    if (left.shape, right.shape) != (
+                        (*experts, rows, left.shape[-1]),
+                        (*experts, left.shape[-1], columns),
+                    ):
+                        raise ValueError(f"the LoRA on {name} of block {block} has the wrong shape")
             for block, tensors in adapter.parameters.items():
                 for name, tensor in tensors.items():
                     if tensor.shape != blocks[block].get_parameter(name).shape:
@@ -137,13 +146,16 @@ class Span:
             kwargs["hidden_states"] = self._output
         if call.with_base_dropout:
             seed_device(self.device, derive_seed(call.dropout, index))
-        if replaced := call.adapter and call.adapter.parameters.get(index):
+        if replaced := call.adapter and call.adapter.replacements(index, body.block):
             tensors = {f"block.{name}": tensor.to(self.dtype) for name, tensor in replaced.items()}
             result = functional_call(body, tensors, args, kwargs)
         else:
             result = body.forward(*args, **kwargs)
         self.returns_tuples = not isinstance(result, Tensor)
         self._output = result[0] if self.returns_tuples else result
+        self.on_progress()
+        if self._output.requires_grad:
+            self._output.register_hook(lambda _: self.on_progress())
         if index == call.end - 1:
             raise _EndOfCall
         return result

@@ -9,11 +9,16 @@ class Offer(NamedTuple):
     span: range
     block_seconds: float
     hop_seconds: float  # to get there and back
+    most_blocks: int | None = None  # in all
 
 
 class Leg(NamedTuple):
     worker: str
     span: range
+
+
+def _taken(worker: str, legs: list[Leg]) -> int:
+    return sum(len(leg.span) for leg in legs if leg.worker == worker)
 
 
 def cheapest_chain(blocks: range, offers: Sequence[Offer]) -> list[Leg] | None:
@@ -23,9 +28,13 @@ def cheapest_chain(blocks: range, offers: Sequence[Offer]) -> list[Leg] | None:
     for block in blocks:
         reached = {}
         for offer in (offer for offer in offers if block in offer.span):
-            entering = best[0] + offer.hop_seconds, best[1], block
-            cost, legs, first = min(ending_at.get(offer.worker, entering), entering, key=lambda way: way[0])
-            reached[offer.worker] = cost + offer.block_seconds, legs, first
+            ways = [ending_at[offer.worker]] if offer.worker in ending_at else []
+            ways.append((best[0] + offer.hop_seconds, best[1], block))
+            if offer.most_blocks is not None:
+                ways = [way for way in ways if _taken(offer.worker, way[1]) + block - way[2] < offer.most_blocks]
+            if ways:
+                cost, legs, first = min(ways, key=lambda way: way[0])
+                reached[offer.worker] = cost + offer.block_seconds, legs, first
         if not (ending_at := reached):
             return None
         worker, (cost, legs, first) = min(reached.items(), key=lambda item: item[1][0])

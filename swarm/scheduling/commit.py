@@ -26,26 +26,33 @@ class Reduction:
         self._roster = roster
         self.attempt = roster.serial()
         self._pending = {member.id: member for member in roster.members.values() if member.stages}
-        self._squared_norm = 0.0
+        self.reports: dict[Member, pb.Reduced] = {}
+        self.is_traced = any(member.is_volunteer for member in self._pending.values())
+        self.holders = {group: roster.group_holders(group) for group in roster.groups(roster.layout.stages)}
         resync = checkpoint_follows and len({member.machine.device for member in self._pending.values()}) > 1
-        splits = [roster.split(group, roster.group_holders(group)) for group in roster.groups(roster.layout.stages)]
+        splits = [roster.split(group, members) for group, members in self.holders.items()]
         commands: dict[tuple[int, ...], pb.Reduce] = {}
         for member in self._pending.values():
             if member.stages not in commands:
                 own = [splits[group] for group in roster.groups(member.stages)]
-                commands[member.stages] = pb.Reduce(attempt=self.attempt, splits=own, resync=resync)
+                commands[member.stages] = pb.Reduce(
+                    attempt=self.attempt, splits=own, resync=resync, is_traced=self.is_traced
+                )
             roster.send(member, commands[member.stages])
 
     def reduced(self, member: Member, report: pb.Reduced) -> bool:
         """Whether every member now holds the sum."""
         if report.attempt == self.attempt and member.id in self._pending:
             del self._pending[member.id]
-            self._squared_norm += report.squared_norm
+            self.reports[member] = report
         return not self._pending
 
     @property
     def grad_norm(self) -> float:
-        return math.sqrt(self._squared_norm) / self._roster.state.progress.loss_scale
+        return (
+            math.sqrt(sum(report.squared_norm for report in self.reports.values()))
+            / self._roster.state.progress.loss_scale
+        )
 
     def decide(self, work: Work) -> pb.Update:
         """After an fp16 overflow, the update leaves the step number alone, so the same batch is taken again."""

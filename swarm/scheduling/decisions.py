@@ -1,8 +1,10 @@
 """What the scheduler is given, and what it hands back for its caller to carry out."""
 
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, field
 from typing import Any
 
+from swarm.scheduling.sketches import default_tolerance
 from swarm.wire import swarm_pb2 as pb
 
 
@@ -24,6 +26,14 @@ class Policy:
     same_device: bool = False  # dropout masks differ between kinds of device
     rebalance: bool = True
     piece_size: int = 1 << 19  # parameters in one message of a reduce or transfer
+
+    check_rate: float = 0.05  # the share of each volunteer's microbatches that is run again
+    check_tolerance: float | None = None
+    has_experts: bool = False
+    dice: random.Random = field(default_factory=lambda: random.Random(0))  # for checks: no volunteer may foresee it
+
+    def tolerance(self, precision: str) -> float:
+        return self.check_tolerance or default_tolerance(precision, self.has_experts)
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,13 @@ class Discard:
 
 
 @dataclass(frozen=True)
+class Expel:
+    """This volunteer returned wrong results, and must not come back."""
+
+    worker: str
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
 
@@ -130,6 +147,7 @@ Decision = (
     Send
     | HangUp
     | Discard
+    | Expel
     | WorkerChanged
     | Stepped
     | Evaluated

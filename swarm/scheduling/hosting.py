@@ -72,7 +72,7 @@ class Hosting:
             host.heard_at = self._now
             match report:
                 case pb.Heartbeat() if report.busy_seconds > self._policy.hang:
-                    self._lose(host, f"stuck in one job for {report.busy_seconds:.0f} s")
+                    self._lose(host, f"stuck in one block for {report.busy_seconds:.0f} s")
                 case pb.Heartbeat():
                     host.sessions = report.load.sessions
                 case sv.Serving():
@@ -89,6 +89,12 @@ class Hosting:
             self._lose(host, cause)
         if not any(host.holder.held for host in self._hosts.values()):
             self._failed(f"worker {worker} died: {cause}")
+
+    def expel(self, worker: str, reason: str) -> None:
+        if host := self._hosts.pop(worker, None):
+            reason = f"removed, as {reason}; it came with the invite {host.machine.invite}"
+            self._decisions += [out.WorkerChanged(host.machine, "lost", [], reason), out.Expel(worker)]
+            self._review()
 
     def drain(self, worker: str) -> None:
         if (host := self._hosts.get(worker)) and host.draining_since is None:
@@ -112,11 +118,18 @@ class Hosting:
     def _staying(self) -> list[_Host]:
         return [host for host in self._hosts.values() if host.draining_since is None]
 
+    def _dependable(self) -> list[_Host]:
+        """A load that takes this long may never end, so others are placed as if it did not."""
+        horizon = self._now - self._policy.hang
+        return [host for host in self._staying() if host.holder.held == host.holder.span or host.placed_at > horizon]
+
     def _hello(self, hello: pb.Hello) -> None:
         earlier = self._hosts.pop(hello.machine.peer.id, None)
         holder = Holder(min(hello.machine.capacity, self._blocks))
-        host = _Host(hello.machine, holder, self._now, self._now, draining_since=earlier and earlier.draining_since)
-        others = [other.holder for other in self._staying()]
+        host = _Host(
+            hello.machine, holder, self._now, self._now, draining_since=earlier.draining_since if earlier else None
+        )
+        others = [other.holder for other in self._dependable()]
         self._hosts[host.id] = host
         self._decisions.append(out.Send(host.id, pb.Welcome()))
         if hello.error or not holder.capacity:
@@ -137,7 +150,11 @@ class Hosting:
 
     def _serving(self, host: _Host, report: sv.Serving) -> None:
         holder = host.holder
-        if report.error:
+        if report.error and holder.held:  # it hands over what it still has, and is replaced
+            self._decisions.append(out.Notice(f"worker {host.id} cannot load its new blocks: {report.error}"))
+            self._assign(host, holder.held)
+            self.drain(host.id)
+        elif report.error:
             self._dismiss(host, report.error, has_failed=True)
         elif (report.span.first, report.span.end) == (holder.span.start, holder.span.stop):
             holder.held, self._failures = holder.span, 0
@@ -190,7 +207,7 @@ class Hosting:
                 self._dismiss(host, "drained")
 
     def _review(self) -> None:
-        self._reviewed_at, staying = self._now, self._staying()
+        self._reviewed_at, staying = self._now, self._dependable()
         for host in staying:
             host.holder.may_move = self._now - host.placed_at > _REST_SECONDS
         # A restarted coordinator first lets its workers come back.
@@ -200,7 +217,8 @@ class Hosting:
                 self._assign(
                     hosts[move.holder], move.span, f"moving to blocks {name_blocks([move.span])}: {move.reason}"
                 )
-        self._say_what_lacks(gaps(self._blocks, (host.holder.span for host in self._hosts.values())))
+        spans = [*(host.holder.span for host in staying), *(host.holder.held for host in self._hosts.values())]
+        self._say_what_lacks(gaps(self._blocks, spans))
 
     def _say_what_lacks(self, lacking: list[range]) -> None:
         if not lacking:

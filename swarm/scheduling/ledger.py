@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from swarm.errors import DamagedCheckpoint, describe
 from swarm.scheduling.exchange import Arrival, Donation, Reducer
 from swarm.scheduling.layout import groups_of
-from swarm.scheduling.ports import Engine, Payload, Post, Result
+from swarm.scheduling.ports import BadParcel, Engine, Payload, Post, Result
 from swarm.scheduling.roster import generation_of
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 
 Pair = tuple[int, int]  # microbatch, stage
+_PARCEL_BYTES = 4096  # that one counts for, beside its tensor
+_EARLY_BYTES = 64 << 20  # or half of the memory
 
 
 class _Job(NamedTuple):
@@ -34,11 +36,13 @@ class Ledger:
         self._state = pb.Update()
         self._accumulator = 0
         self._summed = 0
+        self._reduced_at = 0  # the newest attempt, whose buffer an older check must not write to
         self._added: set[Pair] = set()
         self._seen: dict[Pair, int] = {}  # routes up to this number are refused
         self._jobs: dict[Pair, _Job] = {}
         self._kept: dict[Pair, tuple[pb.Forward, Result]] = {}
         self._early: list[tuple[Any, Payload]] = []
+        self._early_bytes = 0
         self._reducer: Reducer | None = None
         self._arrival: Arrival | None = None
         self._donations: dict[int, Donation] = {}
@@ -104,6 +108,7 @@ class Ledger:
                 return
             case pb.Reduce():
                 self._newest, self._summed, self._reducer = command.attempt, 0, None
+                self._reduced_at = command.attempt
                 self._reducer = Reducer(self._me, command, self._engine, self._post)
                 self._note_sum()
             case pb.Update():
@@ -115,7 +120,9 @@ class Ledger:
             case pb.Save():
                 self._engine.save(command)
             case pb.Donate():
-                self._donations[command.transfer] = Donation(self._me, command, self._engine, self._post)
+                self._donations[command.transfer] = Donation(
+                    self._me, command, self._state.commit, self._engine, self._post
+                )
             case pb.Receive():
                 self._newest, self._cut, self._arrival = command.transfer, command.cut, None
                 self._retain()
@@ -167,6 +174,8 @@ class Ledger:
         groups, stages, self._stages = self._groups(), self._stages, []  # an error halfway spoils the weights
         self._engine.apply(groups, update)
         self._stages, self._state, self._summed = stages, update, 0
+        for donation in self._donations.values():
+            donation.attest(update.commit)
 
     def _release(self, release: pb.Release) -> None:
         pair = release.microbatch, release.stage
@@ -180,6 +189,19 @@ class Ledger:
     # Parcels: those that are stale are dropped, and those that are early wait for the next command.
 
     def _receive(self, parcel: Any, payload: Payload) -> None:
+        try:
+            is_early = self._sort(parcel, payload)
+        except BadParcel as problem:
+            self._post.report(pb.Complaint(worker=parcel.sender, what=str(problem)))
+            return
+        if is_early:  # beyond the limit it counts as lost, and is sent again
+            size = _PARCEL_BYTES + getattr(payload, "nbytes", 0)
+            self._early_bytes = size + (self._early_bytes if self._early else 0)
+            if self._early_bytes <= max(_EARLY_BYTES, self._machine.memory // 2):
+                self._early.append((parcel, payload))
+
+    def _sort(self, parcel: Any, payload: Payload) -> bool:
+        """Whether it is early."""
         match parcel:
             case pb.Forward():
                 is_early = self._accept(parcel, payload)
@@ -195,8 +217,7 @@ class Ledger:
                 is_early = parcel.transfer > self._newest
                 if self._arrival and self._arrival.transfer == parcel.transfer:
                     self._arrival.receive(parcel, payload)
-        if is_early:
-            self._early.append((parcel, payload))
+        return is_early
 
     def _note_sum(self) -> None:
         if self._reducer and self._reducer.is_done:
@@ -219,7 +240,8 @@ class Ledger:
 
     def _turn_back(self, backward: pb.Backward, gradient: Payload) -> None:
         pair = backward.microbatch, backward.stage
-        if pair in self._kept and self._kept[pair][0].route == backward.route:
+        route = self._kept[pair][0] if pair in self._kept else None
+        if route and route.route == backward.route and route.hops[backward.stage + 1].peer.id == backward.sender:
             route, forward = self._kept.pop(pair)
             self._jobs[pair] = _Job((0, -backward.stage, backward.route), route, gradient, forward)
 
@@ -231,9 +253,17 @@ class Ledger:
     def _run(self) -> None:
         pair = min(self._jobs, key=lambda pair: self._jobs[pair].order)
         _, route, payload, forward = self._jobs.pop(pair)
-        microbatch, stage = pair
+        try:
+            if not (route.is_check and route.route < self._reduced_at):
+                self._compute(route, payload, forward)
+        except BadParcel as problem:
+            sender = route.hops[route.stage + (1 if forward else -1)].peer.id
+            self._post.report(pb.Complaint(worker=sender, what=str(problem)))
+
+    def _compute(self, route: pb.Forward, payload: Payload, forward: Result | None) -> None:
+        pair = microbatch, stage = route.microbatch, route.stage
         goes_back = stage >= route.first_backward
-        add = goes_back and self._is_uncounted(pair)
+        add = goes_back and not route.is_check and self._is_uncounted(pair)
         if forward is not None:
             result = self._engine.backward(forward.kept, payload, add)
         elif stage == len(route.hops) - 1:
@@ -248,15 +278,16 @@ class Ledger:
             self._pass(route.hops[stage + 1].peer, onward, result.payload)
             return
         if stage > route.first_backward:
-            backward = pb.Backward(microbatch=microbatch, stage=stage - 1, route=route.route)
+            backward = pb.Backward(microbatch=microbatch, stage=stage - 1, route=route.route, sender=self._me)
             self._pass(route.hops[stage - 1].peer, backward, result.payload)
         if add:
             self._added.add(pair)
-        if add or not goes_back:
-            seconds = result.seconds + (forward.seconds if forward else 0.0) if add else 0.0
-            self._post.report(
-                pb.Added(microbatch=microbatch, stage=stage, route=route.route, loss=result.loss, seconds=seconds)
+        if add or route.is_check or not goes_back:
+            added = pb.Added(
+                microbatch=microbatch, stage=stage, route=route.route, loss=result.loss, trace=result.trace
             )
+            added.seconds = result.seconds + (forward.seconds if forward else 0.0) if add else 0.0
+            self._post.report(added)
 
     def _pass(self, peer: access.Peer, parcel: Any, payload: Payload) -> None:
         if peer.id == self._me:

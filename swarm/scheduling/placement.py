@@ -79,17 +79,19 @@ class Placer:
     def _is_spare(self, member: Member) -> bool:
         return all(len(self._roster.staying(stage)) > 1 for stage in member.stages)
 
-    def review(self, between_steps: bool) -> None:
+    def review(self, between_steps: bool, disputed: Sequence[int] = ()) -> None:
+        """`disputed` stages need one more holder, to settle which of the others is wrong."""
         arriving = {(transfer.joiner, transfer.stage) for transfer in self._transfers}
         self._moving = {
             member: stage
             for member, stage in self._moving.items()
             if (member, stage) in arriving or (stage in member.stages and len(member.stages) > 1)
         }
+        for stage in disputed:
+            self._hand_over(stage)
         self._employ_idle()
         for stage in self._roster.endangered():
-            if all(transfer.stage != stage for transfer in self._transfers):
-                self._hand_over(stage)
+            self._hand_over(stage)
         if between_steps:
             self._share_out_stages()
         if self._roster.policy.rebalance:
@@ -104,7 +106,9 @@ class Placer:
 
     def _hand_over(self, stage: int) -> None:
         """To a worker with room for one more stage, or else to one whose own stage can do without it."""
-        free = sorted(self._free(), key=lambda member: len(member.stages))
+        if any(transfer.stage == stage for transfer in self._transfers):
+            return
+        free = sorted((m for m in self._free() if stage not in m.stages), key=lambda member: len(member.stages))
         if heir := next((member for member in free if self._fits(member, *member.stages, stage)), None):
             self._transfers.start(heir, stage)
         elif heir := next((member for member in free if self._fits(member, stage) and self._is_spare(member)), None):

@@ -20,6 +20,11 @@ class Result(NamedTuple):
     seconds: float
     kept: Any = None  # what the backward pass will need
     loss: float = 0.0
+    trace: pb.Trace | None = None
+
+
+class BadParcel(Exception):
+    """What a peer sent is malformed, and nothing was done with it."""
 
 
 class Post(Protocol):
@@ -75,3 +80,10 @@ class Engine(Protocol):
 
     def save(self, save: pb.Save) -> None:
         """Snapshot now; write, and report `Saved`, in the background."""
+
+    # Only where there are volunteers:
+
+    def sketch(self, piece: Piece, payload: Payload) -> tuple[list[float], float]:
+        """Of a contribution or a sum, with its squared norm."""
+
+    def sketch_state(self, piece: Piece, seed: int) -> list[float]: ...

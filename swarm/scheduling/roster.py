@@ -30,6 +30,8 @@ class Record:
     benched_until: float = 0.0
     moved_at: float = -math.inf
     is_draining: bool = False
+    until_check: int = 0  # microbatches
+    checked_step: int = 0
 
     @property
     def is_failing(self) -> bool:
@@ -44,6 +46,7 @@ class Member:
         self.machine = hello.machine
         self.peer = hello.machine.peer
         self.id: str = self.peer.id
+        self.is_volunteer = hello.machine.is_volunteer
         self.heard_at = now
         self.activity = 0
         self.stages: tuple[int, ...] = ()

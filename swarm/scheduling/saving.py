@@ -91,7 +91,7 @@ class Saver:
         for group, group_parts in enumerate(roster.layout.group_parts):
             holders = roster.group_holders(group)
             for part in sorted(group_parts, key=lambda part: -part.size):
-                writer = min(holders, key=lambda member: (member.record.is_draining, load[member]))
+                writer = min(holders, key=lambda m: (m.is_volunteer, m.record.is_draining, load[m]))
                 parts.setdefault(writer, []).append(part.name)
                 load[writer] += part.size
         save = self._current = _Save(roster.serial(), roster.state.progress, roster.now, set(parts))

@@ -1,11 +1,10 @@
 """The coordinator's side of the protocol. Events and the time go in; decisions come out through `take`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from swarm.scheduling import decisions as out
-from swarm.scheduling.commit import Reduction
+from swarm.scheduling.court import Court
 from swarm.scheduling.decisions import Decision, Policy, Work
 from swarm.scheduling.health import Health
 from swarm.scheduling.layout import Layout
@@ -13,11 +12,11 @@ from swarm.scheduling.placement import Placer
 from swarm.scheduling.recovery import Recovery, Survivors, can_reach, find_survivors
 from swarm.scheduling.roster import Member, Record, Roster
 from swarm.scheduling.saving import Saver
-from swarm.scheduling.step import Step
+from swarm.scheduling.stepper import Stepper
 from swarm.scheduling.transfers import Transfers
 from swarm.wire import swarm_pb2 as pb
 
-MAX_SKIPS = 5  # non-finite gradients in a row
+_MAX_RESTARTS = 10  # of one step, with nobody to blame
 _MAX_RECORDS = 10_000
 
 
@@ -30,11 +29,10 @@ class Scheduler:
         self._transfers = Transfers(self._roster)
         self._placer = Placer(self._roster, self._transfers, self._hold)
         self._saver = Saver(self._roster, 0)
-        self._step: Step | None = None
-        self._reduction: Reduction | None = None
-        self._unreported: out.Stepped | None = None
+        self._court = Court()
+        self._stepper = Stepper(self._roster, self._health, self._court)
         self._is_ready = self._is_finishing = False
-        self._skips, self._step_seconds = 0, 0.0
+        self._restarts = 0
 
     # What the caller asks.
 
@@ -53,7 +51,8 @@ class Scheduler:
     @property
     def wants_work(self) -> pb.Progress | None:
         """Where the run stands, if it is time to `supply` or `finish`."""
-        return self._roster.state.progress if self._is_ready and not (self._step or self._is_finishing) else None
+        is_idle = self._is_ready and not (self._stepper.step or self._is_finishing)
+        return self._roster.state.progress if is_idle else None
 
     # What the caller tells. Each call passes the time through `at`.
 
@@ -81,13 +80,11 @@ class Scheduler:
         self._review()
 
     def supply(self, work: Work) -> None:
-        self._step = Step(self._roster, work)
-        self._health.note_activity()
-        self._step.dispatch()
+        self._stepper.begin(work)
 
     def finish(self) -> None:
         """Abandon the step in progress and checkpoint the last commit."""
-        self._step = self._reduction = None
+        self._stepper.abandon()
         if not self._is_finishing:
             self._is_finishing = True
             self._transfers.abort()
@@ -121,22 +118,19 @@ class Scheduler:
             member.record.is_draining = True
             self._roster.announce(member)
             self._transfers.abort(lambda transfer: transfer.joiner is member)
-            if self._step:
-                self._step.enlist(member)
+            self._stepper.enlist(member)
             self._review()
 
     def tick(self) -> None:
         for member in self._health.silent():
             self._lose(member, f"silent for {self._roster.now - member.heard_at:.1f} s")
-        is_expecting = self._reduction or any(self._transfers) or (self._step and not self._step.is_complete)
+        is_expecting = self._stepper.is_expecting or any(self._transfers)
         if not (is_expecting and self._roster.is_covered):
             self._health.note_activity()
         elif self._health.has_stalled():
             self._roster.notice("nothing has moved for a while: sending the work in flight again")
-            self._reduction = None
             self._transfers.abort()
-            if self._step:
-                self._step.resend()
+            self._stepper.resend()
         self._review()
 
     def report(self, worker: str, report: Any) -> None:
@@ -147,21 +141,21 @@ class Scheduler:
             return
         member.heard_at = self._roster.now
         match report:
-            case pb.Added() if self._step:
-                self._health.note_activity()
-                self._step.added(member, report)
-                self._advance()
+            case pb.Added() | pb.Released() | pb.Reduced() | pb.Applied():
+                if self._stepper.report(member, report):
+                    self._commit()
+                elif not self._court.has_findings:
+                    self._advance()
             case pb.Heartbeat() if self._health.is_hung(member, report):
-                self._health.failed(f"worker {worker} hung")
+                self._blame(member, f"worker {worker} hung")
                 self._lose(member, f"stuck in one job for {report.busy_seconds:.0f} s")
                 self._review()
-            case pb.Released() if self._step:
-                self._step.released(member, report)
-                self._advance()
-            case pb.Reduced() if self._reduction and self._reduction.reduced(member, report):
-                self._commit()
-            case pb.Applied() if self._unreported and report.commit == self._roster.state.commit:
-                self._report_step()
+            case pb.Attested() if self._transfers.attested(member, report, self._court):
+                self._roll_back(self._court.take()[1])
+            case pb.Attested() if not self._court.has_findings:
+                self._review()
+            case pb.Complaint() if report.worker in self._roster.members:
+                self._court.dispute(self._roster.members[report.worker], member, report.what)
             case pb.Loaded():
                 self._loaded(member, report)
             case pb.Saved():
@@ -170,13 +164,16 @@ class Scheduler:
                 self._repair_link(member, self._roster.members[report.worker])
             case pb.Draining():
                 self.drain(worker)
+        if self._court.has_findings:
+            self._enforce()
 
     # Members.
 
     def _hello(self, hello: pb.Hello) -> None:
         roster, worker = self._roster, hello.machine.peer.id
-        if hello.generation > roster.generation:
-            roster.decisions.append(out.Outranked())
+        if hello.generation > roster.generation:  # a volunteer's word ends no run; the output tells of a successor too
+            leave = out.Send(worker, pb.Leave(reason="it has obeyed a newer coordinator", is_error=True))
+            roster.decisions.append(leave if hello.machine.is_volunteer else out.Outranked())
             return
         record = self._records[worker] = self._records.pop(worker, Record())
         if len(self._records) > _MAX_RECORDS:
@@ -203,13 +200,22 @@ class Scheduler:
             return
         record.errors += 1
         record.is_draining |= record.is_failing  # it hands over what only it has, and is replaced
-        self._health.failed(hello.error)
+        self._blame(member, hello.error)
+
+    def _blame(self, member: Member, cause: str) -> None:
+        """Volunteers that keep failing are sent away, but only the fleet's failures can end the run."""
+        if not member.is_volunteer:
+            self._health.failed(cause)
 
     def _admit(self, member: Member) -> None:
         """Take a worker back with the weights that it has, if they are the run's."""
         roster, hello = self._roster, member.hello
         is_needed = any(stage < len(roster.holders) and not roster.holders[stage] for stage in hello.stages)
-        if can_reach(hello, roster.state) and (is_needed or roster.is_available(member)):
+        if (
+            can_reach(hello, roster.state)
+            and hello.cut == roster.layout.cut
+            and (is_needed or roster.is_available(member))
+        ):
             roster.send(member, roster.state)  # applied only if it is behind, and answered either way
             self._hold(member, hello.stages)
         else:
@@ -231,17 +237,14 @@ class Scheduler:
             member.hop = pb.Hop(peer=member.peer, accumulator=roster.serial())
         roster.set_stages(member, stages)
         if stages:
-            self._reduction = None  # its members are no longer all the holders
+            self._stepper.reduction = None  # its members are no longer all the holders
         roster.send(member, pb.Hold(stages=member.stages, accumulator=member.hop.accumulator, state=roster.state))
         roster.announce(member, reason=reason)
-        if self._step:
-            self._step.enlist(member)
+        self._stepper.enlist(member)
 
     def _disown(self, member: Member) -> None:
         if member.stages:
-            self._reduction = None
-            if self._step:
-                self._step.evict(member)
+            self._stepper.evict(member)
         self._roster.set_stages(member, ())
 
     def _remove(self, member: Member) -> None:
@@ -261,7 +264,7 @@ class Scheduler:
 
     def _let_go(self, member: Member) -> None:
         reason = "it keeps failing" if member.record.is_failing else "drained"
-        self._roster.send(member, pb.Leave(reason=reason))
+        self._roster.send(member, pb.Leave(reason=reason, is_error=member.is_volunteer and member.record.is_failing))
         self._remove(member)
         self._roster.announce(member, "left", reason)
         if member.record.is_failing:
@@ -271,9 +274,7 @@ class Scheduler:
         ends = {sender, receiver}
         self._health.note_cut(sender, receiver)
         if all(member.stages for member in ends):
-            self._reduction = None
-            if self._step:
-                self._step.resend(ends.issubset)
+            self._stepper.resend(ends.issubset)
         self._transfers.abort(lambda t: t.joiner in ends and not ends.isdisjoint(t.donors))
         self._review()
 
@@ -287,7 +288,8 @@ class Scheduler:
         self._recovery.screen(roster.members.values())
 
     def _drop_weights(self, announce: bool = True) -> None:
-        self._step = self._reduction = self._unreported = None
+        self._stepper.abandon()
+        self._stepper.unreported = None
         self._is_ready = False
         self._transfers.abort()
         for member in self._roster.members.values():
@@ -304,30 +306,35 @@ class Scheduler:
             return
         self._recovery.send_loads()
         for transfer in self._transfers:
-            if self._transfers.is_caught_up(transfer) and not self._reduction:
+            if self._transfers.is_caught_up(transfer) and not self._stepper.reduction:
                 self._hold(transfer.joiner, (*transfer.joiner.stages, transfer.stage))
                 self._transfers.end(transfer)
                 self._placer.move_seconds = roster.now - transfer.started_at
         self._saver.review(is_urgent=self._is_finishing or bool(roster.endangered()))
         if self._is_finishing and self._saver.is_current:
-            self._report_step()
+            self._stepper.report_step()
             self._drop_weights(announce=False)
             roster.decisions.append(out.Finished())
             return
         if roster.is_covered and not self._is_finishing:
-            self._placer.review(between_steps=self._step is None)
+            self._placer.review(self._stepper.step is None, self._stepper.disputed)
         self._release_leavers()
         if (stage := self._recovery.lost_stage()) is not None and not self._saver.is_writing:
             first, end = roster.layout.spans[stage]
-            self._drop_weights()
-            roster.decisions.append(out.RollBack(f"no worker holds blocks {first} to {end - 1}"))
-            self._health.rolled_back()
+            self._roll_back(f"no worker holds blocks {first} to {end - 1}")
             return
         awaited = self._recovery.waiting_for()
         self._is_ready = awaited is None
+        if disputed := self._stepper.disputed:
+            awaited = awaited or f"a third holder of stage {disputed[0]}, as its two disagree"
         saving = "the last checkpoint to be written" if self._is_finishing else None
         self._health.waiting_for(awaited or saving or self._holding_up(), has_deadline=awaited is not None)
         self._advance()
+
+    def _roll_back(self, reason: str) -> None:
+        self._drop_weights()
+        self._roster.decisions.append(out.RollBack(reason))
+        self._health.rolled_back()
 
     def _release_leavers(self) -> None:
         """A draining worker goes once nothing is lost with it: its stages have other holders, or are checkpointed."""
@@ -335,73 +342,57 @@ class Scheduler:
         for member in [member for member in roster.members.values() if member.record.is_draining]:
             if self._saver.involves(member) or self._transfers.involves(member):
                 continue
-            is_working = member.stages and (self._reduction or (self._step and self._step.involves(member)))
+            is_working = member.stages and self._stepper.involves(member)
             is_replaced = all(roster.staying(stage) for stage in member.stages)
-            if (not is_working) if is_replaced else (self._saver.is_current and not self._reduction):
+            if (not is_working) if is_replaced else (self._saver.is_current and not self._stepper.reduction):
                 self._let_go(member)
 
     # The step.
 
     def _holding_up(self) -> str | None:
         """What a step whose gradients are all added must wait for before its reduce."""
-        if not (self._step and self._step.is_complete) or self._step.work.is_eval or self._reduction:
+        stepper = self._stepper
+        if not (stepper.step and stepper.is_added) or stepper.step.work.is_eval or stepper.reduction:
             return None
         if endangered := self._roster.endangered():
             return f"stage {endangered[0]} to be handed over or checkpointed"
-        limit = max(self._roster.policy.pause, self._step_seconds)
+        limit = max(self._roster.policy.pause, stepper.seconds)
         return self._transfers.holding_up(limit) or self._saver.holding_up()
 
     def _advance(self) -> None:
-        roster, step = self._roster, self._step
-        if step is None:
-            return
-        step.dispatch()
-        if not step.is_complete or self._reduction or not roster.is_covered or self._holding_up():
-            return
-        if step.work.is_eval:
-            roster.decisions.append(out.Evaluated(roster.state.progress.step, step.mean_loss))
-            self._step = None
-        else:
-            self._reduction = Reduction(roster, self._saver.is_due(roster.state.progress.step + 1))
-            self._health.note_activity()
+        roster, stepper = self._roster, self._stepper
+        stepper.dispatch()
+        if stepper.is_added and not stepper.reduction and roster.is_covered and not self._holding_up():
+            stepper.conclude(self._saver.is_due(roster.state.progress.step + 1))
 
     def _commit(self) -> None:
-        roster, step, reduction = self._roster, self._step, self._reduction
-        assert step and reduction
-        self._report_step()
-        before, norm, update = roster.state.progress, reduction.grad_norm, reduction.decide(step.work)
-        roster.state, self._step, self._reduction = update, None, None
-        for member in roster.members.values():
-            if member.stages:
-                roster.send(member, update)
-            if step.involves(member):
-                member.record.errors = member.record.benchings = 0
-            elif member.stages:
-                member.record.pace *= 0.97  # too slow to be given work, it is tried again in time
-        self._transfers.committed()
-        self._health.committed()
-        self._step_seconds, number = roster.now - step.started_at, update.progress.step
-        if number == before.step:
-            roster.notice(f"fp16 overflow: step {number + 1} is redone at loss scale {update.progress.loss_scale:g}")
-        else:
-            work = step.work
-            self._unreported = out.Stepped(
-                number, step.mean_loss, norm, work.targets, self._step_seconds, work.lr, update.skip
-            )
+        if self._stepper.commit():
             self._saver.stepped()
-            self._count_skips(number, norm, update.skip)
+        self._transfers.committed()
+        self._restarts = 0
         self._review()
 
-    def _count_skips(self, step: int, norm: float, is_skipped: bool) -> None:
-        self._skips = 0 if math.isfinite(norm) else self._skips + 1
-        if is_skipped:
-            cause = "its batch has no target tokens" if math.isfinite(norm) else "its gradient is not finite"
-            self._roster.notice(f"step {step} is skipped: {cause}")
-        if self._skips == MAX_SKIPS:
-            advice = "lower optimizer.lr, or use a wider precision"
-            self._roster.decisions.append(out.Failed(f"{MAX_SKIPS} gradients in a row were not finite: {advice}", True))
-
-    def _report_step(self) -> None:
-        if self._unreported:
-            self._roster.decisions.append(self._unreported)
-            self._unreported = None
+    def _enforce(self) -> None:
+        """Wrong results have reached the neighbours' accumulators, so the step starts again with all of them empty."""
+        roster, step, (guilty, doubt) = self._roster, self._stepper.step, self._court.take()
+        self._stepper.abandon()
+        self._transfers.abort()
+        for member, reason in guilty.items():
+            if roster.members.get(member.id) is member:
+                self._remove(member)
+                roster.announce(
+                    member, "lost", f"removed, as {reason}; it came with the invite {member.machine.invite}"
+                )
+            roster.decisions.append(out.Expel(member.id))
+        self._restarts = 0 if guilty else self._restarts + 1
+        if self._restarts == _MAX_RESTARTS:
+            roster.decisions.append(out.Failed(f"results keep differing, and nobody is clearly wrong: {doubt}", True))
+        if step:
+            roster.notice(f"step {roster.state.progress.step + 1} starts again: {doubt}")
+            for member in [member for member in roster.members.values() if member.stages]:
+                member.hop = pb.Hop(peer=member.peer, accumulator=roster.serial())
+                roster.send(
+                    member, pb.Hold(stages=member.stages, accumulator=member.hop.accumulator, state=roster.state)
+                )
+            self._stepper.begin(step.work)
+        self._review()

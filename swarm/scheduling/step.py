@@ -5,26 +5,39 @@ that goes wrong is repaired by sending the microbatch to the same owners again, 
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from swarm.scheduling.decisions import Work
 from swarm.scheduling.roster import Member, Roster
 from swarm.scheduling.routing import Router
+from swarm.scheduling.sketches import WIDTH, Sketch
 from swarm.wire import swarm_pb2 as pb
 
 _IN_FLIGHT_PER_HOLDER = 4
 _WORTH_MOVING = 1.2  # how much later its owner must finish a microbatch than another would
 
 
+class Outcome(NamedTuple):
+    """What a worker reported of one microbatch at one stage."""
+
+    member: Member
+    report: pb.Added
+    route: list[Member]
+    is_traced: bool
+
+
 class _Microbatch:
-    __slots__ = ("added", "asked", "index", "loss", "owners", "route")
+    __slots__ = ("added", "asked", "index", "loss", "outcomes", "owners", "route", "traced")
 
     def __init__(self, index: int, stages: int) -> None:
         self.index, self.route, self.loss = index, 0, 0.0
         self.owners: list[Member | None] = [None] * stages
         self.added = [False] * stages
         self.asked = False  # to be released, under this route
+        self.traced: dict[int, list[Member]] = {}  # the routes that had a volunteer in them
+        self.outcomes: dict[int, Outcome] = {}  # by stage
 
 
 class Step:
@@ -39,6 +52,7 @@ class Step:
         self._owned: dict[Member, dict[int, None]] = {}
         self._routers = [Router(roster) for _ in roster.holders]
         self._window = 0
+        self._completed: list[int] = []
         for member in roster.members.values():
             self.enlist(member)
 
@@ -104,17 +118,47 @@ class Step:
             owners.append(owner)
         batch.route, batch.asked = roster.serial(), False
         self._in_flight[batch.index] = batch
-        progress = roster.state.progress
-        forward = pb.Forward(
-            commit=roster.state.commit,
-            step=progress.step + 1,
-            microbatch=batch.index,
-            route=batch.route,
-            hops=[owner.hop for owner in owners],
-            first_backward=self._stages if self.work.is_eval else batch.added.index(False),
-            loss_weight=progress.loss_scale / max(1, self.work.targets),
-        )
+        forward = self._forward(batch.index, batch.route, owners)
+        forward.first_backward = self._stages if self.work.is_eval else batch.added.index(False)
+        if not self.work.is_eval and any(owner.is_volunteer for owner in owners):
+            forward.is_traced, batch.traced[batch.route] = roster.policy.check_rate > 0, owners
         roster.send(owners[0], forward)
+
+    def _forward(self, index: int, route: int, owners: list[Member]) -> pb.Forward:
+        state = self._roster.state
+        return pb.Forward(
+            commit=state.commit,
+            step=state.progress.step + 1,
+            microbatch=index,
+            route=route,
+            hops=[owner.hop for owner in owners],
+            loss_weight=state.progress.loss_scale / max(1, self.work.targets),
+        )
+
+    # For the checks.
+
+    def send_check(self, index: int, owners: list[Member]) -> int:
+        """Returns the route."""
+        forward = self._forward(index, self._roster.serial(), owners)
+        forward.is_traced = forward.is_check = True
+        self._roster.send(owners[0], forward)
+        return forward.route
+
+    def take_completed(self) -> list[int]:
+        """Microbatches with a volunteer in their past that have been added at every stage since the last call."""
+        completed, self._completed = self._completed, []
+        return [index for index in completed if all(self._microbatches[index].added)]
+
+    def outcomes(self, index: int) -> list[Outcome]:
+        return [self._microbatches[index].outcomes[stage] for stage in range(self._stages)]
+
+    def gradients(self) -> dict[tuple[Member, int], list[Sketch]]:
+        """What each worker says that it added to each group."""
+        added = defaultdict(list)
+        for stage, outcome in (item for batch in self._microbatches for item in batch.outcomes.items()):
+            for n, group in enumerate(self._roster.groups([stage]) if outcome.is_traced else ()):
+                added[outcome.member, group].append(outcome.report.trace.weights[n * WIDTH : (n + 1) * WIDTH])
+        return added  # type: ignore[return-value]
 
     def _pending(self, member: Member, report: pb.Added | pb.Released) -> _Microbatch | None:
         """The microbatch that a report is about, if the reporter still owes it."""
@@ -122,6 +166,8 @@ class Step:
         if report.route < self._first_route or index >= len(self._microbatches) or stage >= self._stages:
             return None
         batch = self._microbatches[index]
+        if member.is_volunteer and not self.work.is_eval and member not in batch.traced.get(report.route, ()):
+            return None
         return batch if batch.owners[stage] is member and not batch.added[stage] else None
 
     def _dequeue(self, batch: _Microbatch, stage: int) -> None:
@@ -142,6 +188,9 @@ class Step:
         for done in range(self._stages) if self.work.is_eval else (stage,):  # an evaluation ends at the last stage
             self._dequeue(batch, done)
             batch.added[done] = True
+        route = batch.traced.get(report.route)
+        batch.outcomes[stage] = Outcome(member, report, route or [], route is not None)
+        self._completed += [batch.index] * (bool(batch.traced) and all(batch.added))
         if all(batch.added) and self._in_flight.pop(batch.index, None) is None:
             self._waiting.remove(batch)
         if not self._waiting:

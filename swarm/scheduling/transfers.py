@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from swarm.scheduling.attestation import Attestation
+from swarm.scheduling.court import Court
 from swarm.scheduling.roster import Member, Roster
 from swarm.wire import swarm_pb2 as pb
 
@@ -11,7 +13,7 @@ _DONORS_PER_GROUP = 4
 _TRANSFERS_PER_DONOR = 2  # each costs it a copy of its share
 # Donors queue the updates that the joiner has yet to take. Training pauses rather than queue more.
 _LOG_BYTES = 256 << 20
-_MIN_LOG, _MAX_LOG = 3, 200
+_MIN_LOG, MAX_LOG = 3, 200
 
 
 @dataclass(eq=False)
@@ -19,11 +21,12 @@ class Transfer:
     id: int
     joiner: Member
     stage: int
-    donors: list[Member]
+    donors: list[Member]  # and witnesses
     log_room: int
     started_at: float
     at: int = 0  # the commit that the joiner has reached
     paused_at: float | None = None
+    attestation: Attestation | None = None
 
 
 class Transfers:
@@ -40,7 +43,7 @@ class Transfers:
 
     def start(self, joiner: Member, stage: int) -> bool:
         """False if the donors are all busy."""
-        roster, chosen = self._roster, {}
+        roster, chosen, witnesses = self._roster, {}, {}
         for group in sorted(set(roster.groups([stage])) - set(roster.groups(joiner.stages))):
             holders = roster.group_holders(group)
             holders = [member for member in holders if not member.record.is_draining] or holders
@@ -49,25 +52,43 @@ class Transfers:
                 return False
             roster.random.shuffle(free)
             chosen[group] = sorted(free, key=lambda member: self._donations[member])[:_DONORS_PER_GROUP]
+            if roster.policy.check_rate and any(donor.is_volunteer for donor in chosen[group]):
+                # Donors vouch for each other. One more holder settles a tie, and a trusted one everything.
+                others = [member for member in roster.group_holders(group) if member not in chosen[group]]
+                witnesses[group] = min(others, key=lambda member: member.is_volunteer, default=chosen[group][0])
         splits = {group: roster.split(group, donors) for group, donors in chosen.items()}
-        donors = list(dict.fromkeys(donor for group in chosen.values() for donor in group))
+        donors = list(dict.fromkeys([*(donor for group in chosen.values() for donor in group), *witnesses.values()]))
         gradient_bytes = 4 * sum(roster.layout.group_sizes[group] for group in chosen)
-        log_room = min(max(_LOG_BYTES // gradient_bytes, _MIN_LOG), _MAX_LOG)
+        log_room = min(max(_LOG_BYTES // gradient_bytes, _MIN_LOG), MAX_LOG)
         transfer = self._by_joiner[joiner] = Transfer(roster.serial(), joiner, stage, donors, log_room, roster.now)
         self._donations.update(donors)
-        cut, commit = roster.layout.cut, roster.state.commit
-        roster.send(joiner, pb.Receive(transfer=transfer.id, cut=cut, splits=splits.values(), commit=commit))
+        cut, commit, seed = roster.layout.cut, roster.state.commit, 0
+        if witnesses:
+            transfer.attestation, seed = (
+                Attestation(joiner, chosen, witnesses),
+                roster.policy.dice.randrange(1, 1 << 62),
+            )
+        roster.send(joiner, pb.Receive(transfer=transfer.id, cut=cut, splits=splits.values(), commit=commit, seed=seed))
         for donor in donors:
-            own = [splits[group] for group in chosen if donor in chosen[group]]
-            roster.send(donor, pb.Donate(transfer=transfer.id, joiner=joiner.peer, splits=own))
+            own = [splits[group] for group in chosen if donor in chosen[group] or donor is witnesses.get(group)]
+            roster.send(donor, pb.Donate(transfer=transfer.id, joiner=joiner.peer, splits=own, seed=seed))
         return True
+
+    def attested(self, member: Member, report: pb.Attested, court: Court) -> bool:
+        """Whether replicas differ, with nobody to say which is right."""
+        for transfer in self:
+            if transfer.id == report.transfer and transfer.attestation:
+                transfer.attestation.note(member, report, self._roster.state.commit, court)
+                return transfer.attestation.is_split
+        return False
 
     def loaded(self, member: Member, report: pb.Loaded) -> None:
         if (transfer := self._by_joiner.get(member)) and transfer.id == report.transfer:
             transfer.at = max(transfer.at, report.commit)
 
     def is_caught_up(self, transfer: Transfer) -> bool:
-        return transfer.at == self._roster.state.commit
+        is_verified = transfer.attestation is None or transfer.attestation.verified == transfer.at
+        return transfer.at == self._roster.state.commit and is_verified
 
     def end(self, transfer: Transfer) -> None:
         """Whatever the joiner has not been told to hold by now, it drops."""

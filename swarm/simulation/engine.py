@@ -214,3 +214,9 @@ class SymbolicEngine:
         self._write(
             pb.Saved(save=save.save, shards=shards), sum(s.size for s in shards) / self._job.store_bytes_per_second
         )
+
+    def sketch(self, piece: Piece, payload: Blob) -> tuple[list[float], float]:
+        raise Violation("a trusted worker was asked for a sketch")
+
+    def sketch_state(self, piece: Piece, seed: int) -> list[float]:
+        raise Violation("a trusted worker was asked for a sketch")

@@ -57,6 +57,14 @@ class Folder:
     def read(self, name: str) -> bytes:
         return self.fs.cat_file(self._full(name))
 
+    @retrying
+    def read_range(self, name: str, start: int, end: int) -> tuple[int, bytes]:
+        """The file's size, and those of these bytes that it has."""
+        size: int = self.fs.size(self._full(name))
+        return size, self.fs.cat_file(self._full(name), start=start, end=min(end, size)) if start < min(
+            end, size
+        ) else b""
+
     def open(self, name: str) -> Any:
         """For reading, with no read-ahead."""
         return self.fs.open(self._full(name), "rb", cache_type="none")

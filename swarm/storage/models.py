@@ -30,6 +30,9 @@ _TOKENIZER_EXTRAS = (
 )
 
 
+_SHARED = {"config.json", "generation_config.json", WEIGHTS_INDEX, *_VOCABULARIES, *_TOKENIZER_EXTRAS}
+
+
 def is_path(name: str) -> bool:
     """As opposed to a name on the hub."""
     return "://" in name or os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
@@ -37,6 +40,8 @@ def is_path(name: str) -> bool:
 
 class ModelFiles:
     """Also the model's `TensorReader`. A hub file is downloaded when it is first needed."""
+
+    is_plain_folder = True
 
     def __init__(self, name: str, revision: str = "main") -> None:
         self._folder = Folder(name) if is_path(name) else None
@@ -178,6 +183,34 @@ class ModelFiles:
         with self._home(file).open(file) as stream:
             stream.seek(stored.offset)
             return read_tensor(stream, stored)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self._folder is None
+
+    def version(self) -> str:
+        """Changes whenever a file does."""
+        folder = self._folder
+        stamps = (
+            [folder.fs.ukey(f"{folder.path}/{file}") for file in sorted(self._listing) if self._is_shared(file)]
+            if folder
+            else []
+        )
+        return hashlib.sha256(repr((self.name, self.revision, stamps)).encode()).hexdigest()
+
+    def _is_shared(self, file: str) -> bool:
+        return file in _SHARED or (file.endswith(".safetensors") and file in self._weight_files)
+
+    @cached_property
+    def _weight_files(self) -> set[str]:
+        try:
+            return set(self._files_by_tensor.values())
+        except InputError:  # a run with random weights
+            return set()
+
+    def shared(self, file: str) -> Folder | bytes | None:
+        """Where a file lies that peers may have, or its contents. Nothing else in the model's folder is theirs."""
+        return self._locate(file) if self._is_shared(file) else None
 
     def weights_fingerprint(self) -> str:
         """Tells one set of weights from another, without reading them all."""

@@ -1,5 +1,6 @@
 """A run's `output` as a model: the weights of one checkpoint, with the run's config and tokenizer."""
 
+import json
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
@@ -7,7 +8,7 @@ from functools import cached_property
 from swarm.errors import DamagedCheckpoint, InputError
 from swarm.storage.checkpoints import SLOT_SEPARATOR, Name, read_shard
 from swarm.storage.folder import Folder
-from swarm.storage.models import ModelFiles, is_path
+from swarm.storage.models import WEIGHTS_INDEX, ModelFiles, is_path
 from swarm.storage.output import RECORD, Output
 
 
@@ -38,6 +39,8 @@ def verified_revision(name: str, revision: str, warn: Callable[[str], None]) -> 
 
 
 class _TrainedFiles(ModelFiles):
+    is_plain_folder = False
+
     def __init__(self, url: str, revision: str) -> None:
         output = Output(url)
         output.record()
@@ -50,6 +53,11 @@ class _TrainedFiles(ModelFiles):
 
     def _home(self, file: str) -> Folder:
         return self._shards
+
+    def shared(self, file: str) -> Folder | bytes | None:
+        if file == WEIGHTS_INDEX:
+            return json.dumps({"weight_map": self._files_by_tensor}).encode()
+        return self._shards if file in self._weight_files else super().shared(file)
 
     @cached_property
     def _files_by_tensor(self) -> dict[str, str]:

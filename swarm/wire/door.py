@@ -11,23 +11,24 @@ import grpc
 from swarm.wire.trust import CLIENT, FLEET, OPERATOR, WORKER, Authority, Caller, Credentials, Untrusted
 
 PROTOCOL = 1
-MAX_CALLS_PER_CALLER = 4096  # at a time; a relayed link is one
 _WORKERS, _USERS = {FLEET, WORKER}, {CLIENT, OPERATOR}
 _ENROLL = "Coordinator/Enroll"
 # A method that is not listed is refused.
 ROLES = {
     _ENROLL: _WORKERS | _USERS,
-    **{f"Coordinator/{name}": _WORKERS | _USERS for name in ("Describe", "Watch", "Relay")},
-    **{f"Coordinator/{name}": _WORKERS for name in ("Vouch", "Control", "Listen", "Answer")},
+    **{f"Coordinator/{name}": _WORKERS | _USERS for name in ("Describe", "Watch", "Relay", "ReadModel")},
+    **{f"Coordinator/{name}": _WORKERS for name in ("Vouch", "Control", "Listen", "Answer", "ReadShard", "WriteShard")},
     **{f"Coordinator/{name}": {OPERATOR} for name in ("Issue", "Revoke", "Remove")},
+    "Coordinator/Doubt": _USERS,
     "Worker/Push": _WORKERS,
     "Worker/Attach": _USERS,
 }
 
 
 class Door(grpc.ServerInterceptor):
-    def __init__(self, credentials: Credentials, bans: Collection[str] = ()) -> None:
-        self.credentials, self._bans = credentials, frozenset(bans)
+    def __init__(self, credentials: Credentials, bans: Collection[str] = (), most_calls: int = 4096) -> None:
+        """`most_calls` is for one caller at a time."""
+        self.credentials, self._bans, self._most_calls = credentials, frozenset(bans), most_calls
         self._inside: dict[Caller, set[Any]] = {}
         self._lock = threading.Lock()
 
@@ -54,8 +55,8 @@ class Door(grpc.ServerInterceptor):
             caller = self._identify(metadata, method == _ENROLL)
             if caller.role not in ROLES.get(method, ()):
                 refusal = grpc.StatusCode.PERMISSION_DENIED, f"an invite for the {caller.role} role does not allow this"
-            elif len(self._inside.get(caller, ())) >= MAX_CALLS_PER_CALLER:
-                refusal = grpc.StatusCode.RESOURCE_EXHAUSTED, f"more than {MAX_CALLS_PER_CALLER} calls at a time"
+            elif len(self._inside.get(caller, ())) >= self._most_calls:
+                refusal = grpc.StatusCode.RESOURCE_EXHAUSTED, f"more than {self._most_calls} calls at a time"
             else:
                 refusal = None
         except Untrusted as problem:

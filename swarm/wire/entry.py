@@ -74,13 +74,16 @@ class Line:
         self._channel = dial(address, credentials.root, COORDINATOR, patience)
         self._stub, self._metadata = CoordinatorStub(self._channel), signed(credentials, COORDINATOR)
 
-    def ask(self, method: str, request: Any = None) -> Any:
+    def ask(self, method: str, request: Any = None, timeout: float = ANSWER_SECONDS) -> Any:
         with explained(self.address):
-            return getattr(self._stub, method)(request or pb.Empty(), metadata=self._metadata, timeout=ANSWER_SECONDS)
+            return getattr(self._stub, method)(request or pb.Empty(), metadata=self._metadata, timeout=timeout)
 
     def stream(self, method: str, request: Any = None, **headers: str) -> Any:
         metadata = *self._metadata, *((f"swarm-{name}", value) for name, value in headers.items())
         return getattr(self._stub, method)(pb.Empty() if request is None else request, metadata=metadata)
+
+    def upload(self, method: str, messages: Iterator[Any]) -> Any:
+        return getattr(self._stub, method).future(messages, metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()

@@ -31,6 +31,12 @@ class BadFrame(Exception):
     pass
 
 
+class TooLarge(BadFrame):
+    def __init__(self, parcel: Any, size: int, limit: int) -> None:
+        super().__init__(f"a parcel of {size:,} bytes is above the limit of {limit:,}")
+        self.parcel, self.size = parcel, size
+
+
 def wrap(envelope: type[Envelope], message: Message) -> Envelope:
     fields: dict[str, Any] = {_FIELDS[envelope][type(message).__name__]: message}
     return envelope(**fields)
@@ -82,7 +88,7 @@ def _allocate(header: pb.Parcel, limit: int) -> list[Tensor]:
         raise BadFrame(f"a parcel has up to {_MAX_TENSORS} tensors of up to 8 dimensions, in {', '.join(_DTYPES)}")
     size = sum(math.prod(max(1, n) for n in kind.shape) * _DTYPES[kind.dtype].itemsize for kind in kinds)
     if size > limit:
-        raise BadFrame(f"a parcel of {size:,} bytes is above the limit of {limit:,}")
+        raise TooLarge(unwrap(header), size, limit)
     return [torch.empty(tuple(kind.shape), dtype=_DTYPES[kind.dtype]) for kind in kinds]
 
 

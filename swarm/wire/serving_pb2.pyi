@@ -8,20 +8,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ServedModel(_message.Message):
-    __slots__ = ("name", "revision", "fingerprint", "precision", "has_dropout", "blocks_return_tuples")
+    __slots__ = ("name", "precision", "has_dropout", "blocks_return_tuples", "has_experts")
     NAME_FIELD_NUMBER: _ClassVar[int]
-    REVISION_FIELD_NUMBER: _ClassVar[int]
-    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     HAS_DROPOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_RETURN_TUPLES_FIELD_NUMBER: _ClassVar[int]
+    HAS_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     name: str
-    revision: str
-    fingerprint: str
     precision: str
     has_dropout: bool
     blocks_return_tuples: bool
-    def __init__(self, name: _Optional[str] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ...) -> None: ...
+    has_experts: bool
+    def __init__(self, name: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ..., has_experts: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end")
@@ -218,10 +216,12 @@ class Refusal(_message.Message):
     def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., cause: _Optional[_Union[Refusal.Cause, str]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Ping(_message.Message):
-    __slots__ = ("number",)
+    __slots__ = ("number", "id")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     number: int
-    def __init__(self, number: _Optional[int] = ...) -> None: ...
+    id: bytes
+    def __init__(self, number: _Optional[int] = ..., id: _Optional[bytes] = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("number", "busy_seconds", "run")

@@ -12,16 +12,62 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class RunSpec(_message.Message):
-    __slots__ = ("run", "settings", "config", "served")
+    __slots__ = ("run", "settings", "config", "served", "origin")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     SERVED_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     run: str
     settings: str
     config: str
     served: _serving_pb2.ServedModel
-    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ..., served: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ...) -> None: ...
+    origin: Origin
+    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ..., served: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("id", "hub", "revision", "url")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HUB_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    hub: str
+    revision: str
+    url: str
+    def __init__(self, id: _Optional[str] = ..., hub: _Optional[str] = ..., revision: _Optional[str] = ..., url: _Optional[str] = ...) -> None: ...
+
+class Range(_message.Message):
+    __slots__ = ("file", "start", "length", "as_digest")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    AS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    start: int
+    length: int
+    as_digest: bool
+    def __init__(self, file: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., as_digest: bool = ...) -> None: ...
+
+class Stretch(_message.Message):
+    __slots__ = ("size", "data")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    data: bytes
+    def __init__(self, size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Upload(_message.Message):
+    __slots__ = ("save", "part", "data", "is_last")
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    save: int
+    part: str
+    data: bytes
+    is_last: bool
+    def __init__(self, save: _Optional[int] = ..., part: _Optional[str] = ..., data: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("machine", "state", "blocks", "load")
@@ -186,14 +232,16 @@ class Split(_message.Message):
     def __init__(self, group: _Optional[int] = ..., pieces: _Optional[int] = ..., members: _Optional[_Iterable[_Union[_access_pb2.Peer, _Mapping]]] = ...) -> None: ...
 
 class Reduce(_message.Message):
-    __slots__ = ("attempt", "splits", "resync")
+    __slots__ = ("attempt", "splits", "resync", "is_traced")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SPLITS_FIELD_NUMBER: _ClassVar[int]
     RESYNC_FIELD_NUMBER: _ClassVar[int]
+    IS_TRACED_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     splits: _containers.RepeatedCompositeFieldContainer[Split]
     resync: bool
-    def __init__(self, attempt: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., resync: bool = ...) -> None: ...
+    is_traced: bool
+    def __init__(self, attempt: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., resync: bool = ..., is_traced: bool = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("save", "step", "parts")
@@ -206,26 +254,30 @@ class Save(_message.Message):
     def __init__(self, save: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Receive(_message.Message):
-    __slots__ = ("transfer", "cut", "splits", "commit")
+    __slots__ = ("transfer", "cut", "splits", "commit", "seed")
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
     SPLITS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     transfer: int
     cut: Cut
     splits: _containers.RepeatedCompositeFieldContainer[Split]
     commit: int
-    def __init__(self, transfer: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., commit: _Optional[int] = ...) -> None: ...
+    seed: int
+    def __init__(self, transfer: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., commit: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Donate(_message.Message):
-    __slots__ = ("transfer", "joiner", "splits")
+    __slots__ = ("transfer", "joiner", "splits", "seed")
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     JOINER_FIELD_NUMBER: _ClassVar[int]
     SPLITS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     transfer: int
     joiner: _access_pb2.Peer
     splits: _containers.RepeatedCompositeFieldContainer[Split]
-    def __init__(self, transfer: _Optional[int] = ..., joiner: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ...) -> None: ...
+    seed: int
+    def __init__(self, transfer: _Optional[int] = ..., joiner: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class EndTransfer(_message.Message):
     __slots__ = ("transfer",)
@@ -242,7 +294,7 @@ class Leave(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., is_error: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("hello", "heartbeat", "loaded", "added", "released", "reduced", "applied", "saved", "unreachable", "draining", "serving")
+    __slots__ = ("hello", "heartbeat", "loaded", "added", "released", "reduced", "applied", "saved", "unreachable", "draining", "serving", "attested", "complaint")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -254,6 +306,8 @@ class Report(_message.Message):
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
+    ATTESTED_FIELD_NUMBER: _ClassVar[int]
+    COMPLAINT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     heartbeat: Heartbeat
     loaded: Loaded
@@ -265,7 +319,9 @@ class Report(_message.Message):
     unreachable: Unreachable
     draining: Draining
     serving: _serving_pb2.Serving
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., added: _Optional[_Union[Added, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., reduced: _Optional[_Union[Reduced, _Mapping]] = ..., applied: _Optional[_Union[Applied, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., unreachable: _Optional[_Union[Unreachable, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., serving: _Optional[_Union[_serving_pb2.Serving, _Mapping]] = ...) -> None: ...
+    attested: Attested
+    complaint: Complaint
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., added: _Optional[_Union[Added, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., reduced: _Optional[_Union[Reduced, _Mapping]] = ..., applied: _Optional[_Union[Applied, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., unreachable: _Optional[_Union[Unreachable, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., serving: _Optional[_Union[_serving_pb2.Serving, _Mapping]] = ..., attested: _Optional[_Union[Attested, _Mapping]] = ..., complaint: _Optional[_Union[Complaint, _Mapping]] = ...) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("block_seconds", "head_seconds", "block_activation_bytes")
@@ -278,7 +334,7 @@ class Profile(_message.Message):
     def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer")
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite")
     PEER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -288,6 +344,7 @@ class Machine(_message.Message):
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     IS_VOLUNTEER_FIELD_NUMBER: _ClassVar[int]
+    INVITE_FIELD_NUMBER: _ClassVar[int]
     peer: _access_pb2.Peer
     host: str
     pid: int
@@ -297,7 +354,8 @@ class Machine(_message.Message):
     profile: Profile
     capacity: int
     is_volunteer: bool
-    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ...) -> None: ...
+    invite: str
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard", "span")
@@ -339,19 +397,35 @@ class Loaded(_message.Message):
     transfer: int
     def __init__(self, commit: _Optional[int] = ..., transfer: _Optional[int] = ...) -> None: ...
 
+class Trace(_message.Message):
+    __slots__ = ("input", "output", "output_gradient", "input_gradient", "weights")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    INPUT_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    input: _containers.RepeatedScalarFieldContainer[float]
+    output: _containers.RepeatedScalarFieldContainer[float]
+    output_gradient: _containers.RepeatedScalarFieldContainer[float]
+    input_gradient: _containers.RepeatedScalarFieldContainer[float]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, input: _Optional[_Iterable[float]] = ..., output: _Optional[_Iterable[float]] = ..., output_gradient: _Optional[_Iterable[float]] = ..., input_gradient: _Optional[_Iterable[float]] = ..., weights: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class Added(_message.Message):
-    __slots__ = ("microbatch", "stage", "route", "loss", "seconds")
+    __slots__ = ("microbatch", "stage", "route", "loss", "seconds", "trace")
     MICROBATCH_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     microbatch: int
     stage: int
     route: int
     loss: float
     seconds: float
-    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ..., loss: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+    trace: Trace
+    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ..., loss: _Optional[float] = ..., seconds: _Optional[float] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ("microbatch", "stage", "route")
@@ -363,13 +437,57 @@ class Released(_message.Message):
     route: int
     def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ...) -> None: ...
 
+class Receipt(_message.Message):
+    __slots__ = ("group", "sender", "contribution", "sum", "squared_norm")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    sender: str
+    contribution: _containers.RepeatedScalarFieldContainer[float]
+    sum: _containers.RepeatedScalarFieldContainer[float]
+    squared_norm: float
+    def __init__(self, group: _Optional[int] = ..., sender: _Optional[str] = ..., contribution: _Optional[_Iterable[float]] = ..., sum: _Optional[_Iterable[float]] = ..., squared_norm: _Optional[float] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("group", "donor", "sketch")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    DONOR_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    donor: int
+    sketch: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, group: _Optional[int] = ..., donor: _Optional[int] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Attested(_message.Message):
+    __slots__ = ("transfer", "commit", "shares")
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    transfer: int
+    commit: int
+    shares: _containers.RepeatedCompositeFieldContainer[Share]
+    def __init__(self, transfer: _Optional[int] = ..., commit: _Optional[int] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ...) -> None: ...
+
+class Complaint(_message.Message):
+    __slots__ = ("worker", "what")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    WHAT_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    what: str
+    def __init__(self, worker: _Optional[str] = ..., what: _Optional[str] = ...) -> None: ...
+
 class Reduced(_message.Message):
-    __slots__ = ("attempt", "squared_norm")
+    __slots__ = ("attempt", "squared_norm", "receipts")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     squared_norm: float
-    def __init__(self, attempt: _Optional[int] = ..., squared_norm: _Optional[float] = ...) -> None: ...
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    def __init__(self, attempt: _Optional[int] = ..., squared_norm: _Optional[float] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ...) -> None: ...
 
 class Applied(_message.Message):
     __slots__ = ("commit",)
@@ -468,7 +586,7 @@ class Tokens(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., ids: _Optional[bytes] = ..., labels: _Optional[bytes] = ...) -> None: ...
 
 class Forward(_message.Message):
-    __slots__ = ("commit", "step", "microbatch", "route", "hops", "stage", "first_backward", "loss_weight", "tokens")
+    __slots__ = ("commit", "step", "microbatch", "route", "hops", "stage", "first_backward", "loss_weight", "tokens", "is_traced", "is_check", "seal")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MICROBATCH_FIELD_NUMBER: _ClassVar[int]
@@ -478,6 +596,9 @@ class Forward(_message.Message):
     FIRST_BACKWARD_FIELD_NUMBER: _ClassVar[int]
     LOSS_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IS_TRACED_FIELD_NUMBER: _ClassVar[int]
+    IS_CHECK_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
     commit: int
     step: int
     microbatch: int
@@ -487,17 +608,22 @@ class Forward(_message.Message):
     first_backward: int
     loss_weight: float
     tokens: Tokens
-    def __init__(self, commit: _Optional[int] = ..., step: _Optional[int] = ..., microbatch: _Optional[int] = ..., route: _Optional[int] = ..., hops: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ..., stage: _Optional[int] = ..., first_backward: _Optional[int] = ..., loss_weight: _Optional[float] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
+    is_traced: bool
+    is_check: bool
+    seal: bytes
+    def __init__(self, commit: _Optional[int] = ..., step: _Optional[int] = ..., microbatch: _Optional[int] = ..., route: _Optional[int] = ..., hops: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ..., stage: _Optional[int] = ..., first_backward: _Optional[int] = ..., loss_weight: _Optional[float] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., is_traced: bool = ..., is_check: bool = ..., seal: _Optional[bytes] = ...) -> None: ...
 
 class Backward(_message.Message):
-    __slots__ = ("microbatch", "stage", "route")
+    __slots__ = ("microbatch", "stage", "route", "sender")
     MICROBATCH_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     microbatch: int
     stage: int
     route: int
-    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ...) -> None: ...
+    sender: str
+    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class Contribution(_message.Message):
     __slots__ = ("attempt", "group", "piece", "sender")
@@ -512,33 +638,39 @@ class Contribution(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class Sum(_message.Message):
-    __slots__ = ("attempt", "group", "piece")
+    __slots__ = ("attempt", "group", "piece", "sender")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     group: int
     piece: int
-    def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ...) -> None: ...
+    sender: str
+    def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class StatePiece(_message.Message):
-    __slots__ = ("transfer", "group", "piece")
+    __slots__ = ("transfer", "group", "piece", "sender")
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     transfer: int
     group: int
     piece: int
-    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ...) -> None: ...
+    sender: str
+    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class UpdatePiece(_message.Message):
-    __slots__ = ("transfer", "group", "piece", "update")
+    __slots__ = ("transfer", "group", "piece", "update", "sender")
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     transfer: int
     group: int
     piece: int
     update: Update
-    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
+    sender: str
+    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., sender: _Optional[str] = ...) -> None: ...

@@ -75,6 +75,26 @@ class CoordinatorStub(object):
                 request_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
                 response_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
                 _registered_method=True)
+        self.ReadModel = channel.unary_unary(
+                '/swarm.v1.Coordinator/ReadModel',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Range.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Stretch.FromString,
+                _registered_method=True)
+        self.ReadShard = channel.unary_unary(
+                '/swarm.v1.Coordinator/ReadShard',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Range.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Stretch.FromString,
+                _registered_method=True)
+        self.WriteShard = channel.stream_unary(
+                '/swarm.v1.Coordinator/WriteShard',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Upload.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Doubt = channel.unary_unary(
+                '/swarm.v1.Coordinator/Doubt',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Name.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+                _registered_method=True)
         self.Issue = channel.unary_unary(
                 '/swarm.v1.Coordinator/Issue',
                 request_serializer=swarm_dot_wire_dot_access__pb2.InviteRequest.SerializeToString,
@@ -150,6 +170,34 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadModel(self, request, context):
+        """For those who cannot read the model, or the run's output, themselves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadShard(self, request, context):
+        """of the checkpoint that the caller was told to load
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WriteShard(self, request_iterator, context):
+        """that the caller was told to save
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Doubt(self, request, context):
+        """A client got results from this worker that others contradict. The coordinator examines it for itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Issue(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -212,6 +260,26 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Answer,
                     request_deserializer=swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
                     response_serializer=swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
+            ),
+            'ReadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadModel,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Range.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Stretch.SerializeToString,
+            ),
+            'ReadShard': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadShard,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Range.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Stretch.SerializeToString,
+            ),
+            'WriteShard': grpc.stream_unary_rpc_method_handler(
+                    servicer.WriteShard,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Upload.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+            ),
+            'Doubt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Doubt,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Name.FromString,
+                    response_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
             ),
             'Issue': grpc.unary_unary_rpc_method_handler(
                     servicer.Issue,
@@ -445,6 +513,114 @@ class Coordinator(object):
             '/swarm.v1.Coordinator/Answer',
             swarm_dot_wire_dot_swarm__pb2.Frame.SerializeToString,
             swarm_dot_wire_dot_swarm__pb2.Frame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/ReadModel',
+            swarm_dot_wire_dot_swarm__pb2.Range.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Stretch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadShard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/ReadShard',
+            swarm_dot_wire_dot_swarm__pb2.Range.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Stretch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WriteShard(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/swarm.v1.Coordinator/WriteShard',
+            swarm_dot_wire_dot_swarm__pb2.Upload.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Doubt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Coordinator/Doubt',
+            swarm_dot_wire_dot_access__pb2.Name.SerializeToString,
+            swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -124,6 +124,9 @@ class Root:
     def has_sealed(self, peer: access.Peer) -> bool:
         return _is_signed(self.certificate, peer.seal, "peer", peer.id, peer.address)
 
+    def has_signed(self, signature: bytes, digest: str) -> bool:
+        return _is_signed(self.certificate, signature, "digest", digest)
+
 
 class Credentials:
     """A key and its certificate."""
@@ -175,3 +178,6 @@ class Authority(Credentials):
 
     def seal(self, id: str, address: str) -> access.Peer:
         return access.Peer(id=id, address=address, seal=_sign(self._key, "peer", id, address))
+
+    def sign(self, digest: str) -> bytes:
+        return _sign(self._key, "digest", digest)

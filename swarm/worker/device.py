@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from swarm.errors import InputError
 from swarm.model.measure import measure
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.settings import Settings
@@ -24,15 +25,27 @@ class Device:
     name: str
     precision: str  # what `auto` means here
     memory: int
+    lacks: tuple[str, ...] = ()  # precisions
+    is_capped: bool = False  # freed memory must go back to the system
+
+    def require(self, precision: str) -> None:
+        if precision in self.lacks:
+            raise InputError(f"the swarm computes in {precision}, which this {self.name} lacks; try --device cpu")
 
 
 def find_device(memory: int | None = None, neighbours: int = 1, kind: str | None = None) -> Device:
     """The first visible GPU, or else a CPU whose memory is shared with `neighbours` workers in all."""
-    if (kind or ("cuda" if torch.cuda.is_available() else "cpu")) == "cuda":
-        device, name = torch.device("cuda", 0), torch.cuda.get_device_name(0)
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        free = int(_USABLE * torch.cuda.mem_get_info(0)[0])
-        return Device(device, name, precision, min(free, memory or free))
+    device = torch.device(kind or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type != "cpu":
+        if device.type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
+            name, free = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[0]
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            name, free = "Apple GPU", min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)
+            has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
+        usable = min(int(_USABLE * free), memory or free)
+        return Device(device, name, "bf16" if has_bf16 else "fp16", usable, () if has_bf16 else ("bf16",))
     total = psutil.virtual_memory().total
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():
         total = min(total, int(limit))
@@ -46,13 +59,13 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def keep_freed_memory() -> None:
+def tune_allocator(keep_freed: bool) -> None:
     """By default glibc hands activations back to the kernel and faults them in again, for a tenth of a CPU's time."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20 if keep_freed else 256 << 10)
+        libc.mallopt(trim_threshold, 256 << 20 if keep_freed else 1 << 20)
 
 
 def profile(spec: pb.RunSpec, device: Device) -> pb.Profile:

@@ -20,6 +20,7 @@ from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import Device, is_out_of_memory
 from swarm.worker.groups import Group
 from swarm.worker.persistence import Persistence
+from swarm.worker.role import Host
 
 
 @dataclass(eq=False)
@@ -33,19 +34,20 @@ class _Kept:
 class TorchEngine:
     """See `swarm.scheduling.ports.Engine`."""
 
-    def __init__(
-        self, spec: pb.RunSpec, device: Device, profile: pb.Profile, report: Callable[[pb.Saved], None]
-    ) -> None:
+    def __init__(self, spec: pb.RunSpec, device: Device, profile: pb.Profile, host: Host) -> None:
         self.settings = Settings.model_validate_json(spec.settings)
         self._config = parse_config(spec.config)
         self._skeleton = Skeleton(self._config)
         self._device, self._memory = device.torch, device.memory
-        self._persistence = Persistence(self.settings, self._skeleton, report)
+        self._persistence = Persistence(self.settings, self._skeleton, host.report, host.supplies)
         self._cut = pb.Cut()
         self._groups: dict[int, Group] = {}
         self._stages: dict[int, Stage] = {}
         self._kept: weakref.WeakSet[_Kept] = weakref.WeakSet()
         self._room_share = 1.0
+        self.width: int = self._config.hidden_size
+        self.blocks: list[tuple[int, int]] = []
+        self.tokens = 0  # that have passed through
         tokens = self.settings.microbatch_size * (self.settings.data.seq_len or 1)
         self._token_bytes = [size / tokens for size in profile.block_activation_bytes]
 
@@ -79,6 +81,7 @@ class TorchEngine:
             tensors = {name: tensor for group in held for name, tensor in (group.constants | group.parameters).items()}
             first, end = self._cut.bounds[number : number + 2]
             self._stages[number] = Stage(self._config, first, end, tensors, self._device, self._cut.precision)
+        self.blocks = [(self._cut.bounds[number], self._cut.bounds[number + 1]) for number in sorted(stages)]
 
     def empty_accumulators(self) -> None:
         for group in self._groups.values():
@@ -91,6 +94,7 @@ class TorchEngine:
             torch.from_numpy(np.frombuffer(data, "<i4").astype(np.int64)).view(route.tokens.rows, -1).to(self._device)
             for data in (route.tokens.ids, route.tokens.labels)
         )
+        self.tokens += ids.numel()
         is_eval = route.first_backward == len(route.hops)
         dropout_key = None if is_eval else (self.settings.seed, route.step, route.microbatch)
         return Inputs(ids, labels, None if hidden is None else hidden.to(self._device).detach(), dropout_key)
@@ -146,7 +150,7 @@ class TorchEngine:
     def sum_alone(self, group: int) -> float:
         held = self._groups[group]
         held.sum = held.accumulator
-        return _squared_norm(held.sum)
+        return self.squared_norm(held.sum)
 
     def contribution(self, piece: Piece) -> Tensor:
         group, where = self._locate(piece)
@@ -160,7 +164,7 @@ class TorchEngine:
     def finish_sum(self, piece: Piece, with_state: bool) -> tuple[Tensor, float]:
         group, where = self._locate(piece)
         total = group.sum[where]
-        return torch.cat([total[None], group.state[:, where]]) if with_state else total[None], _squared_norm(total)
+        return torch.cat([total[None], group.state[:, where]]) if with_state else total[None], self.squared_norm(total)
 
     def put_sum(self, piece: Piece, payload: Tensor) -> None:
         group, where = self._locate(piece)
@@ -196,8 +200,8 @@ class TorchEngine:
     def save(self, save: pb.Save) -> None:
         self._persistence.save(self._groups.values(), save)
 
-
-def _squared_norm(flat: Tensor) -> float:
-    """In short runs, summed in double precision: one long fp32 sum would lose digits that clipping needs."""
-    chunks = flat.split(1 << 16 if flat.is_cpu else 1 << 26)
-    return torch.stack([torch.dot(chunk, chunk) for chunk in chunks]).cpu().double().sum().item()
+    @staticmethod
+    def squared_norm(flat: Tensor) -> float:
+        """In short runs, summed in double precision: one long fp32 sum would lose digits that clipping needs."""
+        chunks = flat.split(1 << 16 if flat.is_cpu else 1 << 26)
+        return torch.stack([torch.dot(chunk, chunk) for chunk in chunks]).cpu().double().sum().item()

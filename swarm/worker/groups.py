@@ -1,7 +1,8 @@
 """A group of parameters in flat buffers, so that updating, reducing and transferring them are all slices."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,6 +58,19 @@ class Group:
             self._buffer = torch.empty_like(self.accumulator)
         self.sum = self._buffer
         return self.sum
+
+    @contextmanager
+    def adding_aside(self) -> Iterator[Tensor]:
+        """Gradients go into the emptied reduce buffer instead of the accumulator."""
+        try:
+            yield self._point_gradients_at(self.use_buffer().zero_())
+        finally:
+            self._point_gradients_at(self.accumulator)
+
+    def _point_gradients_at(self, flat: Tensor) -> Tensor:
+        for name, parameter in self.parameters.items():
+            parameter.grad = self.view(name, flat).data
+        return flat
 
     def fill(self, row: int, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Copy tensors into a row of the state, and return the names of those that belong there."""

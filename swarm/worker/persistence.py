@@ -12,19 +12,21 @@ from swarm.errors import DamagedCheckpoint, SwarmError, describe
 from swarm.model.skeleton import Part, Skeleton
 from swarm.model.weights import Naming, Pretrained, Seeded
 from swarm.settings import Settings
-from swarm.storage.checkpoints import SLOT_SEPARATOR, Checkpoints, Name, Shard, read_shard, write_shard
+from swarm.storage.checkpoints import SLOT_SEPARATOR, Shard, read_shard, write_shard
 from swarm.storage.folder import Folder, retrying
-from swarm.storage.models import ModelFiles
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.groups import Group
+from swarm.worker.supplies import Supplies
 
 
 class Persistence:
-    def __init__(self, settings: Settings, skeleton: Skeleton, report: Callable[[pb.Saved], None]) -> None:
-        self._settings, self._skeleton, self._report = settings, skeleton, report
+    def __init__(
+        self, settings: Settings, skeleton: Skeleton, report: Callable[[pb.Saved], None], supplies: Supplies
+    ) -> None:
+        self._settings, self._skeleton, self._report, self._supplies = settings, skeleton, report, supplies
         self._naming = Naming(skeleton)
         self._suffixes = ["", *(SLOT_SEPARATOR + slot for slot in settings.optimizer.slots)]  # by row of the state
-        self._checkpoints = Checkpoints(Folder(settings.output))  # now, as importing a store's client is slow
+        supplies.prepare(settings.output)  # importing a store's client is slow
         self._newest_save = 0
 
     @cached_property
@@ -32,7 +34,7 @@ class Persistence:
         settings = self._settings
         if settings.init == "random":
             return Seeded(self._skeleton, settings.seed)
-        return Pretrained(self._skeleton, ModelFiles(settings.model, settings.revision))
+        return Pretrained(self._skeleton, self._supplies.model(settings.model, settings.revision))
 
     def load_constants(self, group: Group) -> None:
         for part in group.parts.values():
@@ -45,7 +47,7 @@ class Persistence:
             if not load.checkpoint:
                 group.fill(0, self._origin.tensors(part))
             elif part.name in shards:
-                self._load_shard(group, part, Folder(load.checkpoint), shards[part.name])
+                self._load_shard(group, part, self._supplies.checkpoint_to_read(load), shards[part.name])
             else:
                 raise SwarmError(f"checkpoint {load.checkpoint} has no part {part.name}")
 
@@ -85,7 +87,7 @@ class Persistence:
 
         saved = pb.Saved(save=save.save)
         try:
-            folder = self._checkpoints.folder(Name.of(save.save, save.step))
+            folder = self._supplies.checkpoint_to_write(save)
             for part in list(snapshots):
                 rows = zip(self._suffixes, map(self._naming.to_stored, snapshots.pop(part)), strict=True)
                 tensors = {name + suffix: tensor for suffix, row in rows for name, tensor in row.items()}

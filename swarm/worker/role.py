@@ -1,17 +1,29 @@
 """What a worker's process and its job, training or serving, need of each other."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from swarm.settings import Timeouts
 from swarm.wire import access_pb2 as access
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import Payload
+from swarm.wire.trust import Caller, Root
+from swarm.worker.supplies import Supplies
+
+
+class Holding(NamedTuple):
+    blocks: list[tuple[int, int]]
+    tokens: int  # that have passed through them
 
 
 class Host(Protocol):
     """Any thread may call these, and none blocks."""
+
+    supplies: Supplies
+
+    @property
+    def root(self) -> Root: ...
 
     def report(self, report: Any) -> None: ...
 
@@ -20,12 +32,15 @@ class Host(Protocol):
     def post(self, job: Callable[[], None]) -> None:
         """Have the compute thread run this."""
 
+    def note_progress(self) -> None:
+        """The current job is long, but not stuck."""
+
 
 class Role(Protocol):
-    """All calls come from the compute thread, except `occupancy`."""
+    """All calls come from the compute thread, except the last two."""
 
     timeouts: Timeouts
-    parcel_limit: int  # bytes
+    push_limit: int  # bytes in a parcel from another worker
 
     @property
     def has_work(self) -> bool: ...
@@ -37,8 +52,10 @@ class Role(Protocol):
 
     def command(self, command: Any) -> None: ...
 
-    def parcel(self, sender: str, parcel: Any, payload: Payload) -> None: ...
+    def parcel(self, sender: Caller, parcel: Any, payload: Payload) -> None: ...
+
+    def close(self) -> None: ...
 
     def occupancy(self) -> sv.Occupancy | None: ...
 
-    def close(self) -> None: ...
+    def holding(self) -> Holding: ...

@@ -1,29 +1,43 @@
-"""A worker's role in a training run: a ledger, and the engine behind it."""
+"""A worker's role in a training run: a ledger, the engine behind it, and the check of who sends what."""
 
 from typing import Any
 
+from swarm.scheduling.decisions import Policy
 from swarm.scheduling.ledger import Ledger
 from swarm.settings import Settings
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.frames import MAX_TENSOR_BYTES, Payload
+from swarm.wire.frames import Payload
+from swarm.wire.routes import route_digest
+from swarm.wire.trust import FLEET, Caller
+from swarm.worker.checked import CheckedEngine
 from swarm.worker.device import Device, profile
-from swarm.worker.engine import TorchEngine
-from swarm.worker.role import Host
+from swarm.worker.role import Holding, Host
+
+_PIECE_ROWS = 5  # a sum, the weights and two slots, and one for alignment
 
 
 class Training:
     """See `Role`."""
 
-    engine_type: Any = TorchEngine
-    parcel_limit = MAX_TENSOR_BYTES
+    engine_type: Any = CheckedEngine
 
     def __init__(self, spec: pb.RunSpec, machine: pb.Machine, device: Device, host: Host) -> None:
+        self._machine, self._device, self._host = machine, device, host
+        self._configure(settings := Settings.model_validate_json(spec.settings))
         machine.profile.CopyFrom(profile(spec, device))
-        self._machine = machine
-        self.engine = self.engine_type(spec, device, machine.profile, host.report)
-        self.timeouts = self.engine.settings.timeouts
+        self.engine = self.engine_type(spec, device, machine.profile, host)
         self._ledger = Ledger(machine, self.engine, host)
+        self._limit_parcels(settings)
+
+    def _configure(self, settings: Settings) -> None:
+        self.timeouts = settings.timeouts
+        if settings.precision != "auto":
+            self._device.require(settings.precision)
+
+    def _limit_parcels(self, settings: Settings) -> None:
+        hidden = settings.microbatch_size * (settings.data.seq_len or 0) * self.engine.width
+        self.push_limit = 4 * max(hidden, _PIECE_ROWS * Policy.piece_size)
 
     @property
     def has_work(self) -> bool:
@@ -34,18 +48,33 @@ class Training:
 
     def introduce(self, spec: pb.RunSpec, peer: access.Peer) -> None:
         self.engine.settings = Settings.model_validate_json(spec.settings)
-        self.timeouts = self.engine.settings.timeouts
+        self._configure(self.engine.settings)
+        self._limit_parcels(self.engine.settings)
         self._machine.peer.CopyFrom(peer)
         self._ledger.hello()
 
     def command(self, command: Any) -> None:
+        if isinstance(command, pb.Load | pb.Receive):
+            self._device.require(command.cut.precision)
         self._ledger.command(command)
 
-    def parcel(self, sender: str, parcel: Any, payload: Payload) -> None:
-        self._ledger.parcel(parcel, payload)
+    def parcel(self, sender: Caller, parcel: Any, payload: Payload) -> None:
+        if isinstance(parcel, pb.Forward):
+            hops = [hop.peer.id for hop in parcel.hops[max(0, parcel.stage - 1) : parcel.stage + 1]]
+            is_own = parcel.stage > 0 and hops == [sender.id, self._machine.peer.id]
+            is_own = is_own and (sender.role == FLEET or self._host.root.has_signed(parcel.seal, route_digest(parcel)))
+        else:
+            is_own = getattr(parcel, "sender", None) == sender.id
+        if is_own:
+            self._ledger.parcel(parcel, payload)
+        else:
+            self._host.report(pb.Complaint(worker=sender.id, what="a message that is not its own to send"))
+
+    def close(self) -> None:
+        self.engine.retain([], [])
 
     def occupancy(self) -> None:
         return None
 
-    def close(self) -> None:
-        self.engine.retain([], [])
+    def holding(self) -> Holding:
+        return Holding(self.engine.blocks, self.engine.tokens)

@@ -14,64 +14,77 @@ from typing import Any
 import grpc
 import torch
 
-from swarm.errors import describe
+from swarm.errors import SwarmError, describe
 from swarm.scheduling.health import HEARTBEAT_SECONDS
+from swarm.storage.cache import Cache
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire import swarm_pb2_grpc as rpc
 from swarm.wire.channels import listen, own_host_towards
 from swarm.wire.door import Door
-from swarm.wire.entry import NoAnswer, enroll
-from swarm.wire.frames import BadFrame, Payload, from_frames
-from swarm.wire.trust import Caller, parse_invite
-from swarm.worker.device import Device, keep_freed_memory
+from swarm.wire.entry import Line, NoAnswer, enroll
+from swarm.wire.frames import BadFrame, Payload, TooLarge, from_frames
+from swarm.wire.trust import FLEET, Caller, Root, parse_invite, role_of
+from swarm.worker.device import Device, tune_allocator
 from swarm.worker.links import Links
-from swarm.worker.role import Role
+from swarm.worker.role import Holding, Role
 from swarm.worker.serving.guest import Guest
 from swarm.worker.serving.server import SpanServer
+from swarm.worker.supplies import LentSupplies, OwnSupplies, Supplies
 from swarm.worker.training import Training
 from swarm.worker.uplink import Uplink
 
 _REDIAL_SECONDS = 0.2
 _SWITCH_SECONDS = 0.0005  # Python's default lets a busy thread hold up a frame for 5 ms at each step of its way
 _CALLER_PATIENCE = 20.0  # after which a vanished client's caches are freed
+_SUPPLY_PATIENCE = 30.0
+_SLOWEST_REDIAL_SECONDS = 5.0
+_CALLS_PER_PEER = 16
+_BACKLOG_BYTES = 256 << 20  # of one peer's parcels, beyond which it is not read from
 
 
 @dataclass(frozen=True)
 class Offer:
     threads: int
     max_blocks: int | None = None
-    orphan_seconds: float = 300.0  # without a coordinator, after which the worker ends by itself
+    orphan_seconds: float = 300.0  # without a coordinator, after which a fleet's worker ends by itself
     port: int = 0
+    cache: Cache | None = None  # a volunteer's
 
 
 class Worker(rpc.WorkerServicer):
     training_type: Any = Training
     serving_type: Any = SpanServer
 
-    def __init__(self, invite: str, device: Device, offer: Offer, id: str = "") -> None:
+    def __init__(
+        self, invite: str, device: Device, offer: Offer, id: str = "", notify: Callable[[str], None] = lambda _: None
+    ) -> None:
         """Only the fleet's workers choose their id."""
         self._invite, self._device, self._offer, self.id = parse_invite(invite), device, offer, id
+        self._is_volunteer, self._notify = role_of(self._invite) != FLEET, notify
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._is_draining = False
         self._activity = 0
         self._busy_since: float | None = None
         self._ended = threading.Event()
-        self.failure = ""
+        self.error: Exception | None = None
+        self.farewell = ""  # why it was told to leave
         # The connecting thread sets these:
         self._door: Door | None = None
         self._server: grpc.Server | None = None
         self._listening = access.Listening()
         self._dialled: Uplink | None = None
+        self._is_connected: bool | None = None  # None until the first time
         # The compute thread sets these:
         self._uplink: Uplink | None = None
         self._links: Links | None = None
         self._run = ""
         self._role: Role | None = None
+        self.supplies: Supplies = OwnSupplies()
 
     def start(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        keep_freed_memory()
+        tune_allocator(keep_freed=not self._device.is_capped)
         for loop in (self._compute, self._keep_connected, self._beat):
             threading.Thread(target=self._until_failure, args=(loop,), name=loop.__name__, daemon=True).start()
 
@@ -88,14 +101,37 @@ class Worker(rpc.WorkerServicer):
         if self._dialled:
             self._dialled.close()
 
+    @property
+    def failure(self) -> str:
+        return describe(self.error) if self.error else ""
+
+    @property
+    def state(self) -> str:
+        """As in the `worker` event. Empty before the first connection."""
+        if not self._is_connected:
+            return "" if self._is_connected is None else "lost"
+        return "draining" if self._is_draining else "active" if self.holding().blocks else "joined"
+
+    @property
+    def fetched(self) -> int:
+        return self.supplies.fetched
+
+    def holding(self) -> Holding:
+        return self._role.holding() if self._role else Holding([], 0)
+
     def _until_failure(self, loop: Callable[[], None]) -> None:
         try:
             loop()
         except Exception as error:
-            self.failure = describe(error)
+            self.error = error
         self._ended.set()
 
     # The role's host.
+
+    @property
+    def root(self) -> Root:
+        assert self._door
+        return self._door.credentials.root
 
     def report(self, report: Any) -> None:
         if uplink := self._uplink:
@@ -108,10 +144,15 @@ class Worker(rpc.WorkerServicer):
     def post(self, job: Callable[[], None]) -> None:
         self._inbox.put(job)
 
+    def note_progress(self) -> None:
+        self._busy_since = self._busy_since and time.monotonic()
+
     # The compute thread.
 
     def _compute(self) -> None:
         torch.set_num_threads(self._offer.threads)
+        if self._device.torch.type == "cuda":
+            torch.cuda.set_device(self._device.torch)
         while not self._ended.is_set():
             role = self._role
             job = role.work if role and role.has_work and self._inbox.empty() else self._inbox.get()
@@ -125,6 +166,9 @@ class Worker(rpc.WorkerServicer):
         if self._role is None or spec.run != self._run:
             if self._role:
                 self._role.close()
+            if self._is_volunteer:
+                line = Line(uplink.bulk.address, uplink.bulk.credentials, _SUPPLY_PATIENCE)
+                self.supplies = LentSupplies(line, spec.origin, self._offer.cache or Cache(), self._notify)
             kind = self.serving_type if spec.HasField("served") else self.training_type
             self._run, self._role = spec.run, kind(spec, self._machine(peer), self._device, self)
         assert self._role
@@ -154,32 +198,44 @@ class Worker(rpc.WorkerServicer):
     # The connecting thread.
 
     def _keep_connected(self) -> None:
+        """A volunteer gives up only if it has never got in, or is refused."""
         heard_at = time.monotonic()
-        while time.monotonic() - heard_at < (self._role.timeouts.orphan if self._role else self._offer.orphan_seconds):
+        while self._is_volunteer or time.monotonic() - heard_at < self._orphan_seconds:
             is_heard = False
             try:
                 uplink = self._dialled = Uplink(self._invite.address, self._enrolled().credentials)
                 spec, peer = uplink.control.ask("Describe"), uplink.control.ask("Vouch", self._listening)
-                is_heard = True
                 uplink.take_calls(self._converse)
+                if not peer.address and self._is_connected is None:
+                    self._notify("others cannot connect to this machine, so its traffic goes through the coordinator")
+                is_heard = self._is_connected = True
                 self.post(functools.partial(self._introduce, uplink, spec, peer))
                 if self._follow(uplink):
                     return
-            except (NoAnswer, grpc.RpcError, OSError, ValueError):  # ValueError: `redirect` closed the channel
-                pass
+            except (NoAnswer, grpc.RpcError, OSError, ValueError) as error:  # ValueError: `redirect` closed the channel
+                if self._is_volunteer and self._is_connected is None and isinstance(error, NoAnswer):
+                    raise
             finally:
                 if self._dialled:
                     self._dialled.close()
-            heard_at = time.monotonic() if is_heard else heard_at
-            if self._is_draining and not is_heard:
+            if is_heard:
+                heard_at, self._is_connected = time.monotonic(), False
+                self._notify("the connection to the swarm broke; trying again until it is back")
+            elif self._is_draining:
                 return
-            time.sleep(_REDIAL_SECONDS)
+            elif (load := self._role and self._role.occupancy()) and (load.users or load.sessions):
+                heard_at = time.monotonic()  # it is no orphan while it has clients
+            time.sleep(min(_REDIAL_SECONDS + (time.monotonic() - heard_at) / 30, _SLOWEST_REDIAL_SECONDS))
+
+    @property
+    def _orphan_seconds(self) -> float:
+        return self._role.timeouts.orphan if self._role else self._offer.orphan_seconds
 
     def _enrolled(self) -> Door:
         """The badge lasts, and with it the server and its sessions, until the invite is another swarm's."""
         invite = self._invite
         if self._door is None or self._door.credentials.root.pin != invite.pin:
-            door, host = Door(enroll(invite, self.id)), own_host_towards(invite.address)
+            door, host = Door(enroll(invite, self.id), most_calls=_CALLS_PER_PEER), own_host_towards(invite.address)
             if self._server:
                 self._server.stop(0).wait()
             self._server, port = listen(f"{host}:{self._offer.port}", door, _CALLER_PATIENCE)
@@ -193,7 +249,9 @@ class Worker(rpc.WorkerServicer):
         assert self._door
         for command in uplink.commands():
             if isinstance(command, pb.Leave):
-                self.failure = command.reason if command.is_error else ""
+                self.farewell = command.reason
+                if command.is_error:
+                    raise SwarmError(f"dismissed from the swarm: {command.reason}")
                 return True
             if isinstance(command, access.Bans):
                 self._door.ban(command.ids)
@@ -233,11 +291,22 @@ class Worker(rpc.WorkerServicer):
                 self._activity += 1
                 yield frame
 
-        for parcel, payload in from_frames(counted(), role.parcel_limit):
-            if role is not self._role:
-                return
-            self.post(functools.partial(role.parcel, sender.id, parcel, payload))
-            del payload
+        room = threading.Semaphore(max(2, _BACKLOG_BYTES // role.push_limit))
+
+        def take(parcel: Any, payload: Payload) -> None:
+            room.release()
+            role.parcel(sender, parcel, payload)
+
+        try:
+            for parcel, payload in from_frames(counted(), role.push_limit):
+                if role is not self._role:
+                    return
+                self.post(functools.partial(take, parcel, payload))
+                del payload
+                room.acquire()
+        except TooLarge as problem:
+            self.report(pb.Complaint(worker=sender.id, what=str(problem)))
+            raise
 
     def Push(self, request_iterator: Iterable[pb.Frame], context: Any) -> Iterator[pb.Frame]:
         assert self._door

@@ -22,7 +22,7 @@ class Bench:
     def __init__(self, span: Span, memory: float) -> None:
         self.span, self.budget = span, Budget(memory, time.monotonic)
         self.context: int = getattr(span.skeleton.config, "max_position_embeddings", None) or _NO_CONTEXT
-        self.held = range(0)
+        self.held, self.tokens = range(0), 0
         self.gauge: Gauge  # once blocks are held
         self._adapters: dict[Guest, dict[bytes, tuple[Adapter, Lease]]] = defaultdict(dict)
         self._users: dict[tuple[Guest, object], float] = {}
@@ -45,6 +45,7 @@ class Bench:
 
     def placing(self, placing: sv.Placing, hidden: Tensor, past: int) -> tuple[Tensor, Tensor | None]:
         positions, mask = from_placing(placing, len(hidden), hidden.shape[1], past, self.context)
+        self.tokens += positions.numel()
         return positions.to(self.span.device), None if mask is None else mask.to(self.span.device)
 
     def adapter(self, guest: Guest, message: sv.Adapter, rest: Sequence[Tensor]) -> Adapter | None:

@@ -47,6 +47,11 @@ class Caches:
     def owner(self, id: bytes) -> Guest | None:
         return self._caches[id].guest if id in self._caches else None
 
+    def touch(self, guest: Guest, id: bytes) -> None:
+        """Any thread may."""
+        if (cache := self._caches.get(id)) and cache.guest is guest:
+            cache.lease.used_at = time.monotonic()
+
     def _size(self, blocks: range, rows: int, tokens: int, adapter: Adapter | None) -> float:
         own = adapter.flat.nbytes if adapter else 0
         return max(_LEAST_BYTES, own + rows * tokens * len(blocks) * self._bench.gauge.cache_bytes)
@@ -85,7 +90,8 @@ class Caches:
         if rows != (cache.rows if order is None else len(order)):
             raise ValueError(f"the step has {rows} rows, and its cache another number")
         size = max(cache.lease.size, self._size(cache.blocks, rows, past + tokens, cache.adapter))
-        bench.budget.make_room(size - cache.lease.size + gauge.working_bytes(rows, tokens, past), cache.lease)
+        working = gauge.working_bytes(rows, tokens, past) + (cache.adapter.merged_bytes if cache.adapter else 0)
+        bench.budget.make_room(size - cache.lease.size + working, cache.lease)
         bench.budget.hold(cache.lease, size)
         start = time.perf_counter()
         with torch.no_grad():
@@ -97,6 +103,7 @@ class Caches:
                 cache.blocks.start, cache.blocks.stop, hidden, positions, mask, step.placing.reach, cache.adapter
             )
             output = bench.span.run(call, keys).cpu()
+        bench.budget.hold(cache.lease)
         if cache.adapter is None:
             gauge.observe(time.perf_counter() - start, len(cache.blocks), rows * tokens, past)
         return output

@@ -1,5 +1,6 @@
 """What a worker's blocks cost in time and memory, measured on the real weights."""
 
+import dataclasses
 import time
 
 import torch
@@ -15,7 +16,7 @@ _COMPARABLE = 512  # cached tokens, beyond which attention would pass for slowne
 
 
 class Gauge:
-    def __init__(self, span: Span, blocks: range, context: int) -> None:
+    def __init__(self, span: Span, blocks: range, context: int, has_dropout: bool) -> None:
         prompt, width = min(_PROMPT, context), span.skeleton.config.hidden_size
 
         def call(end: int, tokens: int) -> Call:
@@ -32,18 +33,28 @@ class Gauge:
 
         with torch.no_grad():
             span.run(call(blocks.stop, 1), cache := span.new_cache(None))
-            self.cache_bytes = cache.nbytes / len(blocks)  # for a token in a block, as are the next
+            self.cache_bytes = cache.nbytes / len(blocks)  # for a token in a block
             self._block_seconds = seconds(1, blocks.stop)
             self.token_seconds = (
                 max(0.0, seconds(prompt, min(blocks.stop, blocks.start + 2)) - self._block_seconds) / prompt
             )
-        with torch.enable_grad(), counting_activations() as sizes:
-            sample = call(blocks.start + 1, prompt)
-            sample.hidden.requires_grad_()
-            span.run(sample)
-        self.graph_bytes = sum(sizes.values()) / prompt
+        self._graph = {False: self._fit_graph(span, call(blocks.start + 1, min(2 * _PROMPT, context)))}
+        noisy = dataclasses.replace(call(blocks.start + 1, min(2 * _PROMPT, context)), with_base_dropout=True)
+        self._graph[True] = self._fit_graph(span, noisy) if has_dropout else self._graph[False]
         self._hidden_bytes = width * span.dtype.itemsize
         self._seen = 1.0, 0.0  # how much slower it has been at work, and when
+
+    @staticmethod
+    def _fit_graph(span: Span, call: Call) -> tuple[float, float]:
+        """A block's activations, in bytes for a token and for a pair of tokens: some kinds of attention keep scores."""
+        lengths, sizes = (call.hidden.shape[1], max(1, call.hidden.shape[1] // 2)), []
+        for length in lengths:
+            hidden = call.hidden[:, :length].clone().requires_grad_()
+            with torch.enable_grad(), counting_activations() as counted:
+                span.run(dataclasses.replace(call, hidden=hidden, positions=call.positions[:, :length]))
+            sizes.append(sum(counted.values()) / length)
+        per_pair = max(0.0, sizes[0] - sizes[1]) / max(1, lengths[0] - lengths[1])
+        return sizes[0] - per_pair * lengths[0], per_pair
 
     @property
     def block_seconds(self) -> float:
@@ -55,9 +66,10 @@ class Gauge:
             now = self.block_seconds
             self._seen = (0.9 * now + 0.1 * min(seconds / blocks, 10 * now)) / self._block_seconds, time.monotonic()
 
-    def working_bytes(self, rows: int, tokens: int, past: int) -> float:
+    def working_bytes(self, rows: int, tokens: int, past: int, with_dropout: bool = False) -> float:
         """While one block runs: its activations, its mask, and a copy of its cache."""
-        return rows * (tokens * self.graph_bytes + (past + tokens) * (4 * tokens + self.cache_bytes))
+        per_token, per_pair = self._graph[with_dropout]
+        return rows * (tokens * per_token + (past + tokens) * ((4 + per_pair) * tokens + self.cache_bytes))
 
     def boundary_bytes(self, rows: int, tokens: int) -> int:
         return rows * tokens * self._hidden_bytes

@@ -1,6 +1,7 @@
 """One client's stream. Its threads move bytes and answer pings; the requests go to the compute thread."""
 
 import functools
+import itertools
 import queue
 import threading
 import time
@@ -12,7 +13,8 @@ import grpc
 
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.frames import BadFrame, Payload, from_frames, tensors_of, to_frames
+from swarm.wire.frames import BadFrame, Payload, TooLarge, from_frames, tensors_of, to_frames
+from swarm.wire.requests import MAX_REQUEST_BYTES
 from swarm.worker.role import Host
 
 _BACKLOG_BYTES = 64 << 20  # of requests and answers; beyond it the client is not read from
@@ -28,9 +30,21 @@ class Desk(Protocol):
 
     def farewell(self, guest: "Guest") -> None: ...
 
+    def touch(self, guest: "Guest", id: bytes) -> None:
+        """Called on the guest's own thread."""
+
 
 def _weigh(message: Any, payload: Payload) -> int:
     return _MESSAGE_BYTES + message.ByteSize() + sum(tensor.nbytes for tensor in tensors_of(payload))
+
+
+def _after_the_tensors(frames: Iterator[pb.Frame], size: int) -> Iterator[pb.Frame]:
+    for frame in frames:
+        if frame.HasField("header"):
+            return itertools.chain([frame], frames)
+        if not frame.data or (size := size - len(frame.data)) < 0:
+            raise BadFrame("a tensor has more bytes than its shape")
+    return iter(())
 
 
 class Guest:
@@ -75,9 +89,7 @@ class Guest:
     def _read(self, frames: Iterable[pb.Frame]) -> None:
         try:
             with suppress(grpc.RpcError):
-                for request, payload in from_frames(self._pulsing(frames), self._desk.parcel_limit):
-                    self._accept(request, payload)
-                    del payload
+                self._read_requests(self._pulsing(frames))
         except BadFrame as problem:
             self.answer(sv.Refusal(cause=sv.Refusal.INVALID, text=str(problem)))
         finally:
@@ -85,8 +97,27 @@ class Guest:
             self._answers.put(None)
             self._host.post(functools.partial(self._desk.farewell, self))
 
+    def _read_requests(self, frames: Iterator[pb.Frame]) -> None:
+        """One that this worker lacks the memory for is passed over unread."""
+        rest: Iterable[pb.Frame] = frames
+        while True:
+            try:
+                for request, payload in from_frames(rest, self._desk.parcel_limit):
+                    self._accept(request, payload)
+                    del payload
+                return
+            except TooLarge as problem:
+                request = problem.parcel
+                id = request.legs[0].id if getattr(request, "legs", None) else getattr(request, "id", b"")
+                if problem.size > MAX_REQUEST_BYTES or not id:
+                    raise
+                self.answer(sv.Refusal(id=id, cause=sv.Refusal.TOO_LARGE, text=str(problem)))
+                rest = _after_the_tensors(frames, problem.size)
+
     def _accept(self, request: Any, payload: Payload) -> None:
-        if isinstance(request, sv.Ping):
+        if isinstance(request, sv.Ping) and request.id:
+            self._desk.touch(self, request.id)
+        elif isinstance(request, sv.Ping):
             self.answer(sv.Pong(number=request.number, busy_seconds=self._busy_seconds(), run=self._desk.run))
         else:
             self._count(size := _weigh(request, payload))

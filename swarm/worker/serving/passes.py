@@ -36,8 +36,11 @@ class Passes:
         call = self._call(guest, request, tensors[0], tensors[count:])
         (rows, tokens, _), adapter = call.hidden.shape, call.adapter
         blocks, own = call.end - call.first, adapter.flat.nbytes if adapter else 0
-        one_block = bench.gauge.working_bytes(rows, tokens, adapter.prefix_length if adapter else 0)
-        one_block *= _WITH_LORA if adapter and adapter.loras else 1
+        one_block = bench.gauge.working_bytes(
+            rows, tokens, adapter.prefix_length if adapter else 0, call.with_base_dropout
+        )
+        if adapter:
+            one_block = one_block * (_WITH_LORA if adapter.loras else 1) + 2 * adapter.merged_bytes
         graph = blocks * one_block + 2 * own
         least = 2 * (one_block + own) + blocks * bench.gauge.boundary_bytes(rows, tokens)
         bench.budget.make_room(one_block + own if request.mode == sv.Pass.FORWARD else least)

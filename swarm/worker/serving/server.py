@@ -12,14 +12,14 @@ from swarm.model.skeleton import block_part, parse_config
 from swarm.model.span import Span
 from swarm.model.weights import Pretrained
 from swarm.settings import ServeSettings
-from swarm.storage.trained import open_model
 from swarm.wire import access_pb2 as access
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import Payload, tensors_of
-from swarm.wire.requests import MAX_REQUEST_BYTES
+from swarm.wire.requests import MAX_REQUEST_BYTES, MAX_ROWS
+from swarm.wire.trust import Caller
 from swarm.worker.device import Device, is_out_of_memory
-from swarm.worker.role import Host
+from swarm.worker.role import Holding, Host
 from swarm.worker.serving.bench import Bench
 from swarm.worker.serving.budget import Declined
 from swarm.worker.serving.caches import Caches
@@ -35,11 +35,12 @@ class SpanServer:
     """See `Role`."""
 
     has_work = False
-    parcel_limit = MAX_REQUEST_BYTES
 
     def __init__(self, spec: pb.RunSpec, machine: pb.Machine, device: Device, host: Host) -> None:
         self._settings = ServeSettings.model_validate_json(spec.settings)
         self.run, self.timeouts, self._machine, self._host = spec.run, self._settings.timeouts, machine, host
+        self._has_dropout = spec.served.has_dropout
+        device.require(spec.served.precision)
         span = Span(parse_config(spec.config), device.torch, spec.served.precision)
         blocks = len(span.skeleton.blocks)
         block_bytes = max(span.skeleton.parts[block_part(n)].size for n in range(blocks)) * span.dtype.itemsize
@@ -52,6 +53,9 @@ class SpanServer:
         )
         self.bench = Bench(span, device.memory - machine.capacity * block_bytes)
         self._caches, self._passes = Caches(self.bench), Passes(self.bench)
+        self.push_limit = MAX_ROWS * span.skeleton.config.hidden_size * span.dtype.itemsize
+        self.parcel_limit = min(MAX_REQUEST_BYTES, int(self.bench.budget.total))
+        span.on_progress = host.note_progress
         self._target = range(0)
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loaded: set[int] = set()  # the loader's
@@ -70,6 +74,10 @@ class SpanServer:
             speeds = {"block_seconds": gauge.block_seconds, "token_seconds": gauge.token_seconds}
             return sv.Occupancy(**speeds, sessions=self._caches.sessions, users=self.bench.users)
         return None
+
+    def holding(self) -> Holding:
+        held = self.bench.held
+        return Holding([(held.start, held.stop)] * bool(held), self.bench.tokens)
 
     def close(self) -> None:
         self._move(range(0))
@@ -95,7 +103,9 @@ class SpanServer:
 
     @functools.cached_property
     def _weights(self) -> Pretrained:
-        return Pretrained(self.bench.span.skeleton, open_model(self._settings.model, self._settings.revision))
+        return Pretrained(
+            self.bench.span.skeleton, self._host.supplies.model(self._settings.model, self._settings.revision)
+        )
 
     def _load(self, target: range) -> None:
         span = self.bench.span
@@ -114,7 +124,7 @@ class SpanServer:
     def _settle(self, target: range) -> None:
         if self._target is target and target:
             if not hasattr(self.bench, "gauge"):
-                self.bench.gauge = Gauge(self.bench.span, target, self.bench.context)
+                self.bench.gauge = Gauge(self.bench.span, target, self.bench.context, self._has_dropout)
             self.bench.held = target
             self._host.report(sv.Serving(span=sv.Span(first=target.start, end=target.stop), load=self.occupancy()))
 
@@ -146,7 +156,7 @@ class SpanServer:
         if sessions is not False and sessions != self._caches.sessions:
             self._host.report(pb.Heartbeat(load=self.occupancy()))
 
-    def parcel(self, sender: str, parcel: Any, payload: Payload) -> None:
+    def parcel(self, sender: Caller | None, parcel: Any, payload: Payload) -> None:
         """The workers of a chain are the only ones who know the ids of its caches."""
         if isinstance(parcel, sv.Step) and parcel.legs and self._caches.owner(parcel.legs[0].id):
             self._step(parcel, payload, was_pushed=True)
@@ -170,7 +180,7 @@ class SpanServer:
             onward.CopyFrom(step)
             del onward.legs[0]
             if onward.legs[0].peer.id == self._machine.peer.id:
-                self._host.post(functools.partial(self.parcel, self._machine.peer.id, onward, output))
+                self._host.post(functools.partial(self.parcel, None, onward, output))
             else:
                 self._host.send(onward.legs[0].peer, onward, output)
 
@@ -187,6 +197,9 @@ class SpanServer:
             cause, text = sv.Refusal.FULL if is_out_of_memory(error) else sv.Refusal.FAILED, describe(error)
         guest.answer(sv.Refusal(id=id, number=number, cause=cause, text=text))
         return False
+
+    def touch(self, guest: Guest, id: bytes) -> None:
+        self._caches.touch(guest, id)
 
     def farewell(self, guest: Guest) -> None:
         self._caches.evict_if(lambda owner, _: owner is guest, "its client left")

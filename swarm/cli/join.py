@@ -1,0 +1,135 @@
+"""`swarm join`: one worker in this process, or a process for each GPU."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ByteSize, TypeAdapter
+
+from swarm.cli.display import Event, display
+from swarm.coordinator.events import make_event
+from swarm.errors import InputError, SwarmError
+from swarm.wire.trust import WORKER, parse_invite, role_of
+
+_LOOK_SECONDS = 0.25
+_TALLY_SECONDS = 10.0
+Show = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str | None
+    memory: str | None
+    max_blocks: int | None
+    threads: int | None
+    port: int
+    cache: Path | None
+    cache_size: str
+
+    def for_gpu(self, index: int) -> list[str]:
+        values = vars(self) | {"device": f"cuda:{index}", "port": self.port and self.port + index}
+        return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+
+
+def _bytes(text: str, option: str) -> int:
+    try:
+        return TypeAdapter(ByteSize).validate_python(text)
+    except ValueError:
+        raise InputError(f"{option} takes a size such as 8GiB, not {text!r}") from None
+
+
+def join(invite: str, options: Options, as_json: bool) -> int:
+    """Returns the exit status."""
+    if role_of(parse_invite(invite)) != WORKER:
+        raise InputError("that invite is not for workers: use the one called `join`")
+    memory, cache_size = (
+        options.memory and _bytes(options.memory, "--memory"),
+        _bytes(options.cache_size, "--cache-size"),
+    )
+    from swarm.worker.lending import gpu_count
+
+    with display(as_json, is_volunteer=True) as show:
+        if options.device in (None, "cuda") and gpu_count() > 1:
+            return _supervise([options.for_gpu(index) for index in range(gpu_count())], invite, show)
+        _work(invite, options, None if memory is None else int(memory), cache_size, show)
+    return 0
+
+
+def _on_signals(drain: Callable[[], None]) -> None:
+    """A second Ctrl-C leaves at once."""
+    seen = []
+
+    def handle(number: int, _frame: Any) -> None:
+        seen.append(number)
+        if seen.count(signal.SIGINT) > 1:
+            raise KeyboardInterrupt
+        drain()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+
+
+def _work(invite: str, options: Options, memory: int | None, cache_size: int, show: Show) -> None:
+    from swarm.storage.cache import Cache
+    from swarm.worker.lending import Loan
+    from swarm.worker.worker import Offer, Worker
+
+    loan = Loan(options.device, memory)
+    offer = Offer(
+        options.threads or loan.threads, options.max_blocks, port=options.port, cache=Cache(options.cache, cache_size)
+    )
+    worker = Worker(invite, loan.device, offer, notify=lambda text: show(make_event("notice", text=text)))
+    _on_signals(worker.drain)
+    worker.start()
+    where = {"host": socket.gethostname(), "pid": os.getpid(), "device": loan.device.name}
+    shown, tallied, tallied_at, is_over = None, (0, 0), 0.0, False
+    while not is_over:
+        is_over = worker.wait(_LOOK_SECONDS)
+        loan.enforce()
+        state, (blocks, tokens) = "left" if is_over else worker.state, worker.holding()
+        is_changed = bool(state) and bool(worker.id) and shown != (state, blocks)
+        if tallied != (tokens, worker.fetched) and (is_changed or time.monotonic() - tallied_at > _TALLY_SECONDS):
+            tallied, tallied_at = (tokens, worker.fetched), time.monotonic()
+            show(make_event("contribution", worker=worker.id, tokens=tallied[0], fetched_bytes=tallied[1]))
+        if is_changed:
+            shown, spans = (state, blocks), [] if is_over else [list(span) for span in blocks]
+            show(make_event("worker", worker=worker.id, state=state, **where, blocks=spans, reason=worker.farewell))
+    if worker.error:
+        raise worker.error if isinstance(worker.error, SwarmError) else SwarmError(worker.failure)
+
+
+def _supervise(arguments: list[list[str]], invite: str, show: Show) -> int:
+    command, environment = [sys.executable, "-m", "swarm", "join", "--json"], os.environ | {"SWARM_INVITE": invite}
+    children = [subprocess.Popen([*command, *own], stdout=subprocess.PIPE, env=environment) for own in arguments]
+    lock = threading.Lock()
+
+    def relay(child: subprocess.Popen[bytes]) -> None:
+        for line in child.stdout or ():
+            with lock:
+                show(json.loads(line))
+
+    def drain() -> None:
+        for child in children:
+            child.terminate()
+
+    readers = [threading.Thread(target=relay, args=(child,), daemon=True) for child in children]
+    _on_signals(drain)
+    try:
+        for reader in readers:
+            reader.start()
+        for reader in readers:
+            while reader.is_alive():
+                reader.join(1)
+        return max(abs(child.wait()) for child in children)
+    finally:
+        for child in children:
+            child.kill()

@@ -1,0 +1,41 @@
+"""`swarm invite`, `swarm revoke` and `swarm remove`."""
+
+from pathlib import Path
+from typing import Any
+
+from pytimeparse2 import parse
+
+from swarm.coordinator.state import running_swarms
+from swarm.errors import InputError
+from swarm.wire.entry import Line, enroll
+from swarm.wire.trust import parse_invite
+
+
+def seconds_in(text: str) -> int:
+    try:
+        if (seconds := parse(text, raise_exception=True)) and 1 <= seconds < 1 << 32:
+            return int(seconds)
+    except ValueError:
+        pass
+    raise InputError(f"--expires takes a time such as 90s, 12h or 7d, not {text!r}")
+
+
+def _operators_invite(state: Path | None) -> str:
+    if state is None:
+        if len(running := running_swarms()) != 1:
+            found = f"these are running here: {', '.join(map(str, running))}" if running else "none is running here"
+            raise InputError(f"name the swarm with --state DIR, or with the operator's invite as --swarm; {found}")
+        (state,) = running
+    try:
+        return (state / "operator.invite").read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError):
+        raise InputError(f"{state} is not a swarm's state folder, or is another user's") from None
+
+
+def command(method: str, request: Any, state: Path | None, invite: str | None) -> Any:
+    parsed = parse_invite(invite if invite and not state else _operators_invite(state))
+    line = Line(parsed.address, enroll(parsed))
+    try:
+        return line.ask(method, request)
+    finally:
+        line.close()

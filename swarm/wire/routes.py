@@ -1,0 +1,12 @@
+"""A route passes through volunteers, who must not be able to change its tokens, its flags or its hops."""
+
+import hashlib
+
+from swarm.wire import swarm_pb2 as pb
+
+
+def route_digest(route: pb.Forward) -> str:
+    fixed = pb.Forward()
+    fixed.CopyFrom(route)
+    fixed.stage, fixed.seal = 0, b""
+    return hashlib.sha256(fixed.SerializeToString(deterministic=True)).hexdigest()

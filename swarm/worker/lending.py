@@ -1,0 +1,54 @@
+"""What a volunteer lends: a device, and memory that is not exceeded."""
+
+import dataclasses
+
+import psutil
+import torch
+
+from swarm.errors import InputError, SwarmError
+from swarm.worker.device import find_device
+
+_FREE_SHARE = 0.8  # of what is available, unless the volunteer says otherwise
+_TENSOR_SHARE = 0.85  # of what a cap leaves; the rest is for messages and the allocator
+_OVERHEAD_BYTES = 150 << 20  # of the modules and threads that are yet to come
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def _choose(name: str | None) -> torch.device:
+    has_mps = torch.backends.mps.is_available()
+    present = [*(f"cuda:{index}" for index in range(gpu_count())), *["mps"] * has_mps, "cpu"]
+    chosen = {None: present[0], "cuda": "cuda:0"}.get(name, name)
+    if chosen not in present:
+        raise InputError(f"--device {name}: this machine has {', '.join(present)}")
+    return torch.device(chosen)
+
+
+class Loan:
+    def __init__(self, name: str | None, cap: int | None) -> None:
+        """On a GPU the cap is on its memory, and PyTorch enforces it. On the CPU it is on the whole process."""
+        device, self._process = _choose(name), psutil.Process()
+        self.threads = torch.get_num_threads() if device.type == "cpu" else 1
+        self._cap = cap if device.type == "cpu" else None
+        found = find_device(kind=str(device))
+        if device.type == "cpu":
+            memory = min(found.memory, int(_FREE_SHARE * psutil.virtual_memory().available))
+            floor = self._process.memory_info().rss + _OVERHEAD_BYTES
+        else:
+            memory, floor = found.memory, 0
+        if cap is not None:
+            if cap <= floor:
+                raise InputError(f"--memory leaves nothing for the model: the program itself takes {floor >> 20} MiB")
+            memory = min(memory, int(_TENSOR_SHARE * (cap - floor)))
+            if device.type == "cuda":
+                torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.mem_get_info(device)[1]), device)
+            elif device.type == "mps":
+                torch.mps.set_per_process_memory_fraction(min(1.0, cap / torch.mps.recommended_max_memory()))
+        self.device = dataclasses.replace(found, memory=memory, is_capped=cap is not None)
+
+    def enforce(self) -> None:
+        """Budgets keep a worker below its cap. If they ever fail to, it ends rather than take more."""
+        if self._cap and (used := self._process.memory_info().rss) > self._cap:
+            raise SwarmError(f"left the swarm: it came to use {used >> 20} MiB, more than --memory allows")

@@ -1,0 +1,71 @@
+"""Where a worker's weights and checkpoints come from and go to."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from swarm.storage.cache import Cache
+from swarm.storage.checkpoints import Checkpoints, Name
+from swarm.storage.fetching import FetchedFiles
+from swarm.storage.folder import Folder
+from swarm.storage.models import ModelFiles
+from swarm.storage.trained import open_model
+from swarm.wire import swarm_pb2 as pb
+from swarm.wire.entry import Line
+from swarm.wire.supplies import RemoteCheckpoint, fetch_model
+
+
+class Supplies(Protocol):
+    @property
+    def fetched(self) -> int:
+        """Bytes of the model that were not in the cache."""
+
+    def model(self, name: str, revision: str) -> ModelFiles: ...
+
+    def prepare(self, output: str) -> None:
+        """Before the first save, so that it is not held up."""
+
+    def checkpoint_to_read(self, load: pb.Load) -> Any: ...
+
+    def checkpoint_to_write(self, save: pb.Save) -> Any: ...
+
+
+class OwnSupplies:
+    """The fleet's workers open the hub and the store themselves."""
+
+    fetched = 0
+
+    def model(self, name: str, revision: str) -> ModelFiles:
+        return open_model(name, revision)
+
+    def prepare(self, output: str) -> None:
+        self._checkpoints = Checkpoints(Folder(output))
+
+    def checkpoint_to_read(self, load: pb.Load) -> Folder:
+        return Folder(load.checkpoint)
+
+    def checkpoint_to_write(self, save: pb.Save) -> Folder:
+        return self._checkpoints.folder(Name.of(save.save, save.step))
+
+
+class LentSupplies:
+    """A volunteer opens no path and no URL that the swarm names, other than a public copy of the model."""
+
+    def __init__(self, line: Line, origin: pb.Origin, cache: Cache, notify: Callable[[str], None]) -> None:
+        self._line = line
+        self._files: FetchedFiles = fetch_model(line, origin, origin.hub or "of the swarm", cache, notify)
+
+    @property
+    def fetched(self) -> int:
+        return self._files.fetcher.fetched
+
+    def model(self, name: str, revision: str) -> ModelFiles:
+        return self._files
+
+    def prepare(self, output: str) -> None:
+        pass
+
+    def checkpoint_to_read(self, load: pb.Load) -> RemoteCheckpoint:
+        return RemoteCheckpoint(self._line, url=load.checkpoint)
+
+    def checkpoint_to_write(self, save: pb.Save) -> RemoteCheckpoint:
+        return RemoteCheckpoint(self._line, save=save.save)
