@@ -20,6 +20,7 @@ from swarm.client.hollow import fill
 from swarm.client.matching import matching_files
 from swarm.client.trunk import Trunk
 from swarm.errors import BadCall
+from swarm.model.linear import store_by_input
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.storage.models import WEIGHTS, ModelFiles
 
@@ -138,7 +139,7 @@ class _DistributedModel:
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """The adapter in PEFT's format or, without one, the tensors that are being trained."""
-        trained = {name: p.detach().cpu() for name, p in self.named_parameters() if p.requires_grad}
+        trained = {name: p.detach().cpu().contiguous() for name, p in self.named_parameters() if p.requires_grad}
         if self._hf_peft_config_loaded:
             super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
         elif not trained:
@@ -166,6 +167,7 @@ class DistributedModelForCausalLM(_DistributedModel):
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def _finish(self: Any, files: ModelFiles, settings: dict[str, Any]) -> None:
+        store_by_input(self.get_output_embeddings())
         if stored := files.read_json("generation_config.json"):
             self.generation_config = GenerationConfig.from_dict(stored | {"cache_implementation": None})
         for name in settings.keys() & {"pad_token_id", "bos_token_id", "eos_token_id", "use_cache"}:

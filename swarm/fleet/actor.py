@@ -60,8 +60,9 @@ class WorkerActor:
         finally:
             os._exit(0)
 
-    def status(self) -> tuple[str, str]:
-        """The node, and why the worker broke if it did."""
+    def status(self, seconds: float = 0.0) -> tuple[str, str]:
+        """The node, and why the worker broke if it did. Outside a call, Ray wakes this thread 100 times a second."""
+        self._worker.wait(seconds)
         return self._node, self._worker.failure
 
     def attach(self, invite: str, generation: int, run: str) -> None:

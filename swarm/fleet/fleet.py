@@ -22,6 +22,7 @@ from swarm.settings import ServeSettings, Settings
 _POLL_SECONDS = 0.5
 # With one heap, what a reduce receives reuses the memory of freed activations. Huge pages fault in far faster.
 _ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+_STATUS_SECONDS = 3.0  # that an actor may take to answer, and so to hear of a new coordinator
 _STOP_SECONDS = 10.0
 _RAY_OUTAGE_SECONDS = 120.0
 _DUD_MEMORY_SECONDS = 1800.0
@@ -117,7 +118,14 @@ class RayFleet:
                 if time.monotonic() - answered_at > _RAY_OUTAGE_SECONDS:
                     self._listener.failed(SwarmError(f"Ray does not answer: {describe(error)}"))
                     return
-            self._stopping.wait(_POLL_SECONDS)
+            self._pause()
+
+    def _pause(self) -> None:
+        """Until an actor answers, so that it is asked again at once."""
+        self._stopping.wait(_POLL_SECONDS / 10)
+        with suppress(Exception):
+            if pending := [hosted.status for hosted in self._hosted.values()]:
+                ray.wait(pending, timeout=_POLL_SECONDS)
 
     def _top_up(self) -> None:
         """More and more slowly while workers turn out useless, as on a broken node."""
@@ -162,7 +170,7 @@ class RayFleet:
             return
         if node and not hosted.node:
             self._listener.started(id)
-        hosted.node, hosted.status = node, hosted.actor.status.remote()
+        hosted.node, hosted.status = node, hosted.actor.status.remote(_STATUS_SECONDS)
 
     def _remove(self, id: str, cause: str, is_dud: bool) -> None:
         if hosted := self._hosted.pop(id, None):

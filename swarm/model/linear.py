@@ -99,11 +99,16 @@ def linear_sizes(module: Any) -> tuple[int, int]:
     return tuple(module.weight.shape[:: 1 if _is_transposed(module) else -1])
 
 
+def store_by_input(module: Any) -> None:
+    """On a CPU, one row times a matrix is quicker this way round. The weight's shape and values stay the same."""
+    if module.weight.is_cpu and module.weight.dtype == torch.float32 and not _is_transposed(module):
+        module.weight.data = module.weight.T.contiguous().T
+
+
 def frozen_forward(module: Any) -> Callable[[Tensor], Tensor]:
     """A faster forward pass for a linear layer whose weights stay as they are. It may change how they are stored."""
     weight, bias, parameters, transposed = module.weight, module.bias, module._parameters, _is_transposed(module)
-    if weight.is_cpu and weight.dtype == torch.float32 and not transposed:
-        weight.data = weight.T.contiguous().T  # one row times a matrix is quicker this way round
+    store_by_input(module)
     by_input, never = (weight if transposed else weight.T).detach(), Adding()
 
     def forward(x: Tensor) -> Tensor:

@@ -19,13 +19,13 @@ _COMMON = [
     # A fixed, wide window keeps a link with a long round trip full.
     ("grpc.http2.lookahead_bytes", 16 << 20),
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.keepalive_time_ms", 2000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
 def _ping_timeout(seconds: float) -> list[tuple[str, int]]:
-    return [("grpc.keepalive_timeout_ms", int(seconds * 1000)), ("grpc.http2.ping_timeout_ms", int(seconds * 1000))]
+    timeouts = [(name, int(seconds * 1000)) for name in ("grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")]
+    return [*timeouts, ("grpc.keepalive_time_ms", int(max(2, seconds / 3) * 1000))]
 
 
 def dial(address: str, root: Root, callee: str, patience: float = 10.0) -> grpc.Channel:

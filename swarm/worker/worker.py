@@ -84,6 +84,8 @@ class Worker(rpc.WorkerServicer):
 
     def start(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
+        # Waiting gRPC threads wake ten times a second to look for signals, which only the main thread gets.
+        grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0
         tune_allocator(keep_freed=not self._device.is_capped)
         for loop in (self._compute, self._keep_connected, self._beat):
             threading.Thread(target=self._until_failure, args=(loop,), name=loop.__name__, daemon=True).start()
@@ -266,8 +268,11 @@ class Worker(rpc.WorkerServicer):
         return time.monotonic() - since if since else 0.0
 
     def _beat(self) -> None:
-        while not self._ended.wait(HEARTBEAT_SECONDS):
+        pause = HEARTBEAT_SECONDS
+        while not self._ended.wait(pause):
             load = self._role.occupancy() if self._role else None
+            is_idle = self._role and load and not load.users
+            pause = max(HEARTBEAT_SECONDS, self._role.timeouts.silence / 3 if self._role and is_idle else 0)
             self.report(pb.Heartbeat(activity=self._activity, busy_seconds=self._busy_seconds(), load=load))
             if self._is_draining:
                 self.report(pb.Draining())

@@ -94,7 +94,7 @@ class Caches:
         bench.budget.make_room(size - cache.lease.size + working, cache.lease)
         bench.budget.hold(cache.lease, size)
         start = time.perf_counter()
-        with torch.no_grad():
+        with torch.inference_mode():
             keys.cut(step.start)
             if order is not None:
                 keys.select(order.to(hidden.device))

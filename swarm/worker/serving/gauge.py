@@ -1,6 +1,7 @@
 """What a worker's blocks cost in time and memory, measured on the real weights."""
 
 import dataclasses
+import statistics
 import time
 
 import torch
@@ -10,6 +11,7 @@ from swarm.model.span import Call, Span
 from swarm.model.stage import counting_activations
 
 _SECONDS = 0.25  # of timing; a mean, because a machine that is busy with other things is slow only on average
+_RUNS = 4
 _PROMPT = 32
 _HALF_LIFE = 30.0  # of what was seen at work, so that a worker that was slow once is tried again
 _COMPARABLE = 512  # cached tokens, beyond which attention would pass for slowness
@@ -24,14 +26,17 @@ class Gauge:
             return Call(blocks.start, end, hidden, torch.arange(tokens, device=span.device)[None])
 
         def seconds(tokens: int, end: int) -> float:
-            start, runs = time.perf_counter(), 0
-            while not runs or time.perf_counter() - start < _SECONDS * min(1, len(blocks) / 8):
+            times: list[float] = []
+            while len(times) < _RUNS or sum(times) - max(times) < _SECONDS * min(1, len(blocks) / 8):
+                start = time.perf_counter()
                 span.run(call(end, tokens), span.new_cache(None))
                 synchronize(span.device)
-                runs += 1
-            return (time.perf_counter() - start) / runs / (end - blocks.start)
+                times.append(time.perf_counter() - start)
+            return statistics.mean(sorted(times)[:-1]) / (
+                end - blocks.start
+            )  # one pause, as for the collector, is spared
 
-        with torch.no_grad():
+        with torch.inference_mode():
             span.run(call(blocks.stop, 1), cache := span.new_cache(None))
             self.cache_bytes = cache.nbytes / len(blocks)  # for a token in a block
             self._block_seconds = seconds(1, blocks.stop)
@@ -63,8 +68,9 @@ class Gauge:
 
     def observe(self, seconds: float, blocks: int, tokens: int, cached: int) -> None:
         if tokens == 1 and cached < _COMPARABLE:
-            now = self.block_seconds
-            self._seen = (0.9 * now + 0.1 * min(seconds / blocks, 10 * now)) / self._block_seconds, time.monotonic()
+            now = 0.9 * self.block_seconds + 0.1 * min(seconds / blocks, 10 * self.block_seconds)
+            self._block_seconds = min(self._block_seconds, now)  # it may have been measured while others started
+            self._seen = now / self._block_seconds, time.monotonic()
 
     def working_bytes(self, rows: int, tokens: int, past: int, with_dropout: bool = False) -> float:
         """While one block runs: its activations, its mask, and a copy of its cache."""

@@ -51,7 +51,7 @@ class Passes:
             return
         answer.is_kept = request.mode == sv.Pass.KEEP and has_room
         call.hidden.requires_grad_(answer.is_kept)
-        with torch.set_grad_enabled(answer.is_kept):
+        with torch.inference_mode(not answer.is_kept):
             output = bench.span.run(call)
         if answer.is_kept:
             self.close(guest, id := request.id)
