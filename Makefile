@@ -42,3 +42,5 @@ bench: install
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.simulation
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.volunteers

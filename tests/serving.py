@@ -74,6 +74,12 @@ class Serving:
         eventually(lambda: all(id in model.swarm.workers for model in self._models))
         return id
 
+    def volunteer(self, **options):
+        """Its process and id, once it serves and every client knows."""
+        id = self.events.joined(process := self.fleet.volunteer(self.events, **options))
+        eventually(lambda: all(id in model.swarm.workers for model in self._models))
+        return process, id
+
     def signal(self, worker, number=signal.SIGKILL):
         os.kill(self.fleet.processes[worker].pid, number)
 
@@ -92,7 +98,7 @@ class Serving:
     def __exit__(self, kind, *_):
         for model in self._models:
             model.swarm.close()
-        self.fleet.stop(False)
+        self.fleet.close()
         with contextlib.suppress(Exception):
             self.coordinator.stop()
             self._thread.join(10)

@@ -25,7 +25,12 @@ from swarm.worker.worker import Offer, Worker
 # Forking from a process that has done the imports makes a worker start in a fraction of a second.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["tests.swarms", "transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"]
+    [
+        "tests.swarms",
+        "tests.cheats",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.gpt2.modeling_gpt2",
+    ]
 )
 DEADLINE = 120
 
@@ -131,15 +136,19 @@ class FaultyWorker(Worker):
 def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", device_name=None, unreachable=None, **rest):
     os.environ.update(environment)
     device = find_device(memory, kind=kind)
-    device = type(device)(**vars(device) | {"name": device_name or device.name})
+    device = type(device)(**vars(device) | {"name": device_name or device.name, "lacks": rest.get("lacks", ())})
     offer, faults = Offer(1, rest.get("max_blocks"), 10), rest.get("own_faults", faults)
     worker = FaultyWorker(invite, device, offer, id, faults=faults, folder=folder, unreachable=unreachable)
     worker.delay = rest.get("delay", 0)
+    if "cheat" in rest:
+        rest["cheat"].install(worker, folder)
     signal.signal(signal.SIGTERM, lambda *_: worker.drain())
     worker.start()
     while not worker.wait(0.02):
         pass
     print(worker.failure, end="", flush=True)
+    if "errors" in rest:
+        rest["errors"].write_text(worker.failure)
     os._exit(0)
 
 
@@ -150,7 +159,7 @@ class ProcessFleet:
         self._options = [{}] * workers if isinstance(workers, int) else workers
         self.minimum = self.maximum = len(self._options)
         self._faults, self._folder, self._replace = faults, folder, replace
-        self.processes = {}
+        self.processes, self.volunteers = {}, []
         self._lock = threading.Lock()
         self._is_stopped = False
 
@@ -169,6 +178,14 @@ class ProcessFleet:
                 self.processes[id].start()
                 threading.Thread(target=self._watch, args=(id, options), daemon=True).start()
         return id
+
+    def volunteer(self, events, **options):
+        """A process that comes with the invite for workers, and that the fleet does not speak for."""
+        invite = options.pop("invite", None) or events.wait("listening")["join"]
+        arguments = "", invite, os.environ | options.pop("environment", {}), self._faults, self._folder
+        self.volunteers.append(PROCESSES.Process(target=_work, args=arguments, kwargs=options, daemon=True))
+        self.volunteers[-1].start()
+        return self.volunteers[-1]
 
     def _watch(self, id, options):
         multiprocessing.connection.wait([self.processes[id].sentinel])
@@ -189,6 +206,12 @@ class ProcessFleet:
             for process in self.processes.values():
                 process.kill()
                 process.join()
+
+    def close(self):
+        self.stop(False)
+        for process in self.volunteers:
+            process.kill()
+            process.join()
 
 
 class Events:
@@ -229,6 +252,13 @@ class Events:
         """The last word on each step, which a rollback may have repeated."""
         return list(dict(sorted({event["step"]: event for event in self.of("step")}.items())).values())
 
+    def joined(self, process, state="active"):
+        """The id of the worker in a process, once it is in that state."""
+        return self.wait("worker", pid=process.pid, state=state)["worker"]
+
+    def removed(self):
+        return [event["pid"] for event in self.of("worker", state="lost") if event["reason"].startswith("removed")]
+
     def active(self):
         latest = {event["worker"]: event for event in self.of("worker")}
         return [event for event in latest.values() if event["state"] == "active"]
@@ -237,13 +267,13 @@ class Events:
 class Swarm:
     """A run on a thread of its own. With `hold_at`, that step's batch is withheld until `release`."""
 
-    def __init__(self, settings, workers=1, faults=(), replace=False, hold_at=None):
+    def __init__(self, settings, workers=1, faults=(), replace=False, hold_at=None, state=None):
         self._folder = Path(settings["data"]["path"]).parent
         self.events, self._faults = Events(), faults
         run = prepare(parse_settings(settings), lambda text: self.events.add({"event": "notice", "text": text}))
         self.fleet = ProcessFleet(workers, faults, self._folder, replace)
         self.coordinator = Coordinator(
-            run, self.fleet, self.events.add, state=self._folder / f"state-{uuid.uuid4().hex}"
+            run, self.fleet, self.events.add, state=state or self._folder / f"state-{uuid.uuid4().hex}"
         )
         self.hold_at, feed = hold_at, self.coordinator._feed
         after = feed.after
@@ -258,6 +288,10 @@ class Swarm:
         except Exception as error:
             self.error = error
         self.events.close()
+
+    def volunteer(self, **options):
+        """Returns its process."""
+        return self.fleet.volunteer(self.events, **options)
 
     def release(self, until=None):
         self.hold_at = until
@@ -282,7 +316,7 @@ class Swarm:
     def __exit__(self, *_):
         self.coordinator.stop()
         self._thread.join(10)
-        self.fleet.stop(False)
+        self.fleet.close()
 
 
 def train(settings, workers=1, faults=(), replace=False):

@@ -232,3 +232,17 @@ def test_a_step_that_kills_every_time_ends_the_run():
         world.crash(*world.nodes)
         world.add(Hardware())
     assert "10 rollbacks without getting past step 2" in world.outcome.reason
+
+
+def test_a_relayed_replica_gets_less_work():
+    scenario = Scenario(stages=2, tokens_per_step=32 * Scenario.tokens_per_microbatch)
+    world = World(scenario.job(), Policy(activation_bytes=10**8), 0)
+    for _ in range(4):
+        world.add(scenario.hardware)
+    world.run(60)
+    roster = world.scheduler._roster
+    direct, relayed = roster.holders[0].values()
+    direct.peer.address, relayed.machine.relay_byte_seconds = "there:1", roster.seconds(direct) / 10**8
+    step = Step(roster, Work(16, 1))
+    step.dispatch()
+    assert [len(step._owned[member]) for member in (direct, relayed)] == [12, 4]

@@ -72,6 +72,7 @@ def serve(
     threads: Threads = None,
     memory: Memory = None,
     revision: Annotated[str | None, typer.Option(help="On the hub; for a run's output, a step.")] = None,
+    check_rate: Annotated[float | None, typer.Option(min=0, max=1, help="Of volunteers' work, to repeat.")] = None,
     as_json: Json = False,
     listen: Listen = None,
     advertise: Advertise = None,
@@ -81,7 +82,8 @@ def serve(
     from swarm.cli.serve import serve
 
     options = {"model": model, "revision": revision, "precision": precision and precision.value, "workers": workers}
-    serve(options | {"max_blocks": max_blocks, "threads": threads, "memory": memory}, as_json, listen, advertise, state)
+    options |= {"max_blocks": max_blocks, "threads": threads, "memory": memory}
+    serve(options | ({} if check_rate is None else {"checks": {"rate": check_rate}}), as_json, listen, advertise, state)
 
 
 @app.command()

@@ -27,6 +27,10 @@ def policy_of(run: Run, workers: int) -> Policy:
         save_seconds=checkpoint.seconds,
         milestone_every=checkpoint.keep_every,
         same_device=run.has_dropout,
+        activation_bytes=4
+        * run.settings.microbatch_size
+        * (run.settings.data.seq_len or 0)
+        * run.skeleton.config.hidden_size,
         check_rate=run.settings.checks.rate,
         check_tolerance=run.settings.checks.tolerance,
         has_experts=run.skeleton.has_experts,

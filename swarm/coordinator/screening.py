@@ -46,7 +46,7 @@ def _screen_hello(hello: pb.Hello, blocks: int) -> None:
     machine, profile = hello.machine, hello.machine.profile
     machine.host, machine.device = machine.host[:_NAME], machine.device[:_NAME]
     _require(machine.precision in _PRECISIONS, "an unknown precision")
-    _seconds(*profile.block_seconds, profile.head_seconds)
+    _seconds(*profile.block_seconds, profile.head_seconds, machine.relay_round_trip, machine.relay_byte_seconds)
     sizes = {len(profile.block_seconds), len(profile.block_activation_bytes)}
     _require(sizes in ({0}, {blocks}) and all(profile.block_seconds), "a profile of another model")
     if hello.stages:

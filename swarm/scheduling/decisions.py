@@ -26,6 +26,7 @@ class Policy:
     same_device: bool = False  # dropout masks differ between kinds of device
     rebalance: bool = True
     piece_size: int = 1 << 19  # parameters in one message of a reduce or transfer
+    activation_bytes: int = 0  # of a microbatch between two stages
 
     check_rate: float = 0.05  # the share of each volunteer's microbatches that is run again
     check_tolerance: float | None = None

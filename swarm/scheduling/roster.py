@@ -132,8 +132,12 @@ class Roster:
 
     def seconds(self, member: Member, stages: Iterable[int] | None = None) -> float:
         """What a microbatch takes a worker over all that it holds, or would over other stages."""
-        seconds = self.layout.seconds
-        return self.pace(member) * sum([seconds[stage] for stage in (member.stages if stages is None else stages)])
+        seconds, machine = self.layout.seconds, member.machine
+        own = self.pace(member) * sum([seconds[stage] for stage in (member.stages if stages is None else stages)])
+        if member.peer.address or len(seconds) == 1:
+            return own
+        # Relayed, an activation and a gradient each take a detour through the coordinator.
+        return own + machine.relay_round_trip + 2 * self.policy.activation_bytes * machine.relay_byte_seconds
 
     def observe(self, member: Member, stage: int, seconds: float) -> None:
         record = member.record

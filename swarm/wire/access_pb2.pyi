@@ -52,12 +52,14 @@ class Badge(_message.Message):
     def __init__(self, certificate: _Optional[bytes] = ...) -> None: ...
 
 class Listening(_message.Message):
-    __slots__ = ("host", "port")
+    __slots__ = ("host", "port", "padding")
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
     host: str
     port: int
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+    padding: bytes
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., padding: _Optional[bytes] = ...) -> None: ...
 
 class Bans(_message.Message):
     __slots__ = ("ids",)

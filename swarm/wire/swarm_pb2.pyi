@@ -334,7 +334,7 @@ class Profile(_message.Message):
     def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite")
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "relay_round_trip", "relay_byte_seconds")
     PEER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -345,6 +345,8 @@ class Machine(_message.Message):
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     IS_VOLUNTEER_FIELD_NUMBER: _ClassVar[int]
     INVITE_FIELD_NUMBER: _ClassVar[int]
+    RELAY_ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
+    RELAY_BYTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     peer: _access_pb2.Peer
     host: str
     pid: int
@@ -355,7 +357,9 @@ class Machine(_message.Message):
     capacity: int
     is_volunteer: bool
     invite: str
-    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ...) -> None: ...
+    relay_round_trip: float
+    relay_byte_seconds: float
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., relay_round_trip: _Optional[float] = ..., relay_byte_seconds: _Optional[float] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard", "span")

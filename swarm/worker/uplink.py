@@ -2,12 +2,14 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import grpc
 
+from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.entry import Line
 from swarm.wire.frames import BadFrame, unwrap, wrap
@@ -15,6 +17,7 @@ from swarm.wire.trust import Caller, Credentials, Untrusted
 
 _RELAY_PATIENCE = 30.0
 _RETRY_SECONDS = 0.5
+_TIMED_BYTES = 256 << 10
 
 Converse = Callable[[Caller, Iterable[pb.Frame]], Iterator[pb.Frame]]
 
@@ -35,6 +38,19 @@ class Uplink:
     def commands(self) -> Iterator[Any]:
         """Opens the control stream."""
         return map(unwrap, self.control.stream("Control", iter(self._reports.get, None)))
+
+    def time_relay(self) -> pb.Machine:
+        """By uploads, which a home's link is worst at."""
+
+        def seconds(size: int) -> float:
+            start = time.perf_counter()
+            self.bulk.ask("Vouch", access.Listening(padding=bytes(size)), _RELAY_PATIENCE)
+            return time.perf_counter() - start
+
+        round_trip, loaded = (min(seconds(size) for _ in range(2)) for size in (0, _TIMED_BYTES))
+        return pb.Machine(
+            relay_round_trip=round_trip, relay_byte_seconds=max(1e-12, (loaded - round_trip) / _TIMED_BYTES)
+        )
 
     def take_calls(self, converse: Converse) -> None:
         """Answer relayed calls in the background, from now until closed."""

@@ -72,7 +72,7 @@ class Worker(rpc.WorkerServicer):
         # The connecting thread sets these:
         self._door: Door | None = None
         self._server: grpc.Server | None = None
-        self._listening = access.Listening()
+        self._listening, self._relay_times = access.Listening(), pb.Machine()
         self._dialled: Uplink | None = None
         self._is_connected: bool | None = None  # None until the first time
         # The compute thread sets these:
@@ -191,6 +191,8 @@ class Worker(rpc.WorkerServicer):
             precision=device.precision,
             memory=device.memory,
             capacity=self._offer.max_blocks or 0,
+            relay_round_trip=self._relay_times.relay_round_trip,
+            relay_byte_seconds=self._relay_times.relay_byte_seconds,
         )
 
     def _obey(self, command: Any) -> None:
@@ -209,6 +211,7 @@ class Worker(rpc.WorkerServicer):
                 spec, peer = uplink.control.ask("Describe"), uplink.control.ask("Vouch", self._listening)
                 uplink.take_calls(self._converse)
                 if not peer.address and self._is_connected is None:
+                    self._relay_times = uplink.time_relay()
                     self._notify("others cannot connect to this machine, so its traffic goes through the coordinator")
                 is_heard = self._is_connected = True
                 self.post(functools.partial(self._introduce, uplink, spec, peer))

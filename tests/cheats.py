@@ -1,0 +1,109 @@
+"""Ways for a worker process to return wrong results."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from swarm.model.span import Span
+from swarm.model.stage import Stage
+from swarm.wire import swarm_pb2 as pb
+from swarm.worker.engine import TorchEngine
+
+SPOILERS = {
+    "noise": lambda tensor: tensor + 0.2 * tensor.std() * torch.randn_like(tensor),
+    "flip": torch.neg,
+    "nan": lambda tensor: tensor * torch.nan,
+    "shape": lambda tensor: tensor[..., :-1],
+    "rounding": lambda tensor: tensor * (1 + 2e-6 * torch.randn_like(tensor)),  # as another device would
+}
+
+
+@dataclass(frozen=True)
+class Cheat:
+    """`where` is a method below, or the type of a parcel that is spoilt as it leaves. It begins at step `since`."""
+
+    where: str
+    how: str
+    since: int = 0
+
+    def fired(self, folder):
+        return Path(folder, "cheated").exists()
+
+    def install(self, worker, folder):
+        step, inputs = [0], TorchEngine._inputs
+
+        def note_step(engine, route, hidden):
+            step[0] = route.step
+            return inputs(engine, route, hidden)
+
+        def spoil(tensor):
+            if tensor is None or step[0] < self.since:
+                return tensor
+            Path(folder, "cheated").touch()
+            return SPOILERS[self.how](tensor)
+
+        TorchEngine._inputs = note_step
+        getattr(self, f"_{self.where}", self._parcel)(worker, spoil)
+
+    def _activations(self, worker, spoil):
+        forward, loss = Stage.forward, Stage.loss
+        Stage.forward = lambda *arguments: spoil(forward(*arguments))
+        Stage.loss = lambda *arguments: (lambda value, gradient: (value, spoil(gradient)))(*loss(*arguments))
+
+    def _gradients(self, worker, spoil):
+        backward = Stage.backward
+        Stage.backward = lambda stage, output, gradient, *rest, **named: backward(
+            stage, output, spoil(gradient), *rest, **named
+        )
+
+    def _accumulator(self, worker, spoil):
+        contribution = TorchEngine.contribution
+        TorchEngine.contribution = lambda *arguments: spoil(contribution(*arguments))
+
+    def _weights(self, worker, spoil):
+        apply = TorchEngine.apply
+
+        def spoilt(engine, *arguments):
+            apply(engine, *arguments)
+            for group in engine._groups.values():
+                group.state[0] = spoil(group.state[0])
+
+        TorchEngine.apply = spoilt
+
+    def _labels(self, worker, spoil):
+        send = worker.send
+
+        def spoilt(peer, parcel, payload):
+            if isinstance(parcel, pb.Forward) and spoil(payload) is not payload:
+                parcel.tokens.labels = parcel.tokens.ids
+                parcel.loss_weight *= 2
+            send(peer, parcel, payload)
+
+        worker.send = spoilt
+
+    def _parcel(self, worker, spoil):
+        send = worker.send
+        worker.send = lambda peer, parcel, payload: send(
+            peer, parcel, spoil(payload) if type(parcel).__name__ == self.where else payload
+        )
+
+    def _decode(self, worker, spoil):
+        run = Span.run
+        Span.run = lambda span, call, cache=None: (
+            spoil if call.hidden.shape[1] == 1 and call.positions.max() > 0 else torch.clone
+        )(run(span, call, cache))
+
+    def _blocks(self, worker, spoil):
+        run = Span.run
+        Span.run = lambda *arguments: spoil(run(*arguments))
+
+    def _backward(self, worker, spoil):
+        run = Span.run
+
+        def spoilt(*arguments):
+            if (output := run(*arguments)).requires_grad:
+                output.register_hook(spoil)
+            return output
+
+        Span.run = spoilt
