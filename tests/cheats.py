@@ -49,7 +49,7 @@ class Cheat:
     def _activations(self, worker, spoil):
         forward, loss = Stage.forward, Stage.loss
         Stage.forward = lambda *arguments: spoil(forward(*arguments))
-        Stage.loss = lambda *arguments: (lambda value, gradient: (value, spoil(gradient)))(*loss(*arguments))
+        Stage.loss = lambda *given, **named: (lambda value, gradient: (value, spoil(gradient)))(*loss(*given, **named))
 
     def _gradients(self, worker, spoil):
         backward = Stage.backward

@@ -1,12 +1,15 @@
 """Volunteers that return wrong results are caught, and honest ones are not."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
 from swarm import SwarmError
+from swarm.scheduling import placement
 from swarm.scheduling.audit import MAX_UNCHECKED_STEPS
+from swarm.scheduling.roster import Roster
 from swarm.scheduling.sketches import WIDTH, are_close, total
 from swarm.worker import sketching
 from tests.cheats import Cheat
@@ -35,8 +38,14 @@ def test_sketches_add_up_and_show_one_wrong_element(monkeypatch):
         assert not are_close(whole, sketching.sketch(flat, seed=-1).tolist(), 0.01)
 
 
+@pytest.fixture(autouse=True)
+def equal_speeds(monkeypatch):
+    """So that every holder gets work in every step."""
+    monkeypatch.setattr(Roster, "seconds", lambda *_: 1.0)
+
+
 def with_volunteers(swarm, *cheats):
-    """One after the other, so that with two stages they alternate. Returns the cheats' processes."""
+    """One after the other. Returns the cheats' processes."""
     processes = []
     for cheat in cheats:
         processes.append(swarm.volunteer(**{"cheat": cheat} if cheat else {}))
@@ -67,18 +76,13 @@ def expected(tmp_path_factory):
         ("Sum", "noise"),
     ],
 )
-def test_with_every_result_checked_the_weights_stay_exact(tmp_path, expected, where, how):
+def test_with_every_result_checked_the_weights_stay_exact(tmp_path, monkeypatch, expected, where, how):
     settings, cheat = make_settings(tmp_path, "gpt2", steps=5, checks=ALWAYS), Cheat(where, how, since=2)
+    stages = itertools.chain([1, 0] * 2, [int(where == "Backward")], [1, 0])  # of those who join the first
+    monkeypatch.setattr(placement._Supply, "place", lambda *_: next(stages))
+    monkeypatch.setattr(placement.Placer, "_rebalance", lambda *_: None)
     with Swarm(settings, 0, hold_at=1) as swarm:
-        order = [swarm.volunteer() for _ in range(6)]
-        swarm.events.wait_for(lambda: [len(worker["blocks"]) for worker in swarm.events.active()] == [1] * 6)
-        wanted = where == "Backward"  # the cheat takes the place of a holder of the last stage, or of the first
-        swarm.release(until=2)
-        swarm.events.wait("step", step=1)
-        victim = next(w for w in swarm.events.active() if (w["blocks"][0][0] > 0) == wanted and len(w["blocks"]) == 1)
-        next(process for process in order if process.pid == victim["pid"]).terminate()
-        swarm.events.wait("worker", pid=victim["pid"], state="left")
-        cheaters = with_volunteers(swarm, cheat)
+        cheaters = with_volunteers(swarm, *[None] * 5, cheat)
         events = swarm.finish()
     assert (
         cheat.fired(tmp_path)

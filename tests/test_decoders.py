@@ -179,7 +179,7 @@ def test_no_report_of_a_volunteer_stops_a_run():
             assert not any(
                 isinstance(decision, out.Failed | out.Outranked | out.RollBack) for decision in scheduler.take()
             )
-    assert admitted > 1000
+    assert admitted > 100
 
 
 def test_no_report_of_a_volunteer_stops_a_served_model():

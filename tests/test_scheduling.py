@@ -9,9 +9,13 @@ from hypothesis import strategies as st
 
 from swarm.errors import InputError
 from swarm.scheduling import decisions as out
+from swarm.scheduling.decisions import Policy, Work
 from swarm.scheduling.layout import ModelCosts, Part, plan_layout
 from swarm.scheduling.ledger import Ledger
+from swarm.scheduling.step import Step
 from swarm.simulation.node import Hardware
+from swarm.simulation.replay import Scenario
+from swarm.simulation.world import World
 from swarm.wire import swarm_pb2 as pb
 from tests.chaos import small_job, small_world
 
