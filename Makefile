@@ -21,7 +21,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 quick: install
 	$(BIN)/pytest -m 'not slow'

@@ -150,7 +150,7 @@ def test_a_donors_state_is_checked_against_other_replicas(tmp_path, expected, ch
 def test_a_served_models_cheat_is_caught_by_a_client_and_removed(tmp_path, where, checks):
     name, cheat = save_tiny_model(tmp_path / "model"), Cheat(where, "noise")
     with Serving(name, tmp_path, [], wait=False, checks=checks) as serving:
-        honest = [serving.volunteer(max_blocks=blocks, delay=0.01) for blocks in (4, 2, 2)]
+        honest = [serving.volunteer(max_blocks=blocks, delay=0.01) for blocks in (4, 4)]
         cheater, _ = serving.volunteer(cheat=cheat)
         model, local, config = serving.model(), load_local(name), lora(target_modules=["v_proj"])
         if where == "backward":

@@ -40,8 +40,9 @@ def examine(invite: str, worker: str) -> bool:
             chain = Chain(client, blocks, excluded)
             parts = (Inputs(hidden[:, where], positions[:, where]) for where in (slice(-1), slice(-1, None)))
             results = [chain.run(part)[blocks[-1]].clone() for part in parts]
-            batch = Batch(client, blocks, Inputs(hidden, positions), None, False, excluded)
+            makers = {id for id, _ in chain.route}  # no others, so that some are left for a third opinion
+            batch = Batch(client, blocks, Inputs(hidden, positions), None, False, client.workers.keys() - makers)
             results += [batch.forward(keep=True), batch.backward(gradient)[0]]
-            return results, {id for id, _ in chain.route} | batch.workers
+            return results, makers
 
         return is_contradicted(client, worker, blocks, compute(client.workers.keys() - {worker})[0], compute)
