@@ -14,6 +14,7 @@ SPOILERS = {
     "noise": lambda tensor: tensor + 0.2 * tensor.std() * torch.randn_like(tensor),
     "flip": torch.neg,
     "nan": lambda tensor: tensor * torch.nan,
+    "shrink": lambda tensor: tensor * 1e-6,
     "shape": lambda tensor: tensor[..., :-1],
     "rounding": lambda tensor: tensor * (1 + 2e-6 * torch.randn_like(tensor)),  # as another device would
 }
@@ -107,3 +108,26 @@ class Cheat:
             return output
 
         Span.run = spoilt
+
+    def _one_microbatch(self, worker, spoil):
+        """No cheat, when every worker has it: the data's own doing."""
+        last_stage = TorchEngine.last_stage
+
+        def spoilt(engine, route, *rest):
+            engine._inputs(route, None)  # notes the step
+            weighted = pb.Forward()
+            weighted.CopyFrom(route)
+            if (route.step, route.microbatch) == (self.since, 5 if self.how == "shrink" else 0):
+                weighted.loss_weight = spoil(torch.tensor(route.loss_weight)).item()
+            return last_stage(engine, weighted, *rest)
+
+        TorchEngine.last_stage = spoilt
+
+    def _state(self, worker, spoil):
+        finish = TorchEngine.finish_sum
+
+        def spoilt(engine, piece, with_state):
+            payload, squared_norm = finish(engine, piece, True)
+            return torch.cat([payload[:1], spoil(payload[1:])]), squared_norm
+
+        TorchEngine.finish_sum = spoilt

@@ -18,6 +18,7 @@ from swarm.coordinator.run import prepare
 from swarm.settings import parse_settings
 from swarm.worker.checked import CheckedEngine
 from swarm.worker.device import find_device
+from swarm.worker.membership import Membership
 from swarm.worker.serving.server import SpanServer
 from swarm.worker.training import Training
 from swarm.worker.worker import Offer, Worker
@@ -85,18 +86,26 @@ def faulty_server(*arguments, worker):
     return server
 
 
-class FaultyWorker(Worker):
-    def __init__(self, *arguments, faults, folder, unreachable):
-        super().__init__(*arguments)
-        self.faults, self._folder, self._calls, self._unreachable = faults, folder, {}, unreachable
-        self.training_type = type("Faulty", (Training,), {"engine_type": functools.partial(FaultyEngine, worker=self)})
-        self.serving_type = functools.partial(faulty_server, worker=self)
+class Misplaced(Membership):
+    """Tells of another port than the one that it listens on."""
+
+    wrong_port = None
 
     def _enrolled(self):
         door = super()._enrolled()
-        if self._unreachable:
-            self._listening.port = int(self._unreachable.rpartition(":")[2])
+        self._listening.port = self.wrong_port or self._listening.port
         return door
+
+
+class FaultyWorker(Worker):
+    membership_type = Misplaced
+
+    def __init__(self, *arguments, faults, folder, unreachable):
+        super().__init__(*arguments)
+        self.faults, self._folder, self._calls = faults, folder, {}
+        self.membership.wrong_port = unreachable and int(unreachable.rpartition(":")[2])
+        self.training_type = type("Faulty", (Training,), {"engine_type": functools.partial(FaultyEngine, worker=self)})
+        self.serving_type = functools.partial(faulty_server, worker=self)
 
     def strikes(self, where, stages):
         count = self._calls[where] = self._calls.get(where, 0) + 1

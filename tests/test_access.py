@@ -2,6 +2,7 @@
 
 import json
 import queue
+import re
 import socket
 import stat
 import time
@@ -11,7 +12,8 @@ import pytest
 import torch
 
 from swarm import InputError, MissingBlocks, SwarmError
-from swarm.coordinator.state import State
+from swarm.coordinator.office import Office
+from swarm.coordinator.state import LOCAL_OPERATOR, State
 from swarm.errors import without_secrets
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
@@ -167,14 +169,18 @@ def test_an_address_without_a_seal_is_never_dialled(serving):
 
 def test_only_the_models_own_files_can_be_read(serving):
     line = connect(serving.join)
-    assert json.loads(line.ask("ReadModel", pb.Range(file="config.json", length=1 << 20)).data)["model_type"] == "llama"
+    origin = line.ask("Describe").origin.id
+    config = line.ask("ReadModel", pb.Range(file="config.json", length=1 << 20, origin=origin))
+    assert json.loads(config.data)["model_type"] == "llama"
+    with pytest.raises(Refused, match="now has another model"):
+        line.ask("ReadModel", pb.Range(file="config.json", length=8, origin="an earlier one"))
     for file in (
         "notes.txt",
         "../state/identity.pem",
         str(serving.folder / "state/identity.pem"),
         "../model/model.safetensors",
     ):
-        assert not line.ask("ReadModel", pb.Range(file=file, length=100)).HasField("size")
+        assert not line.ask("ReadModel", pb.Range(file=file, length=100, origin=origin)).HasField("size")
     assert str(serving.folder).encode() not in line.ask("Describe").SerializeToString()
 
 
@@ -183,13 +189,14 @@ def test_the_operator_issues_revokes_and_removes(serving):
     issued = json.loads(swarm("invite", "--expires", "2h", "--json", *state).stdout)
     assert issued["role"] == "worker" and 7100 < issued["expires"] - time.time() <= 7201
     (first, id), (second, _) = (serving.volunteer(invite=issued["invite"]) for _ in range(2))
+    assert serving.status()[id]["invite"] == issued["id"]
     assert swarm("remove", id, *state).returncode == 0
     assert eventually(lambda: not first.is_alive()) and second.is_alive()
     assert swarm("revoke", issued["invite"], "--swarm", serving.office.invites["operator"]).returncode == 0
     assert eventually(lambda: not second.is_alive()) and list(serving.status()) == [serving.peer.id]
     for arguments, message in [
         (["remove", "v-nobody", *state], "no such worker"),
-        (["revoke", "nonsense", *state], "neither an invite nor"),
+        (["revoke", "invite-0123456789ab", *state], "neither an invite nor"),
         (["invite", "--expires", "soon", *state], "a time such as"),
         (["invite", "--swarm", serving.invite], "client role does not allow"),
     ]:
@@ -224,7 +231,32 @@ def test_identity_and_bans_survive_a_restart_in_private_files(tmp_path):
         with pytest.raises(Refused, match="revoked"):
             connect(client)
     files = [tmp_path / "state", *(path for path in (tmp_path / "state").iterdir() if path.name != "lock")]
-    assert len(files) == 6 and all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in files)
+    assert len(files) == 7 and all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in files)
+
+
+def test_addresses_in_invites(tmp_path):
+    notes, state = [], State(tmp_path, "")
+    for advertised, expected in [
+        ("2001:db8::1", r"\[2001:db8::1\]:\d+"),
+        ("a.example:7", "a.example:7"),
+        ("a.example", r"a.example:\d+"),
+    ]:
+        office = Office(state, None, advertised, None, notes.append)
+        assert re.fullmatch(expected, parse_invite(office.invites["join"]).address)
+        assert parse_invite((tmp_path / LOCAL_OPERATOR).read_text()).address.startswith("127.0.0.1:")
+    assert sum("only on loopback" in note for note in notes) == 3
+    for wrong in ("https://a.example", "a.example:70000"):
+        with pytest.raises(InputError, match="HOST:PORT"):
+            Office(state, None, wrong, None, print)
+
+
+def test_a_volunteer_leaves_when_another_swarm_takes_the_address(tmp_path):
+    with Serving(save_tiny_model(tmp_path / "model"), tmp_path, [], wait=False) as serving:
+        process, _ = serving.volunteer(errors=tmp_path / "errors")
+        serving.crash_coordinator()
+        (tmp_path / "state/identity.pem").unlink()
+        serving.start_coordinator(serving.fleet)
+        assert eventually(lambda: not process.is_alive()) and "a new invite" in (tmp_path / "errors").read_text()
 
 
 def test_an_invite_survives_a_mail_and_urls_lose_their_secrets(serving):

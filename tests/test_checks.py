@@ -9,14 +9,18 @@ import torch
 from swarm import SwarmError
 from swarm.scheduling import placement
 from swarm.scheduling.audit import MAX_UNCHECKED_STEPS
-from swarm.scheduling.roster import Roster
+from swarm.scheduling.court import Court
+from swarm.scheduling.decisions import Policy, Work
+from swarm.scheduling.roster import Member, Record, Roster
 from swarm.scheduling.sketches import WIDTH, are_close, total
+from swarm.scheduling.step import Step
+from swarm.wire import swarm_pb2 as pb
 from swarm.worker import sketching
 from tests.cheats import Cheat
 from tests.models import save_tiny_model
 from tests.reference import assert_exact, make_settings, train_alone
 from tests.serving import Serving, adapted, assert_same_gradients, batch, load_local, lora, prompts
-from tests.swarms import Swarm, eventually
+from tests.swarms import Fault, Swarm, eventually
 
 ALWAYS = {"rate": 1}
 LONG = {"max_new_tokens": 20, "min_new_tokens": 20}
@@ -115,6 +119,65 @@ def test_honest_differences_are_nobodys_fault(tmp_path, family, precision):
         swarm.release()
         events = swarm.finish()
     assert Cheat("", "").fired(tmp_path) and not events.removed() and not events.said("starts again")
+
+
+@slow
+@pytest.mark.parametrize("how", ["nan", "shrink"])
+def test_a_microbatch_with_a_tiny_or_endless_gradient_is_nobodys_fault(tmp_path, how):
+    odd = Cheat("one_microbatch", how, since=2)
+    with Swarm(make_settings(tmp_path, steps=3, stages=1, checks=ALWAYS), 0, hold_at=1) as swarm:
+        with_volunteers(swarm, odd, odd, odd)
+        events = swarm.finish()
+    assert odd.fired(tmp_path) and not events.removed() and not events.said("starts again")
+    assert [step["skipped"] for step in events.steps()] == [False, how == "nan", False]
+
+
+@slow
+def test_a_volunteer_cannot_overwrite_the_fleets_weights(tmp_path, expected):
+    settings = make_settings(tmp_path, "gpt2", steps=5, stages=1)
+    with Swarm(settings, 1, hold_at=1) as swarm:
+        swarm.events.wait("worker", state="active")
+        cheaters = with_volunteers(swarm, Cheat("state", "rounding"))
+        events = swarm.finish()
+    assert events.removed() == cheaters
+    assert_exact(settings, events, expected=expected)
+
+
+@slow
+def test_checks_and_crashes_together_lose_no_microbatch(tmp_path):
+    settings = make_settings(tmp_path, "gpt2", steps=8, checks=ALWAYS)
+    faults = [Fault(where, "kill", nth) for where, nth in (("forward", 4), ("last_stage", 7), ("backward", 9))]
+    with Swarm(settings, 2, hold_at=1) as swarm:
+        swarm.events.wait("worker", 2, state="active")
+        for _ in range(5):
+            swarm.events.joined(swarm.volunteer(own_faults=faults))
+        swarm.release()
+        events = swarm.finish()
+    assert len(events.of("worker", state="lost")) >= 2 and not events.removed()
+    assert_exact(settings, events)
+
+
+def member(id, is_volunteer=True):
+    return Member(pb.Hello(machine={"peer": {"id": id}, "is_volunteer": is_volunteer}), Record(), 0)
+
+
+def test_a_checks_report_is_not_taken_for_an_addition():
+    roster, fleet = Roster(1, Policy(), 0), member("w", is_volunteer=False)
+    roster.state, roster.holders, roster.members = pb.Update(), [{}], {"w": fleet}
+    roster.set_stages(fleet, [0])
+    step = Step(roster, Work(1, 1))
+    step.dispatch()
+    step.added(fleet, pb.Added(route=step.send_check(0, [fleet])))
+    assert not step.is_complete
+    step.added(fleet, pb.Added(route=roster.decisions[0].command.route))
+    assert step.is_complete
+
+
+def test_a_false_accuser_is_removed_at_its_second_victim():
+    court, (liar, first, second) = Court(), map(member, "abc")
+    for accused in (first, first, first, second):
+        court.dispute(accused, liar, "nothing")
+    assert list(court.take()[0]) == [first, liar]
 
 
 @slow

@@ -70,6 +70,12 @@ def test_a_source_that_fails_gives_way_to_the_next(model, tmp_path):
     assert len(notes) == 1
 
 
+def test_only_the_last_source_can_say_that_a_file_is_missing(model, tmp_path):
+    assert torch.equal(
+        fetch([Disk(tmp_path / "mirror"), Disk(model)], Cache(tmp_path))[0], ModelFiles(model).read(TENSOR)
+    )
+
+
 def test_an_index_cannot_lead_out_of_the_model(model, tmp_path):
     Path(model, "model.safetensors.index.json").write_text(f'{{"weight_map": {{"{TENSOR}": "../secret"}}}}')
     with pytest.raises(InputError, match="cannot be called"):

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from swarm.storage.models import ModelFiles
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import find_device
 from swarm.worker.engine import TorchEngine
+from swarm.worker.supplies import OwnSupplies
 from tests.models import FAMILIES, save_tiny_model, tiny_config
 from tests.reference import load, make_settings
 
@@ -69,7 +71,10 @@ def engine_of(settings, stages=(0, 1), activation_bytes=0):
     config = ModelFiles(settings["model"]).read_json("config.json")
     spec = pb.RunSpec(settings=parse_settings(settings).model_dump_json(), config=json.dumps(config))
     engine = TorchEngine(
-        spec, find_device(kind="cpu"), pb.Profile(block_activation_bytes=[activation_bytes] * 4), print
+        spec,
+        find_device(kind="cpu"),
+        pb.Profile(block_activation_bytes=[activation_bytes] * 4),
+        SimpleNamespace(report=print, supplies=OwnSupplies()),
     )
     engine.load(
         pb.Load(cut=pb.Cut(bounds=[0, 2, 4], tied=config["tie_word_embeddings"], precision="fp32"), stages=stages)
@@ -154,5 +159,5 @@ def test_a_resync_makes_drifted_replicas_equal(tmp_path):
     owner.add_to_sum(piece, drifted.contribution(piece), is_first=True)
     drifted.put_sum(piece, owner.finish_sum(piece, with_state=False)[0])
     assert not torch.equal(owner.copy_state(piece), drifted.copy_state(piece))
-    drifted.put_sum(piece, owner.finish_sum(piece, with_state=True)[0])
+    drifted.put_sum(piece, owner.finish_sum(piece, with_state=True)[0], with_state=True)
     assert torch.equal(owner.copy_state(piece), drifted.copy_state(piece))

@@ -96,13 +96,22 @@ def _work(invite: str, options: Options, memory: int | None, cache_size: int, sh
         is_over = worker.wait(_LOOK_SECONDS)
         loan.enforce()
         state, (blocks, tokens) = "left" if is_over else worker.state, worker.holding()
-        is_changed = bool(state) and bool(worker.id) and shown != (state, blocks)
+        is_changed = bool(state) and bool(worker.membership.id) and shown != (state, blocks)
         if tallied != (tokens, worker.fetched) and (is_changed or time.monotonic() - tallied_at > _TALLY_SECONDS):
             tallied, tallied_at = (tokens, worker.fetched), time.monotonic()
-            show(make_event("contribution", worker=worker.id, tokens=tallied[0], fetched_bytes=tallied[1]))
+            show(make_event("contribution", worker=worker.membership.id, tokens=tallied[0], fetched_bytes=tallied[1]))
         if is_changed:
             shown, spans = (state, blocks), [] if is_over else [list(span) for span in blocks]
-            show(make_event("worker", worker=worker.id, state=state, **where, blocks=spans, reason=worker.farewell))
+            show(
+                make_event(
+                    "worker",
+                    worker=worker.membership.id,
+                    state=state,
+                    **where,
+                    blocks=spans,
+                    reason=worker.membership.farewell,
+                )
+            )
     if worker.error:
         raise worker.error if isinstance(worker.error, SwarmError) else SwarmError(worker.failure)
 
@@ -118,7 +127,7 @@ def _supervise(arguments: list[list[str]], invite: str, show: Show) -> int:
                 show(json.loads(line))
 
     def drain() -> None:
-        for child in children:
+        for child in children if os.name == "posix" else ():  # elsewhere it would kill, and they hear Ctrl-C themselves
             child.terminate()
 
     readers = [threading.Thread(target=relay, args=(child,), daemon=True) for child in children]
@@ -129,7 +138,7 @@ def _supervise(arguments: list[list[str]], invite: str, show: Show) -> int:
         for reader in readers:
             while reader.is_alive():
                 reader.join(1)
-        return max(abs(child.wait()) for child in children)
+        return max(0 if child.wait() == -signal.SIGTERM else min(abs(child.returncode), 2) for child in children)
     finally:
         for child in children:
             child.kill()

@@ -5,7 +5,7 @@ from typing import Any
 
 from pytimeparse2 import parse
 
-from swarm.coordinator.state import running_swarms
+from swarm.coordinator.state import LOCAL_OPERATOR, running_swarms
 from swarm.errors import InputError
 from swarm.wire.entry import Line, enroll
 from swarm.wire.trust import parse_invite
@@ -27,7 +27,7 @@ def _operators_invite(state: Path | None) -> str:
             raise InputError(f"name the swarm with --state DIR, or with the operator's invite as --swarm; {found}")
         (state,) = running
     try:
-        return (state / "operator.invite").read_text(encoding="utf-8-sig")
+        return (state / LOCAL_OPERATOR).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError):
         raise InputError(f"{state} is not a swarm's state folder, or is another user's") from None
 

@@ -28,6 +28,7 @@ def _worker(member: pb.Member) -> dict[str, Any]:
         "blocks": blocks,
         "sessions": member.load.sessions,
         "volunteer": machine.is_volunteer,
+        "invite": machine.invite if machine.is_volunteer else None,
         "relayed": not machine.peer.address,
         "tokens_per_second": round(1 / (seconds * held), 1) if seconds * held > 1e-12 else None,
     }
@@ -77,7 +78,7 @@ def status(invite: str, as_json: bool) -> None:
     table = Table(*columns, box=None, header_style="dim", pad_edge=False)
     table.columns[1].no_wrap = True
     for worker in found["workers"]:
-        host = worker["host"] + " (relayed)" * worker["relayed"]
+        host = ", ".join(filter(None, [worker["host"], worker["invite"], "relayed" * worker["relayed"]]))
         cells = [name_ranges(worker["blocks"]), worker["worker"], worker["state"], host, worker["device"]]
         cells += [worker["sessions"], worker["tokens_per_second"] or ""] * is_serving
         table.add_row(*(Text(printable(str(cell))) for cell in cells))

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 
 _PAUSE_SECONDS = 0.05  # between two maps for one watcher
+_REMEMBERED = 10_000
 _NOTABLE = 0.15  # change of speed
 
 
@@ -18,11 +20,13 @@ class Board:
     def __init__(self, blocks: int) -> None:
         self.blocks, self._rest = blocks, pb.Map(blocks=blocks)
         self._members: dict[str, pb.Member] = {}
+        self._seen: deque[str] = deque(maxlen=_REMEMBERED)
         self._changed = threading.Condition()
         self._map: pb.Map | None = None  # built when somebody asks
 
     def __contains__(self, worker: str) -> bool:
-        return worker in self._members
+        """Also one that was here lately, and may be back."""
+        return worker in self._seen
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -42,6 +46,7 @@ class Board:
             self.update(step=decision.step, loss=decision.loss)
         elif isinstance(decision, out.WorkerChanged):
             id = decision.machine.peer.id
+            self._seen.extend([id] * (id not in self._members))
             with self._changing():
                 earlier = self._members.pop(id, pb.Member())
                 if decision.state not in ("left", "lost"):

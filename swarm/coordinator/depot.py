@@ -42,6 +42,8 @@ class ModelDepot:
             self.origin.url = files.name
 
     def read(self, request: pb.Range) -> pb.Stretch:
+        if request.origin != self.origin.id:
+            raise ValueError("the swarm now has another model")
         return _stretch(self._files.shared(request.file), request)
 
 
@@ -64,13 +66,14 @@ class ShardDepot:
         """Also takes the store's address out of the command."""
         if load.checkpoint:
             self._loads[worker] = Folder(load.checkpoint), {f"{shard.part}.safetensors" for shard in load.shards}
+            self._loads = {id: entry for id, entry in self._loads.items() if entry[0].url == self._loads[worker][0].url}
             load.checkpoint = load.checkpoint.rpartition("/")[2]
 
     def note_save(self, worker: str, save: pb.Save) -> None:
         self._saves[worker] = _Errand(save)
 
     def forget(self, worker: str) -> None:
-        self._loads.pop(worker, None)
+        """A load may go on, as a worker is easily taken for lost while it fills its link."""
         self._saves.pop(worker, None)
 
     def confirm(self, worker: str, saved: pb.Saved) -> None:

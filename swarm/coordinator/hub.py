@@ -236,7 +236,7 @@ class Hub:
 
     def _expel(self, worker: str, reason: str) -> None:
         self._connections.pop(worker).close()
-        self._scheduler.died(worker, reason)
+        self._scheduler.died(worker, reason, is_failure=False)
         self._fleet.discard(worker)
 
     def _on_banned(self) -> None:

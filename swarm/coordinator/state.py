@@ -3,8 +3,8 @@
 import hashlib
 import itertools
 import os
-import threading
 from pathlib import Path
+from typing import Any
 
 import filelock
 import platformdirs
@@ -14,6 +14,7 @@ from swarm.errors import InputError, describe
 from swarm.wire.trust import Authority
 
 FORMAT = 1
+LOCAL_OPERATOR = "operator-local.invite"
 _KEY, _RECORD, _LOCK = "identity.pem", "state.json", "lock"
 
 
@@ -21,6 +22,7 @@ class _Record(pydantic.BaseModel):
     format: int = FORMAT
     port: int = 0
     bans: list[str] = []
+    issued: list[str] = []
 
 
 def _home() -> Path:
@@ -53,7 +55,6 @@ class State:
     def __init__(self, folder: Path | None, subject: str) -> None:
         """Without a folder, the first free one of those that are named after `subject`."""
         stem = hashlib.sha256(subject.encode()).hexdigest()[:12]
-        self._writing = threading.Lock()
         try:
             for self.folder in [folder] if folder else (_home() / f"{stem}-{n}" for n in itertools.count(1)):
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -61,7 +62,7 @@ class State:
                     break
             else:
                 raise InputError(f"another swarm is running with the state folder {folder}")
-            self._lock = lock
+            self._lock, self.is_second = lock, not folder and not self.folder.name.endswith("-1")
             if not (self.folder / _KEY).exists():
                 self.write(_KEY, Authority.generate())
             self.authority = Authority((self.folder / _KEY).read_bytes())
@@ -80,11 +81,14 @@ class State:
     def bans(self) -> list[str]:
         return self._record.bans
 
-    def update(self, port: int | None = None, ban: str | None = None) -> None:
-        with self._writing:
-            record = _Record(port=port or self.port, bans=list(dict.fromkeys([*self.bans, *filter(None, [ban])])))
-            self.write(_RECORD, record.model_dump_json().encode())
-            self._record = record
+    @property
+    def issued(self) -> list[str]:
+        return self._record.issued
+
+    def update(self, **changes: Any) -> None:
+        """It holds from now on, even if it cannot be written."""
+        self._record = self._record.model_copy(update=changes)
+        self.write(_RECORD, self._record.model_dump_json().encode())
 
     def write(self, name: str, content: bytes) -> None:
         """Whole or not at all, and for this user only."""

@@ -69,4 +69,4 @@ class WorkerActor:
         """Another run means another model, or an output that was emptied and used again."""
         if generation > self._generation or run != self._run:
             self._run, self._generation = run, generation
-            self._worker.redirect(invite)
+            self._worker.membership.redirect(invite)

@@ -11,6 +11,8 @@ from swarm.scheduling.roster import Member
 from swarm.scheduling.sketches import ROUNDING, WIDTH, Sketch, are_close
 from swarm.wire import swarm_pb2 as pb
 
+_ROWS = 8  # of the state, at most
+
 
 def _agree(a: Sketch, b: Sketch) -> bool:
     """Row by row: the weights, then each slot of the optimizer."""
@@ -27,13 +29,16 @@ class Attestation:
         self.verified = 0  # the newest such commit
         self.is_split = False  # two replicas differ, and no third can tell which is right
 
-    def note(self, member: Member, report: pb.Attested, newest: int, court: Court) -> None:
-        if member in self._voices and self.verified < report.commit <= newest and len(self._said) < 1024:
-            said = self._said.setdefault(report.commit, {})
-            said[member] = {(share.group, share.donor): share.sketch for share in report.shares}
+    def expect(self, commit: int) -> None:
+        self._said[commit] = {}
+
+    def note(self, member: Member, report: pb.Attested, court: Court) -> None:
+        if member in self._voices and (said := self._said.get(report.commit)) is not None:
+            shares = (share for share in report.shares if share.donor < len(self._donors.get(share.group, ())))
+            said[member] = {(share.group, share.donor): share.sketch[: _ROWS * WIDTH] for share in shares}
             if len(said) == len(self._voices):
                 self._compare(self._said.pop(report.commit), court)
-                self.verified = self.verified if court.has_findings else report.commit
+                self.verified = self.verified if court.has_findings else max(self.verified, report.commit)
 
     def _compare(self, said: dict[Member, dict[tuple[int, int], Sketch]], court: Court) -> None:
         for group, donors in self._donors.items():

@@ -5,17 +5,21 @@ on other holders, who add nothing. The first value that differs, in the order of
 """
 
 import itertools
+import statistics
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from swarm.scheduling.court import Court
 from swarm.scheduling.roster import Member, Roster
-from swarm.scheduling.sketches import Sketch, are_close, is_finite
+from swarm.scheduling.sketches import Sketch, are_close, is_finite, norm
 from swarm.scheduling.step import Outcome, Step
 from swarm.wire import swarm_pb2 as pb
 
 MAX_UNCHECKED_STEPS = 10
 _MAX_RUNS = 6
+_RECENT = 15  # values, by whose median another is negligible
+_NEGLIGIBLE = 0.01
 _RECEIVED = {"input": "the activations between them", "output_gradient": "the gradient between them"}
 _MADE = {"output": "activations", "loss": "loss", "input_gradient": "gradients", "weights": "gradients"}
 Run = list[Outcome]  # by stage
@@ -49,6 +53,8 @@ class Audit:
         self._roster, self._step, self._court = roster, step, court
         self._cases: dict[int, _Case] = {}
         self._reopened: set[int] = set()
+        self._sizes: dict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
+        self.saw_overflow = False  # which kept gradients from being compared, so the step must not commit
         self._tolerance = roster.policy.tolerance(roster.layout.cut.precision)
 
     @property
@@ -72,13 +78,22 @@ class Audit:
     def _is_chosen(self, index: int, run: Run) -> bool:
         """Only now, so that no worker knows beforehand. Each volunteer's first result is among them."""
         roster, is_due = self._roster, index in self._reopened or self._is_odd(run)
-        step = roster.state.progress.step
-        for stage, outcome in enumerate(run):
-            record = outcome.member.record
-            if outcome.member.is_volunteer and len(roster.holders[stage]) > 1:
-                record.until_check -= 1
-                is_due |= record.until_check <= 0 or step - record.checked_step >= MAX_UNCHECKED_STEPS
+        under_check = {outcome.member for case in self._cases.values() for outcome in case.runs[0]}
+        for stage, name in _in_order(len(run)):
+            if run[stage].is_traced and is_finite(value := _value(run[stage], name)):
+                self._sizes[stage, name].append(norm(value))
+        for stage, (member, *_) in enumerate(run):
+            if member.is_volunteer and len(roster.holders[stage]) > 1:
+                member.record.until_check -= 1
+                is_late = not 0 <= roster.state.progress.step - member.record.checked_step < MAX_UNCHECKED_STEPS
+                is_turn = member not in under_check and (is_late or member.record.until_check <= 0)
+                is_due |= is_turn or roster.policy.check_rate == 1
         return is_due and roster.policy.check_rate > 0
+
+    def _are_close(self, a: Sketch, b: Sketch, stage: int, name: str) -> bool:
+        """A loss or a gradient near zero is mostly rounding."""
+        floor = 1.0 if name == "loss" else _NEGLIGIBLE * statistics.median_low(self._sizes[stage, name] or [0.0])
+        return are_close(a, b, self._tolerance, floor)
 
     def _is_odd(self, run: Run) -> bool:
         """What costs nothing to see: a value that is not finite, or that changed on its way."""
@@ -93,7 +108,9 @@ class Audit:
         """An overflow of scaled fp16 gradients may strike one device and spare another."""
         is_scaled = self._roster.state.progress.loss_scale > 1
         gradients = (_value(outcome, name) for run in runs for outcome in run for name in ("weights", "input_gradient"))
-        return list(_in_order(len(runs[0]), not is_scaled or all(map(is_finite, gradients))))
+        is_overflow = is_scaled and not all(map(is_finite, gradients))
+        self.saw_overflow |= is_overflow
+        return list(_in_order(len(runs[0]), not is_overflow))
 
     def _send(self, index: int, case: _Case) -> None:
         roster, owners = self._roster, []
@@ -147,41 +164,58 @@ class Audit:
 
     def _judge(self, runs: list[Run]) -> int | None:
         """The stage that needs a further opinion, if any does."""
-        agreed: Sketch | None = None
+        agreed: Sketch = ()
         for stage, name in self._order(runs):
-            seen = [(run[stage], _value(run[stage], name)) for run in runs if run[stage].is_traced]
+            traced = [run for run in runs if run[stage].is_traced]
             if name in _RECEIVED:
-                for outcome, value in seen:
-                    if agreed is not None and not are_close(value, agreed, self._tolerance):
-                        sender = outcome.route[stage - 1 if name == "input" else stage + 1]
-                        if sender.is_volunteer or outcome.member.is_volunteer:
-                            self._court.dispute(sender, outcome.member, _RECEIVED[name])
-                            return None
-            elif (agreed := self._agreed([(outcome.member, value) for outcome, value in seen], name)) is None:
-                if len({outcome.member.id for outcome, _ in seen}) > 2 or len(runs) >= _MAX_RUNS:
+                if not all(self._arrived_whole(run, stage, name, agreed) for run in traced):
+                    return None
+                continue
+            outcomes = [run[stage] for run in traced]
+            trusted = [_value(outcome, name) for outcome in outcomes if not outcome.member.is_volunteer]
+            if not all(self._are_close(trusted[0], value, stage, name) for value in trusted):
+                return None  # the fleet's own devices differ that much, so nothing later can be held against anybody
+            if (found := self._agreed(outcomes, stage, name)) is None:
+                if len({outcome.member.id for outcome in outcomes}) > 2 or len(runs) >= _MAX_RUNS:
                     self._court.doubt(f"no two holders of stage {stage} agree on its {_MADE[name]} (checks.tolerance)")
                 return None if self._court.has_findings else stage
+            agreed = found
         return None
 
-    def _agreed(self, seen: list[tuple[Member, Sketch]], name: str) -> Sketch | None:
+    def _arrived_whole(self, run: Run, stage: int, name: str, agreed: Sketch) -> bool:
+        """After a repair, what a stage got may have come from another worker than its neighbour's owner now."""
+        receiver, source = run[stage], stage - 1 if name == "input" else stage + 1
+        sender, value = receiver.route[source], _value(receiver, name)
+        if run[source].report.route != receiver.report.route:
+            if not (is_whole := self._are_close(value, agreed, stage, name)):
+                self._court.doubt(f"worker {receiver.member.id} got a wrong {name.replace('_', ' ')} from {sender.id}")
+            return is_whole
+        sent = _value(run[source], "output" if name == "input" else "input_gradient")
+        if not (is_whole := self._are_close(value, sent, stage, name)):
+            self._court.dispute(sender, receiver.member, _RECEIVED[name])
+        return is_whole
+
+    def _agreed(self, outcomes: list[Outcome], stage: int, name: str) -> Sketch | None:
         """The value, if nobody is wrong about it. A trusted worker's word is enough, or that of two volunteers."""
+        seen = [(outcome.member, _value(outcome, name)) for outcome in outcomes]
 
-        def supporters(value: Sketch) -> set[Member]:
-            return {member for member, other in seen if are_close(value, other, self._tolerance)}
+        def opposed(value: Sketch) -> list[Member]:
+            return [member for member, other in seen if not self._are_close(value, other, stage, name)]
 
-        if all(are_close(seen[0][1], value, self._tolerance) for _, value in seen):
+        if not opposed(seen[0][1]):
             return seen[0][1]
         trusted = (value for member, value in seen if not member.is_volunteer)
-        backed = (value for _, value in seen if len({member.id for member in supporters(value)}) > 1)
-        right = next(itertools.chain(trusted, backed), None)
-        if right is None:
+        backed = (value for _, value in seen if len({m.id for m, _ in seen} - {m.id for m in opposed(value)}) > 1)
+        if (right := next(itertools.chain(trusted, backed), None)) is not None:
+            wrong = opposed(right)
+        else:  # unless one contradicts itself on the very same inputs
             wrong = [
-                m
-                for (m, a), (n, b) in itertools.combinations(seen, 2)
-                if m is n and not are_close(a, b, self._tolerance)
+                a.member
+                for a, b in itertools.combinations(outcomes, 2)
+                if a.member is b.member
+                and all(_value(a, given)[:] == _value(b, given)[:] for given in _RECEIVED)
+                and not self._are_close(_value(a, name), _value(b, name), stage, name)
             ]
-        else:
-            wrong = [m for m, value in seen if m.is_volunteer and not are_close(value, right, self._tolerance)]
         for member in wrong:
-            self._court.convict(member, f"its {_MADE[name]} are wrong" if name != "loss" else "its loss is wrong")
+            self._court.convict(member, f"it got the {_MADE[name]} wrong")
         return None if wrong else right

@@ -26,6 +26,7 @@ class Reduction:
         self._roster = roster
         self.attempt = roster.serial()
         self._pending = {member.id: member for member in roster.members.values() if member.stages}
+        self.counts_as_overflow = False
         self.reports: dict[Member, pb.Reduced] = {}
         self.is_traced = any(member.is_volunteer for member in self._pending.values())
         self.holders = {group: roster.group_holders(group) for group in roster.groups(roster.layout.stages)}
@@ -49,10 +50,8 @@ class Reduction:
 
     @property
     def grad_norm(self) -> float:
-        return (
-            math.sqrt(sum(report.squared_norm for report in self.reports.values()))
-            / self._roster.state.progress.loss_scale
-        )
+        squared_norm = math.inf if self.counts_as_overflow else sum(r.squared_norm for r in self.reports.values())
+        return math.sqrt(squared_norm) / self._roster.state.progress.loss_scale
 
     def decide(self, work: Work) -> pb.Update:
         """After an fp16 overflow, the update leaves the step number alone, so the same batch is taken again."""

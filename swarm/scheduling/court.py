@@ -31,10 +31,12 @@ class Court:
         self.doubt(f"workers {sender.id} and {receiver.id} disagree about {what}")
         for member, other in ((sender, receiver), (receiver, sender)):
             opponents = {id for pair in self._disputes if member.id in pair for id in pair} - {member.id}
-            is_repeated = member is sender and self._disputes[sender.id, receiver.id] >= _REPEATS
-            if member.is_volunteer and (not other.is_volunteer or len(opponents) > 1 or is_repeated):
+            if member.is_volunteer and (not other.is_volunteer or len(opponents) > 1):
                 self.convict(member, f"it disagrees with other workers about {what}")
                 return
+        if sender.is_volunteer and self._disputes[sender.id, receiver.id] >= _REPEATS:
+            # One word against another, so the dispute stays on the receiver's record.
+            self._guilty.setdefault(sender, f"it keeps disagreeing with worker {receiver.id} about {what}")
 
     def forget(self, worker: str) -> None:
         for pair in [pair for pair in self._disputes if worker in pair]:

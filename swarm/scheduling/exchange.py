@@ -63,7 +63,7 @@ class Reducer:
         key = parcel.group, parcel.piece
         if isinstance(parcel, pb.Sum):
             if key in self._awaited and parcel.sender == _owner(self._splits[parcel.group], parcel.piece).id:
-                self._engine.put_sum(self._awaited[key], payload)
+                self._engine.put_sum(self._awaited[key], payload, self._resync)
                 self._note_sum(self._awaited.pop(key), parcel.sender, payload)
                 self._report_if_done()
             return

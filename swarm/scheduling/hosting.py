@@ -84,10 +84,10 @@ class Hosting:
         if host := self._hosts.get(worker):
             self._lose(host, "its connection closed")
 
-    def died(self, worker: str, cause: str) -> None:
+    def died(self, worker: str, cause: str, is_failure: bool = True) -> None:
         if host := self._hosts.get(worker):
             self._lose(host, cause)
-        if not any(host.holder.held for host in self._hosts.values()):
+        if is_failure and not any(host.holder.held for host in self._hosts.values()):
             self._failed(f"worker {worker} died: {cause}")
 
     def expel(self, worker: str, reason: str) -> None:

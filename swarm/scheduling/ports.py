@@ -65,7 +65,7 @@ class Engine(Protocol):
     def finish_sum(self, piece: Piece, with_state: bool) -> tuple[Payload, float]:
         """What the other members need, and the piece's squared norm."""
 
-    def put_sum(self, piece: Piece, payload: Payload) -> None: ...
+    def put_sum(self, piece: Piece, payload: Payload, with_state: bool) -> None: ...
 
     def apply(self, groups: Sequence[int], update: pb.Update) -> None:
         """Also empties their accumulators."""

@@ -38,9 +38,9 @@ def check_reduce(
             is_summed = all(_adds_up(got, receipt.sum) for receipt in sent)
             has_one_norm = all(are_close([r.squared_norm], [sent[0].squared_norm], ROUNDING) for r in sent)
             wrong += [] if is_true and is_summed and has_one_norm else [member]
-        if 2 * len(wrong) > len(members):  # more likely, one of them reports wrongly on all
+        if 2 * len(wrong) > len(members):  # it may as well be one that reports wrongly on all
             court.doubt("most holders of a stage disagree about its reduce")
-            wrong = [member for member in volunteers if member not in wrong][:1]
+            continue
         for member in wrong:
             court.convict(member, "what it sent in the reduce is not what it computed")
     for member, report in reports.items():

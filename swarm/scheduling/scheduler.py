@@ -100,7 +100,7 @@ class Scheduler:
             self._lose(member, "its connection closed")
             self._review()
 
-    def died(self, worker: str, cause: str) -> None:
+    def died(self, worker: str, cause: str, is_failure: bool = True) -> None:
         """The worker is known never to come back."""
         if member := self._roster.members.get(worker):
             self._lose(member, cause)
@@ -108,7 +108,7 @@ class Scheduler:
         record = self._records.pop(worker, None)
         if record is None:
             self._roster.notice(f"worker {worker} ended before it joined: {cause}")
-        if not record.is_draining if record else not self._roster.members:
+        if is_failure and (not record.is_draining if record else not self._roster.members):
             self._health.failed(f"worker {worker} died: {cause}")
         self._review()
 
@@ -154,7 +154,9 @@ class Scheduler:
                 self._roll_back(self._court.take()[1])
             case pb.Attested() if not self._court.has_findings:
                 self._review()
-            case pb.Complaint() if report.worker in self._roster.members:
+            case pb.Complaint() if report.worker in self._roster.members and (
+                member.stages or self._transfers.involves(member)
+            ):
                 self._court.dispute(self._roster.members[report.worker], member, report.what)
             case pb.Loaded():
                 self._loaded(member, report)

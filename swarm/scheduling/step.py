@@ -53,6 +53,7 @@ class Step:
         self._routers = [Router(roster) for _ in roster.holders]
         self._window = 0
         self._completed: list[int] = []
+        self._check_routes: set[int] = set()  # which add nothing
         for member in roster.members.values():
             self.enlist(member)
 
@@ -141,6 +142,7 @@ class Step:
         """Returns the route."""
         forward = self._forward(index, self._roster.serial(), owners)
         forward.is_traced = forward.is_check = True
+        self._check_routes.add(forward.route)
         self._roster.send(owners[0], forward)
         return forward.route
 
@@ -164,6 +166,8 @@ class Step:
         """The microbatch that a report is about, if the reporter still owes it."""
         index, stage = report.microbatch, report.stage
         if report.route < self._first_route or index >= len(self._microbatches) or stage >= self._stages:
+            return None
+        if report.route in self._check_routes:
             return None
         batch = self._microbatches[index]
         if member.is_volunteer and not self.work.is_eval and member not in batch.traced.get(report.route, ()):

@@ -106,6 +106,7 @@ class Stepper:
             self.abandon()
         else:
             self.reduction = Reduction(self._roster, checkpoint_follows)
+            self.reduction.counts_as_overflow = bool(self._audit and self._audit.saw_overflow)
             self._health.note_activity()
 
     def commit(self) -> bool:

@@ -68,6 +68,7 @@ class Transfers:
                 Attestation(joiner, chosen, witnesses),
                 roster.policy.dice.randrange(1, 1 << 62),
             )
+            transfer.attestation.expect(commit)
         roster.send(joiner, pb.Receive(transfer=transfer.id, cut=cut, splits=splits.values(), commit=commit, seed=seed))
         for donor in donors:
             own = [splits[group] for group in chosen if donor in chosen[group] or donor is witnesses.get(group)]
@@ -78,7 +79,7 @@ class Transfers:
         """Whether replicas differ, with nobody to say which is right."""
         for transfer in self:
             if transfer.id == report.transfer and transfer.attestation:
-                transfer.attestation.note(member, report, self._roster.state.commit, court)
+                transfer.attestation.note(member, report, court)
                 return transfer.attestation.is_split
         return False
 
@@ -108,6 +109,8 @@ class Transfers:
     def committed(self) -> None:
         for transfer in self:
             transfer.log_room -= 1
+            if transfer.attestation:
+                transfer.attestation.expect(self._roster.state.commit)
 
     def holding_up(self, limit: float) -> str | None:
         """Why no commit may be made now, if so. A joiner that has held it up for `limit` seconds is turned away."""

@@ -158,7 +158,7 @@ class SymbolicEngine:
     def finish_sum(self, piece: Piece, with_state: bool) -> tuple[Blob, float]:
         return Blob(self._groups[piece.group].sums[piece[1:]], self._bytes(piece)), self._squared_norm()
 
-    def put_sum(self, piece: Piece, payload: Blob) -> None:
+    def put_sum(self, piece: Piece, payload: Blob, with_state: bool = False) -> None:
         self._maybe_fail("reduce")
         group = self._groups[piece.group]
         group.sums[piece[1:]], group.sum_pieces = payload.value, piece.total

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from swarm.errors import InputError
 
 DEFAULT_BYTES = 50 << 30
 _DIGEST = 32
+_SPARE_BYTES = 1 << 30  # of the disk, that stay free
 
 
 class Cache:
@@ -46,11 +48,14 @@ class Cache:
             return
         try:
             self._make_room(size)
+            if shutil.disk_usage(self._folder).free < _SPARE_BYTES + size:
+                return
             with scratch.open("wb") as file:
                 file.writelines([_digest(path, data), data])
             scratch.replace(path)
         except OSError:
-            scratch.unlink(missing_ok=True)
+            with suppress(OSError):
+                scratch.unlink()
 
     def _make_room(self, size: int) -> None:
         """The folder is listed only once in each twentieth of the limit, and then freed by that much."""

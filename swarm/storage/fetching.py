@@ -1,7 +1,10 @@
 """A model read by byte ranges, so that only the wanted tensors travel: from the first source that has them."""
 
 import io
+import itertools
+import math
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -19,6 +22,7 @@ from swarm.storage.models import ModelFiles
 STRETCH_BYTES = 4 << 20  # fetched, checked and cached at a time
 _SMALL_FILE_BYTES = 256 << 20
 _HTTP_SECONDS = 30
+_REST_SECONDS = 120.0
 _FILE = re.compile(r"\w[\w.-]*")
 _ANONYMOUS: dict[str, dict[str, Any]] = {"s3": {"anon": True}, "gs": {"token": "anon"}, "gcs": {"token": "anon"}}
 
@@ -47,7 +51,7 @@ class HubSource:
         try:
             return huggingface_hub.get_hf_file_metadata(self._url(file), token=self._token, timeout=_HTTP_SECONDS).size
         except hub_errors.HfHubHTTPError as error:
-            if error.response.status_code == 404 and file != "config.json":
+            if error.response.status_code == 404:
                 return None
             raise
 
@@ -62,7 +66,8 @@ class HubSource:
         with huggingface_hub.get_session().stream("GET", self._url(file), **options) as response:  # type: ignore[arg-type]
             is_whole_file = start == 0 and response.headers.get("content-length") == str(length)
             if response.status_code != 206 and not (response.status_code == 200 and is_whole_file):
-                raise SwarmError(f"a request for part of a file got status {response.status_code}")
+                is_passing = response.status_code == 429 or response.status_code >= 500
+                raise (OSError if is_passing else SwarmError)(f"it answers a range with status {response.status_code}")
             return response.read()
 
 
@@ -107,27 +112,31 @@ class Fetcher:
     """Stands in for the model's `Folder`."""
 
     def __init__(self, sources: Sequence[Source], cache: Cache, notify: Callable[[str], None]) -> None:
-        """A source that fails is not asked again, unless it is the last."""
-        self._sources, self._cache, self._notify = list(sources), cache, notify
+        """A source that fails is left alone for a while. Only the last can say that a file does not exist."""
+        self._sources, self._cache, self._notify = sources, cache, notify
         self._scopes = list(dict.fromkeys(source.scope for source in sources))
+        self._failed_at: dict[Source, float] = {}
         self.fetched = 0  # bytes
 
     def _get(self, key: tuple[Any, ...], fetch: Callable[[Source], bytes]) -> bytes:
         for scope in self._scopes:
             if (data := self._cache.get((scope, *key))) is not None:
                 return data
-        while True:
-            source, *others = self._sources
+        for source, following in itertools.pairwise(self._sources):
+            if time.monotonic() - self._failed_at.get(source, -math.inf) < _REST_SECONDS:
+                continue
             try:
-                data = fetch(source)
-                break
+                if data := fetch(source):
+                    return self._keep(source, key, data)
             except Exception as error:
-                if not others:
-                    raise
-                self._notify(
-                    f"{source.label} does not give the model, so it comes from {others[0].label}: {describe(error)}"
-                )
-                self._sources = others
+                if source not in self._failed_at:
+                    self._notify(
+                        f"{source.label} does not give the model, so it comes from {following.label}: {describe(error)}"
+                    )
+                self._failed_at[source] = time.monotonic()
+        return self._keep(self._sources[-1], key, fetch(self._sources[-1]))
+
+    def _keep(self, source: Source, key: tuple[Any, ...], data: bytes) -> bytes:
         self.fetched += len(data)
         self._cache.put((source.scope, *key), data)
         return data
@@ -135,8 +144,8 @@ class Fetcher:
     def size(self, file: str) -> int | None:
         if not _FILE.fullmatch(file):
             raise InputError(f"a model's file cannot be called {file!r}")
-        text = self._get((file,), lambda source: str(source.size(file)).encode())
-        return int(text) if text.isdigit() else None
+        text = self._get((file,), lambda source: b"" if (size := source.size(file)) is None else b"%d" % size)
+        return int(text) if text else None
 
     def _stretch(self, file: str, start: int, length: int) -> bytes:
         def fetch(source: Source) -> bytes:

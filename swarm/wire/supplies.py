@@ -29,21 +29,24 @@ _OUTAGE_SECONDS = 120.0
 _HUB_NAME, _COMMIT = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?"), re.compile(r"[0-9a-f]{40}")
 
 
+_patiently = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(NoAnswer),
+    wait=tenacity.wait_fixed(0.5),
+    stop=tenacity.stop_after_delay(_OUTAGE_SECONDS),
+    reraise=True,
+)
+
+
 class _SwarmSource:
     label = "the swarm"
 
     def __init__(self, line: Line, origin: pb.Origin) -> None:
-        self._line = line
+        self._line, self._origin = line, origin.id
         self.scope: object = line.credentials.root.pin, origin.id  # so that no swarm can plant bytes for another
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(NoAnswer),
-        wait=tenacity.wait_fixed(0.5),
-        stop=tenacity.stop_after_delay(_OUTAGE_SECONDS),
-        reraise=True,
-    )
+    @_patiently
     def _ask(self, **fields: Any) -> pb.Stretch:
-        return self._line.ask("ReadModel", pb.Range(**fields), _READ_SECONDS)
+        return self._line.ask("ReadModel", pb.Range(origin=self._origin, **fields), _READ_SECONDS)
 
     def size(self, file: str) -> int | None:
         return stretch.size if (stretch := self._ask(file=file)).HasField("size") else None
@@ -76,6 +79,7 @@ class RemoteCheckpoint:
         self._line, self.url, self._save = line, url, save
 
     def open(self, file: str) -> RangeReader:
+        @_patiently
         def ask(start: int, length: int) -> pb.Stretch:
             return self._line.ask("ReadShard", pb.Range(file=file, start=start, length=length), _READ_SECONDS)
 

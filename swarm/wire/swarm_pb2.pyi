@@ -38,16 +38,18 @@ class Origin(_message.Message):
     def __init__(self, id: _Optional[str] = ..., hub: _Optional[str] = ..., revision: _Optional[str] = ..., url: _Optional[str] = ...) -> None: ...
 
 class Range(_message.Message):
-    __slots__ = ("file", "start", "length", "as_digest")
+    __slots__ = ("file", "start", "length", "as_digest", "origin")
     FILE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     AS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     file: str
     start: int
     length: int
     as_digest: bool
-    def __init__(self, file: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., as_digest: bool = ...) -> None: ...
+    origin: str
+    def __init__(self, file: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., as_digest: bool = ..., origin: _Optional[str] = ...) -> None: ...
 
 class Stretch(_message.Message):
     __slots__ = ("size", "data")

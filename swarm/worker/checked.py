@@ -15,9 +15,9 @@ from swarm.worker.engine import TorchEngine
 from swarm.worker.sketching import sketch
 
 
-def _expect(payload: Any, *shapes: tuple[int, ...], dtype: torch.dtype | None = torch.float32) -> None:
-    if not isinstance(payload, Tensor) or payload.shape not in shapes or dtype not in (None, payload.dtype):
-        raise BadParcel(f"a tensor that should be {list(shapes[0])}")
+def _expect(payload: Any, shape: tuple[int, ...], dtype: torch.dtype | None = torch.float32) -> None:
+    if not isinstance(payload, Tensor) or payload.shape != shape or dtype not in (None, payload.dtype):
+        raise BadParcel(f"a tensor that should be {list(shape)}")
 
 
 class CheckedEngine(TorchEngine):
@@ -30,16 +30,15 @@ class CheckedEngine(TorchEngine):
 
     @contextmanager
     def _tracing(self, route: pb.Forward, trace: pb.Trace) -> Iterator[None]:
-        """Sketches what is added inside. For a check, that goes into the reduce buffer, which is idle until then."""
+        """Gradients go to the reduce buffer, idle until then: in the accumulator, others would drown or spoil them."""
         groups = [self._groups[group] for group in groups_of(self._cut, [route.stage])]
         with ExitStack() as stack:
-            sums = [
-                stack.enter_context(group.adding_aside()) if route.is_check else group.accumulator for group in groups
-            ]
-            before = [0.0 if route.is_check else sketch(flat) for flat in sums]
+            gradients = [stack.enter_context(group.adding_aside()) for group in groups]
             yield
-            for flat, earlier in zip(sums, before, strict=True):
-                trace.weights.extend((sketch(flat) - earlier).tolist())
+        for group, gradient in zip(groups, gradients, strict=True):
+            trace.weights.extend(sketch(gradient).tolist())
+            if not route.is_check:
+                group.accumulator += gradient
 
     def forward(self, route: pb.Forward, hidden: Any, keep: bool) -> Result:
         self._expect_hidden(route, hidden)
@@ -75,13 +74,13 @@ class CheckedEngine(TorchEngine):
         _expect(contribution, self._sizes(piece)[1:])
         super().add_to_sum(piece, contribution, is_first)
 
-    def put_sum(self, piece: Piece, payload: Any) -> None:
+    def put_sum(self, piece: Piece, payload: Any, with_state: bool = False) -> None:
         (rows, length), (group, where) = self._sizes(piece), self._locate(piece)
-        _expect(payload, (1, length), (1 + rows, length))
+        _expect(payload, (1 + rows * with_state, length))
         for theirs, own in zip(payload[1:].to(self._device), group.state[:, where], strict=False):
-            if not (theirs - own).norm() <= 10 * ROUNDING * own.norm():
+            if not (theirs - own).norm() <= ROUNDING / 10 * own.norm():
                 raise BadParcel("weights that differ by more than rounding")
-        super().put_sum(piece, payload)
+        super().put_sum(piece, payload, with_state)
 
     def put_state(self, piece: Piece, payload: Any) -> None:
         _expect(payload, self._sizes(piece))

@@ -166,10 +166,10 @@ class TorchEngine:
         total = group.sum[where]
         return torch.cat([total[None], group.state[:, where]]) if with_state else total[None], self.squared_norm(total)
 
-    def put_sum(self, piece: Piece, payload: Tensor) -> None:
+    def put_sum(self, piece: Piece, payload: Tensor, with_state: bool = False) -> None:
         group, where = self._locate(piece)
         group.use_buffer()[where] = payload[0]
-        if len(payload) > 1:
+        if with_state:
             group.state[:, where] = payload[1:]
 
     def apply(self, groups: Sequence[int], update: pb.Update) -> None:

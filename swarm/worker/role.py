@@ -47,7 +47,7 @@ class Role(Protocol):
 
     def work(self) -> None: ...
 
-    def introduce(self, spec: pb.RunSpec, peer: access.Peer) -> None:
+    def introduce(self, spec: pb.RunSpec, network: pb.Machine) -> None:
         """Say Hello on a new control stream."""
 
     def command(self, command: Any) -> None: ...

@@ -5,7 +5,6 @@ from typing import Any
 from swarm.scheduling.decisions import Policy
 from swarm.scheduling.ledger import Ledger
 from swarm.settings import Settings
-from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import Payload
 from swarm.wire.routes import route_digest
@@ -46,11 +45,12 @@ class Training:
     def work(self) -> None:
         self._ledger.work()
 
-    def introduce(self, spec: pb.RunSpec, peer: access.Peer) -> None:
+    def introduce(self, spec: pb.RunSpec, network: pb.Machine) -> None:
         self.engine.settings = Settings.model_validate_json(spec.settings)
         self._configure(self.engine.settings)
         self._limit_parcels(self.engine.settings)
-        self._machine.peer.CopyFrom(peer)
+        self._machine.ClearField("peer")
+        self._machine.MergeFrom(network)
         self._ledger.hello()
 
     def command(self, command: Any) -> None:

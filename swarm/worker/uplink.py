@@ -15,6 +15,7 @@ from swarm.wire.entry import Line
 from swarm.wire.frames import BadFrame, unwrap, wrap
 from swarm.wire.trust import Caller, Credentials, Untrusted
 
+CALLS_PER_PEER = 16  # at a time
 _RELAY_PATIENCE = 30.0
 _RETRY_SECONDS = 0.5
 _TIMED_BYTES = 256 << 10
@@ -30,6 +31,7 @@ class Uplink:
         self.control, self.bulk = Line(address, credentials), Line(address, credentials, _RELAY_PATIENCE)
         self._reports: queue.SimpleQueue[pb.Report | None] = queue.SimpleQueue()
         self._closed = threading.Event()
+        self._answering: dict[str, set[str]] = {}  # calls, by caller
 
     def report(self, report: Any) -> None:
         if not self._closed.is_set():
@@ -64,7 +66,9 @@ class Uplink:
                 for call in calls or self.bulk.stream("Listen"):
                     if call.id:
                         caller = self.bulk.credentials.root.read_badge(call.badge)
-                        threading.Thread(target=self._answer, args=(call.id, caller, converse), daemon=True).start()
+                        if len(answering := self._answering.setdefault(caller.id, set())) < CALLS_PER_PEER:
+                            answering.add(call.id)
+                            threading.Thread(target=self._answer, args=(call.id, caller, converse), daemon=True).start()
             calls = None
             self._closed.wait(_RETRY_SECONDS)
 
@@ -84,6 +88,10 @@ class Uplink:
             ended.wait()
             self._closed.wait(_RETRY_SECONDS)  # for its last words to get out
             stream.cancel()
+        if answering := self._answering.get(caller.id):
+            answering.discard(id)
+            if not answering:
+                self._answering.pop(caller.id, None)
 
     def close(self) -> None:
         self._closed.set()

@@ -14,19 +14,17 @@ from typing import Any
 import grpc
 import torch
 
-from swarm.errors import SwarmError, describe
+from swarm.errors import describe
 from swarm.scheduling.health import HEARTBEAT_SECONDS
 from swarm.storage.cache import Cache
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire import swarm_pb2_grpc as rpc
-from swarm.wire.channels import listen, own_host_towards
-from swarm.wire.door import Door
-from swarm.wire.entry import Line, NoAnswer, enroll
-from swarm.wire.frames import BadFrame, Payload, TooLarge, from_frames
-from swarm.wire.trust import FLEET, Caller, Root, parse_invite, role_of
+from swarm.wire.entry import Line
+from swarm.wire.frames import Payload, TooLarge, from_frames
+from swarm.wire.trust import Caller, Root
 from swarm.worker.device import Device, tune_allocator
 from swarm.worker.links import Links
+from swarm.worker.membership import Membership
 from swarm.worker.role import Holding, Role
 from swarm.worker.serving.guest import Guest
 from swarm.worker.serving.server import SpanServer
@@ -34,12 +32,8 @@ from swarm.worker.supplies import LentSupplies, OwnSupplies, Supplies
 from swarm.worker.training import Training
 from swarm.worker.uplink import Uplink
 
-_REDIAL_SECONDS = 0.2
 _SWITCH_SECONDS = 0.0005  # Python's default lets a busy thread hold up a frame for 5 ms at each step of its way
-_CALLER_PATIENCE = 20.0  # after which a vanished client's caches are freed
 _SUPPLY_PATIENCE = 30.0
-_SLOWEST_REDIAL_SECONDS = 5.0
-_CALLS_PER_PEER = 16
 _BACKLOG_BYTES = 256 << 20  # of one peer's parcels, beyond which it is not read from
 
 
@@ -52,7 +46,8 @@ class Offer:
     cache: Cache | None = None  # a volunteer's
 
 
-class Worker(rpc.WorkerServicer):
+class Worker:
+    membership_type = Membership
     training_type: Any = Training
     serving_type: Any = SpanServer
 
@@ -60,26 +55,20 @@ class Worker(rpc.WorkerServicer):
         self, invite: str, device: Device, offer: Offer, id: str = "", notify: Callable[[str], None] = lambda _: None
     ) -> None:
         """Only the fleet's workers choose their id."""
-        self._invite, self._device, self._offer, self.id = parse_invite(invite), device, offer, id
-        self._is_volunteer, self._notify = role_of(self._invite) != FLEET, notify
+        self._device, self._offer, self._notify = device, offer, notify
+        self.membership = self.membership_type(invite, id, offer.port, self, notify)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._is_draining = False
+        self.is_draining = False
         self._activity = 0
         self._busy_since: float | None = None
         self._ended = threading.Event()
         self.error: Exception | None = None
-        self.farewell = ""  # why it was told to leave
-        # The connecting thread sets these:
-        self._door: Door | None = None
-        self._server: grpc.Server | None = None
-        self._listening, self._relay_times = access.Listening(), pb.Machine()
-        self._dialled: Uplink | None = None
-        self._is_connected: bool | None = None  # None until the first time
         # The compute thread sets these:
         self._uplink: Uplink | None = None
         self._links: Links | None = None
         self._run = ""
         self._role: Role | None = None
+        self._supply_line: Line | None = None
         self.supplies: Supplies = OwnSupplies()
 
     def start(self) -> None:
@@ -87,7 +76,7 @@ class Worker(rpc.WorkerServicer):
         # Waiting gRPC threads wake ten times a second to look for signals, which only the main thread gets.
         grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0
         tune_allocator(keep_freed=not self._device.is_capped)
-        for loop in (self._compute, self._keep_connected, self._beat):
+        for loop in (self._compute, self.membership.keep, self._beat):
             threading.Thread(target=self._until_failure, args=(loop,), name=loop.__name__, daemon=True).start()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -96,12 +85,7 @@ class Worker(rpc.WorkerServicer):
 
     def drain(self) -> None:
         """Hand over and leave. Safe in a signal handler."""
-        self._is_draining = True
-
-    def redirect(self, invite: str) -> None:
-        self._invite = parse_invite(invite)
-        if self._dialled:
-            self._dialled.close()
+        self.is_draining = True
 
     @property
     def failure(self) -> str:
@@ -110,9 +94,9 @@ class Worker(rpc.WorkerServicer):
     @property
     def state(self) -> str:
         """As in the `worker` event. Empty before the first connection."""
-        if not self._is_connected:
-            return "" if self._is_connected is None else "lost"
-        return "draining" if self._is_draining else "active" if self.holding().blocks else "joined"
+        if not self.membership.is_connected:
+            return "" if self.membership.is_connected is None else "lost"
+        return "draining" if self.is_draining else "active" if self.holding().blocks else "joined"
 
     @property
     def fetched(self) -> int:
@@ -132,8 +116,8 @@ class Worker(rpc.WorkerServicer):
 
     @property
     def root(self) -> Root:
-        assert self._door
-        return self._door.credentials.root
+        assert self.membership.door
+        return self.membership.door.credentials.root
 
     def report(self, report: Any) -> None:
         if uplink := self._uplink:
@@ -164,22 +148,24 @@ class Worker(rpc.WorkerServicer):
             self._busy_since = None
             self._activity += 1
 
-    def _introduce(self, uplink: Uplink, spec: pb.RunSpec, peer: access.Peer) -> None:
+    def _introduce(self, uplink: Uplink, spec: pb.RunSpec, network: pb.Machine) -> None:
         if self._role is None or spec.run != self._run:
             if self._role:
                 self._role.close()
-            if self._is_volunteer:
-                line = Line(uplink.bulk.address, uplink.bulk.credentials, _SUPPLY_PATIENCE)
-                self.supplies = LentSupplies(line, spec.origin, self._offer.cache or Cache(), self._notify)
+            if self.membership.is_volunteer:
+                self._supply_line = self._supply_line or Line(
+                    uplink.bulk.address, uplink.bulk.credentials, _SUPPLY_PATIENCE
+                )
+                self.supplies = LentSupplies(self._supply_line, spec.origin, self._offer.cache or Cache(), self._notify)
             kind = self.serving_type if spec.HasField("served") else self.training_type
-            self._run, self._role = spec.run, kind(spec, self._machine(peer), self._device, self)
+            self._run, self._role = spec.run, kind(spec, self._machine(network.peer), self._device, self)
         assert self._role
         if self._links:
             self._links.close()
         patience = 2 * self._role.timeouts.silence
         self._links = Links(uplink.bulk, patience, lambda to: uplink.report(pb.Unreachable(worker=to)))
         self._uplink = uplink
-        self._role.introduce(spec, peer)
+        self._role.introduce(spec, network)
 
     def _machine(self, peer: access.Peer) -> pb.Machine:
         device = self._device
@@ -191,78 +177,28 @@ class Worker(rpc.WorkerServicer):
             precision=device.precision,
             memory=device.memory,
             capacity=self._offer.max_blocks or 0,
-            relay_round_trip=self._relay_times.relay_round_trip,
-            relay_byte_seconds=self._relay_times.relay_byte_seconds,
         )
 
     def _obey(self, command: Any) -> None:
         assert self._role
         self._role.command(command)
 
-    # The connecting thread.
-
-    def _keep_connected(self) -> None:
-        """A volunteer gives up only if it has never got in, or is refused."""
-        heard_at = time.monotonic()
-        while self._is_volunteer or time.monotonic() - heard_at < self._orphan_seconds:
-            is_heard = False
-            try:
-                uplink = self._dialled = Uplink(self._invite.address, self._enrolled().credentials)
-                spec, peer = uplink.control.ask("Describe"), uplink.control.ask("Vouch", self._listening)
-                uplink.take_calls(self._converse)
-                if not peer.address and self._is_connected is None:
-                    self._relay_times = uplink.time_relay()
-                    self._notify("others cannot connect to this machine, so its traffic goes through the coordinator")
-                is_heard = self._is_connected = True
-                self.post(functools.partial(self._introduce, uplink, spec, peer))
-                if self._follow(uplink):
-                    return
-            except (NoAnswer, grpc.RpcError, OSError, ValueError) as error:  # ValueError: `redirect` closed the channel
-                if self._is_volunteer and self._is_connected is None and isinstance(error, NoAnswer):
-                    raise
-            finally:
-                if self._dialled:
-                    self._dialled.close()
-            if is_heard:
-                heard_at, self._is_connected = time.monotonic(), False
-                self._notify("the connection to the swarm broke; trying again until it is back")
-            elif self._is_draining:
-                return
-            elif (load := self._role and self._role.occupancy()) and (load.users or load.sessions):
-                heard_at = time.monotonic()  # it is no orphan while it has clients
-            time.sleep(min(_REDIAL_SECONDS + (time.monotonic() - heard_at) / 30, _SLOWEST_REDIAL_SECONDS))
+    # The membership's thread.
 
     @property
-    def _orphan_seconds(self) -> float:
+    def orphan_seconds(self) -> float:
         return self._role.timeouts.orphan if self._role else self._offer.orphan_seconds
 
-    def _enrolled(self) -> Door:
-        """The badge lasts, and with it the server and its sessions, until the invite is another swarm's."""
-        invite = self._invite
-        if self._door is None or self._door.credentials.root.pin != invite.pin:
-            door, host = Door(enroll(invite, self.id), most_calls=_CALLS_PER_PEER), own_host_towards(invite.address)
-            if self._server:
-                self._server.stop(0).wait()
-            self._server, port = listen(f"{host}:{self._offer.port}", door, _CALLER_PATIENCE)
-            rpc.add_WorkerServicer_to_server(self, self._server)
-            self._door, self.id, self._listening = door, door.credentials.id, access.Listening(host=host, port=port)
-            self._server.start()
-        return self._door
+    @property
+    def has_clients(self) -> bool:
+        load = self._role and self._role.occupancy()
+        return bool(load and (load.users or load.sessions))
 
-    def _follow(self, uplink: Uplink) -> bool:
-        """Until the stream ends. Whether the worker was told to leave."""
-        assert self._door
-        for command in uplink.commands():
-            if isinstance(command, pb.Leave):
-                self.farewell = command.reason
-                if command.is_error:
-                    raise SwarmError(f"dismissed from the swarm: {command.reason}")
-                return True
-            if isinstance(command, access.Bans):
-                self._door.ban(command.ids)
-            else:
-                self.post(functools.partial(self._obey, command))
-        return False
+    def connected(self, uplink: Uplink, spec: pb.RunSpec, machine: pb.Machine) -> None:
+        self.post(functools.partial(self._introduce, uplink, spec, machine))
+
+    def commanded(self, command: Any) -> None:
+        self.post(functools.partial(self._obey, command))
 
     # The other threads.
 
@@ -277,15 +213,14 @@ class Worker(rpc.WorkerServicer):
             is_idle = self._role and load and not load.users
             pause = max(HEARTBEAT_SECONDS, self._role.timeouts.silence / 3 if self._role and is_idle else 0)
             self.report(pb.Heartbeat(activity=self._activity, busy_seconds=self._busy_seconds(), load=load))
-            if self._is_draining:
+            if self.is_draining:
                 self.report(pb.Draining())
             if self._links:
                 self._links.forget_broken()
-            if self._door:
-                self._door.sweep()
+            if self.membership.door:
+                self.membership.door.sweep()
 
-    def _converse(self, caller: Caller, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
-        """One incoming stream, direct or relayed. Returns what goes back."""
+    def converse(self, caller: Caller, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
         role = self._role
         if role and caller.is_worker:
             self._take_parcels(role, caller, frames)
@@ -315,12 +250,3 @@ class Worker(rpc.WorkerServicer):
         except TooLarge as problem:
             self.report(pb.Complaint(worker=sender.id, what=str(problem)))
             raise
-
-    def Push(self, request_iterator: Iterable[pb.Frame], context: Any) -> Iterator[pb.Frame]:
-        assert self._door
-        try:
-            return self._converse(self._door.enter(context), request_iterator)
-        except BadFrame as problem:
-            return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
-
-    Attach = Push

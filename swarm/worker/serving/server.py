@@ -13,7 +13,6 @@ from swarm.model.skeleton import block_part, parse_config
 from swarm.model.span import Span
 from swarm.model.weights import Pretrained
 from swarm.settings import ServeSettings
-from swarm.wire import access_pb2 as access
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import Payload, tensors_of
@@ -64,9 +63,10 @@ class SpanServer:
     def work(self) -> None:
         """Everything arrives through the inbox."""
 
-    def introduce(self, spec: pb.RunSpec, peer: access.Peer) -> None:
+    def introduce(self, spec: pb.RunSpec, network: pb.Machine) -> None:
         self.timeouts = ServeSettings.model_validate_json(spec.settings).timeouts
-        self._machine.peer.CopyFrom(peer)
+        self._machine.ClearField("peer")
+        self._machine.MergeFrom(network)
         span = sv.Span(first=self._target.start, end=self._target.stop)
         self._host.report(pb.Hello(machine=self._machine, span=span, error=self._error))
 
@@ -120,7 +120,8 @@ class SpanServer:
                     self._loaded.add(index)
             self._host.post(functools.partial(self._settle, target))
         except Exception as error:
-            self._host.report(sv.Serving(error=describe(error)))
+            if self._target is target:
+                self._host.report(sv.Serving(error=describe(error)))
 
     def _settle(self, target: range) -> None:
         if self._target is target and target:
