@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ os.environ["XDG_STATE_HOME"] = (_state := tempfile.TemporaryDirectory(prefix="sw
 os.environ["SWARM_CACHE"] = _state.name
 os.environ.pop("SWARM_INVITE", None)
 os.environ.pop("RAY_ADDRESS", None)
+gc.freeze()
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 pytest.register_assert_rewrite("tests.reference", "tests.swarms", "tests.commands", "tests.serving")

@@ -1,5 +1,6 @@
 """The `swarm` command. Each subcommand imports what it needs, so that help and mistakes answer at once."""
 
+import gc
 import io
 import json
 import os
@@ -251,6 +252,7 @@ def _explain(error: Exception) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # the collector would take a sixth of the time that torch and transformers need to load
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "HF_HUB_DISABLE_TELEMETRY": "1"}
     os.environ.update(quiet | dict(os.environ))
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,6 +1,7 @@
 """The worker: one thread owns its role and computes, while others move bytes, beat and redial."""
 
 import functools
+import gc
 import os
 import queue
 import socket
@@ -73,6 +74,8 @@ class Worker:
 
     def start(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.freeze()  # a full collection would walk all of torch and transformers, and stall the work for 0.3 s
+        gc.set_threshold(700)
         # Waiting gRPC threads wake ten times a second to look for signals, which only the main thread gets.
         grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0
         tune_allocator(keep_freed=not self._device.is_capped)

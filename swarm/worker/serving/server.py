@@ -1,7 +1,6 @@
 """Holds the span that the coordinator assigns, and hands each request to the caches or the passes."""
 
 import functools
-import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -126,7 +125,6 @@ class SpanServer:
     def _settle(self, target: range) -> None:
         if self._target is target and target:
             if not hasattr(self.bench, "gauge"):
-                gc.freeze()  # a full collection walks all of torch and transformers, and stalls a token for 0.3 s
                 self.bench.gauge = Gauge(self.bench.span, target, self.bench.context, self._has_dropout)
             self.bench.held = target
             self._host.report(sv.Serving(span=sv.Span(first=target.start, end=target.stop), load=self.occupancy()))
