@@ -100,6 +100,8 @@ def _work(invite: str, options: Options, memory: int | None, cache_size: int, sh
         if tallied != (tokens, worker.fetched) and (is_changed or time.monotonic() - tallied_at > _TALLY_SECONDS):
             tallied, tallied_at = (tokens, worker.fetched), time.monotonic()
             show(make_event("contribution", worker=worker.membership.id, tokens=tallied[0], fetched_bytes=tallied[1]))
+        if is_changed and state == "draining" and shown and shown[0] != state:
+            show(make_event("notice", text="waiting for others to take over; Ctrl-C again leaves at once"))
         if is_changed:
             shown, spans = (state, blocks), [] if is_over else [list(span) for span in blocks]
             show(
