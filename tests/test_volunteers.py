@@ -1,6 +1,7 @@
 """`swarm join`: volunteers train and serve, come and go, and fetch only what they hold."""
 
 import json
+import mmap
 import os
 import signal
 import socket
@@ -9,9 +10,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
+from swarm import SwarmError
 from swarm.cli import join
 from swarm.cli.status import read_status
 from swarm.model.skeleton import Skeleton, block_part, parse_config
@@ -19,6 +22,7 @@ from swarm.storage.models import ModelFiles
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.entry import Line, Refused, enroll
 from swarm.wire.trust import parse_invite
+from swarm.worker.lending import Loan
 from tests.commands import Command, Training, swarm
 from tests.models import save_tiny_model
 from tests.reference import assert_exact, make_settings
@@ -109,9 +113,9 @@ def test_quick_cycles_leave_no_ghost_and_a_crowd_stops_no_step(tmp_path):
         before = len(events.all)
         for process in [run.volunteer() for _ in range(8)]:
             events.joined(process)
-        during = [event for event in events.all[before:] if event["event"] == "step" or event.get("state") == "active"]
-        first, *_, last = (index for index, event in enumerate(during) if event["event"] == "worker")
-        assert any(event["event"] == "step" for event in during[first:last]) or last - first < 8
+        during = [event.get("state", event["event"]) for event in events.all[before:]]
+        last = max(index for index, what in enumerate(during) if what == "active")
+        assert "step" in during[during.index("joined") : last]
         events.wait("step", len(events.of("step")) + 2)
         run.coordinator.stop()
         run.finish()
@@ -162,6 +166,15 @@ def test_a_quarter_is_fetched_once_within_the_memory_cap(tmp_path, source):
                 assert bool(volunteer.events.said("comes from the swarm")) == (source == "swarm")
             serving.events.wait("worker", pid=volunteer.process.pid, state="lost")
         assert quarter <= fetched[0] <= 1.1 * quarter and fetched[1:] in ([], [0])
+
+
+def test_a_worker_that_finds_itself_above_its_cap_leaves():
+    loan = Loan("cpu", psutil.Process().memory_info().rss + (250 << 20))
+    loan.enforce()
+    assert loan.device.memory < 110 << 20
+    with mmap.mmap(-1, 400 << 20) as ballast, pytest.raises(SwarmError, match="more than --memory allows"):
+        ballast[:: mmap.PAGESIZE] = b"x" * (len(ballast) // mmap.PAGESIZE)
+        loan.enforce()
 
 
 def test_a_client_imports_no_ray_and_needs_no_copy_of_a_private_model(tmp_path):
