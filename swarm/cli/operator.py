@@ -7,7 +7,7 @@ from pytimeparse2 import parse
 
 from swarm.coordinator.state import LOCAL_OPERATOR, running_swarms
 from swarm.errors import InputError
-from swarm.wire.entry import Line, enroll
+from swarm.wire.entry import connect
 from swarm.wire.trust import parse_invite
 
 
@@ -34,7 +34,7 @@ def _operators_invite(state: Path | None) -> str:
 
 def command(method: str, request: Any, state: Path | None, invite: str | None) -> Any:
     parsed = parse_invite(invite if invite and not state else _operators_invite(state))
-    line = Line(parsed.address, enroll(parsed))
+    line = connect(parsed)
     try:
         return line.ask(method, request)
     finally:

@@ -11,7 +11,7 @@ from rich.text import Text
 from swarm.cli.display import name_ranges, printable
 from swarm.scheduling.spans import gaps
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.entry import Line, enroll, explained
+from swarm.wire.entry import connect, explained
 from swarm.wire.trust import parse_invite
 
 
@@ -36,7 +36,7 @@ def _worker(member: pb.Member) -> dict[str, Any]:
 
 def read_status(invite: str) -> dict[str, Any]:
     parsed = parse_invite(invite)
-    line = Line(parsed.address, enroll(parsed))
+    line = connect(parsed)
     try:
         spec = line.ask("Describe")
         with explained(parsed.address):

@@ -22,7 +22,7 @@ from swarm.scheduling.spans import gaps, name_blocks
 from swarm.settings import ServeSettings
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.entry import ANSWER_SECONDS, Line, enroll
+from swarm.wire.entry import ANSWER_SECONDS, Line, connect
 from swarm.wire.trust import WORKER, parse_invite, role_of
 
 DEFAULT_TIMEOUT = 120.0
@@ -73,7 +73,7 @@ class Client:
         parsed = parse_invite(invite)
         if role_of(parsed) == WORKER:
             raise InputError("that invite is for workers (`join`); a client needs the `connect` invite")
-        self.line = Line(parsed.address, enroll(parsed))
+        self.line = connect(parsed)
         self.spec: pb.RunSpec = self.line.ask("Describe")
         if not self.spec.HasField("served"):
             raise InputError("that swarm is training; only one that `swarm serve` started takes clients")

@@ -87,3 +87,8 @@ class Line:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def connect(invite: access.Invite) -> Line:
+    """With a new badge."""
+    return Line(invite.address, enroll(invite))
