@@ -27,7 +27,7 @@ from tests.commands import Command, Training, swarm
 from tests.models import save_tiny_model
 from tests.reference import assert_exact, make_settings
 from tests.serving import Serving, load_local, prompts
-from tests.swarms import DEADLINE, Events, Swarm, eventually
+from tests.swarms import DEADLINE, Events, Fault, Swarm, eventually
 
 pytestmark = pytest.mark.slow
 GPT2 = "openai-community/gpt2"
@@ -110,12 +110,15 @@ def test_quick_cycles_leave_no_ghost_and_a_crowd_stops_no_step(tmp_path):
             process.kill()
         eventually(lambda: len(read_status(invite)["workers"]) == 2 and len(run.coordinator._connections) == 2)
         assert len(events.active()) == 2 and eventually(lambda: len(run.coordinator.office.door._inside) <= 2)
-        before = len(events.all)
-        for process in [run.volunteer() for _ in range(8)]:
+        # One of the crowd never gets its weights, so these steps surely fall while a join is under way.
+        stuck = run.volunteer(own_faults=[stall := Fault("put_state", "hang")])
+        crowd = [run.volunteer() for _ in range(8)]
+        assert run.struck(stall) == stuck.pid
+        events.wait("step", len(events.of("step")) + 2)
+        assert not events.of("worker", pid=stuck.pid, state="active")
+        stuck.kill()
+        for process in crowd:
             events.joined(process)
-        during = [event.get("state", event["event"]) for event in events.all[before:]]
-        last = max(index for index, what in enumerate(during) if what == "active")
-        assert "step" in during[during.index("joined") : last]
         events.wait("step", len(events.of("step")) + 2)
         run.coordinator.stop()
         run.finish()
