@@ -21,6 +21,7 @@ from pydantic import (
 
 from swarm.errors import InputError
 
+RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the command of a Ray job
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -141,7 +142,34 @@ class Checks(Section):
     tolerance: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
-class Settings(Section):
+class WandB(Section):
+    project: Name = "swarm"
+    entity: Name | None = None
+    name: Name | None = None
+
+
+class Logging(Section):
+    tensorboard: bool | Name = False
+    wandb: WandB | None = None
+
+    @field_validator("wandb", mode="before")
+    @classmethod
+    def _true_means_defaults(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value
+
+
+class Hosts(Section):
+    """What training and serving both say of the fleet's workers."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    on_head: bool | Literal["auto"] = "auto"
+    threads: Count | Literal["auto"] = "auto"
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    checks: Checks = Checks()
+    timeouts: Timeouts = Timeouts()
+
+
+class Settings(Hosts):
     model: Name
     revision: Name = "main"
     init: Literal["pretrained", "random"] = "pretrained"
@@ -155,13 +183,10 @@ class Settings(Section):
     optimizer: Optimizer = Optimizer()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     workers: Workers | None = None
-    threads: Count | Literal["auto"] = "auto"
-    memory: Annotated[ByteSize, Field(gt=0)] | None = None
     stages: Count | Literal["auto"] = "auto"
     output: Name
     checkpoint: Checkpoint = Checkpoint()
-    checks: Checks = Checks()
-    timeouts: Timeouts = Timeouts()
+    logging: Logging = Logging()
     seed: Annotated[int, Field(ge=0)] = 0
 
     @field_validator("workers", mode="before")
@@ -176,7 +201,7 @@ class Settings(Section):
         return self
 
 
-class ServeSettings(Section):
+class ServeSettings(Hosts):
     """The options of `swarm serve`."""
 
     model: Name
@@ -184,10 +209,6 @@ class ServeSettings(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     workers: Annotated[int, Field(ge=0, le=4096)] | None = None
     max_blocks: Count | None = None
-    threads: Count | Literal["auto"] = "auto"
-    memory: Annotated[ByteSize, Field(gt=0)] | None = None
-    checks: Checks = Checks()
-    timeouts: Timeouts = Timeouts()
 
 
 class _Loader(yaml.SafeLoader):
@@ -271,6 +292,7 @@ def _explain(problem: Any) -> str:
 
 def _unknown_key(path: list[str], unknown: _UnknownKey) -> str:
     sections: dict[str, type[Section]] = {"data": Data, "optimizer": Optimizer, "checkpoint": Checkpoint}
+    sections |= {"logging": Logging}
     known = {key: f"{name}.{key}" for name, section in sections.items() for key in section.model_fields}
     known |= {key: key for key in Settings.model_fields}
     known |= {key: ".".join([*path, key]) for key in unknown.siblings}

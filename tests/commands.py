@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -69,3 +70,9 @@ class Command:
 class Training(Command):
     def __init__(self, settings, *overrides, **options):
         super().__init__("train", write_run_file(settings), *overrides, **options)
+
+    def interrupt(self):
+        """Ctrl-C. Returns the step that it stopped after."""
+        os.killpg(self.process.pid, signal.SIGINT)
+        assert self.finish() == 130
+        return self.events.of("stopped")[0]["step"]

@@ -12,6 +12,9 @@ from transformers import AutoModelForCausalLM, get_scheduler
 from swarm.storage.export import export
 from tests.models import VOCABULARY, save_tiny_model
 
+# Slow enough that hundreds of steps stay comparable, and that a run is still going when a test steps in.
+GENTLE = {"name": "sgd", "lr": 0.002, "momentum": 0.5, "clip_norm": 1.0, "schedule": "constant"}
+
 
 def write_rows(path, count=40, seed=0):
     """Ragged rows that count upwards, with masked prompts, and one that has no target at all."""
@@ -101,9 +104,9 @@ def exported(settings, step=None):
     return load(folder)
 
 
-def outcome_of(settings, *runs):
-    steps = {event["step"]: event for events in runs for event in events.steps()}
-    assert sorted(steps) == list(range(1, settings["steps"] + 1))
+def outcome_of(settings, *runs, since=1):
+    steps = {event["step"]: event for events in runs for event in events.steps() if event["step"] >= since}
+    assert sorted(steps) == list(range(since, settings["steps"] + 1))
     losses, norms = ([steps[step][key] for step in sorted(steps)] for key in ("loss", "grad_norm"))
     return Outcome(losses, norms, {name: value.clone() for name, value in exported(settings).state_dict().items()})
 
@@ -117,8 +120,8 @@ def weight_error(settings, actual, expected):
     return distance(actual.weights, expected.weights) / distance(load(settings["model"]).state_dict(), expected.weights)
 
 
-def assert_exact(settings, *runs, expected=None, tolerance=1e-4, weight_tolerance=0.005):
-    actual, expected = outcome_of(settings, *runs), expected or train_alone(settings)
-    assert actual.losses == pytest.approx(expected.losses, rel=tolerance)
-    assert actual.norms == pytest.approx(expected.norms, rel=tolerance)
+def assert_exact(settings, *runs, expected=None, tolerance=1e-4, weight_tolerance=0.005, since=1):
+    actual, expected = outcome_of(settings, *runs, since=since), expected or train_alone(settings)
+    assert actual.losses == pytest.approx(expected.losses[since - 1 :], rel=tolerance)
+    assert actual.norms == pytest.approx(expected.norms[since - 1 :], rel=tolerance)
     assert weight_error(settings, actual, expected) < weight_tolerance

@@ -26,7 +26,8 @@ from tests.swarms import DEADLINE, Events, ProcessFleet, eventually
 class Serving:
     """`workers` has each one's most blocks, or its options."""
 
-    def __init__(self, model, folder, workers=(2, 2), faults=(), wait=True, **settings):
+    def __init__(self, model, folder, workers=(2, 2), faults=(), wait=True, site=None, **settings):
+        self._site = site
         self.name, self.folder, self._faults = str(model), Path(folder), faults
         self._served = prepare_serving(ServeSettings(model=self.name, **settings), print)
         self._served.choose_precision(has_gpus=False)
@@ -40,7 +41,7 @@ class Serving:
     def start_coordinator(self, fleet):
         self.events, self.error = Events(), None
         state = State(self.folder / "state", "")
-        self.coordinator = ServingCoordinator(self._served, fleet, self.events.add, probe, state)
+        self.coordinator = ServingCoordinator(self._served, fleet, self.events.add, probe, state, audience=self._site)
         self._thread = threading.Thread(target=self._serve, args=(self.events,), daemon=True)
         self._thread.start()
         listening = self.events.wait("listening")

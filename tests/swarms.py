@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 import time
 import uuid
@@ -148,6 +149,8 @@ def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", devi
     device = type(device)(**vars(device) | {"name": device_name or device.name, "lacks": rest.get("lacks", ())})
     offer, faults = Offer(1, rest.get("max_blocks"), 10), rest.get("own_faults", faults)
     worker = FaultyWorker(invite, device, offer, id, faults=faults, folder=folder, unreachable=unreachable)
+    if "host" in rest:
+        socket.gethostname = lambda: rest["host"]
     worker.delay = rest.get("delay", 0)
     if "cheat" in rest:
         rest["cheat"].install(worker, folder)
@@ -254,6 +257,9 @@ class Events:
     def wait(self, kind, count=1, **fields):
         return self.wait_for(lambda: self.of(kind, **fields)[count - 1 :])[0]
 
+    def more_steps(self, count=2):
+        return self.wait("step", count=len(self.of("step")) + count)["step"]
+
     def said(self, text):
         return [event for event in self.of("notice") if text in event["text"]]
 
@@ -276,14 +282,13 @@ class Events:
 class Swarm:
     """A run on a thread of its own. With `hold_at`, that step's batch is withheld until `release`."""
 
-    def __init__(self, settings, workers=1, faults=(), replace=False, hold_at=None, state=None):
+    def __init__(self, settings, workers=1, faults=(), replace=False, hold_at=None, state=None, site=None, listen=None):
         self._folder = Path(settings["data"]["path"]).parent
         self.events, self._faults = Events(), faults
         run = prepare(parse_settings(settings), lambda text: self.events.add({"event": "notice", "text": text}))
         self.fleet = ProcessFleet(workers, faults, self._folder, replace)
-        self.coordinator = Coordinator(
-            run, self.fleet, self.events.add, state=state or self._folder / f"state-{uuid.uuid4().hex}"
-        )
+        state, audience = state or self._folder / f"state-{uuid.uuid4().hex}", site and site(run)
+        self.coordinator = Coordinator(run, self.fleet, self.events.add, listen, state=state, audience=audience)
         self.hold_at, feed = hold_at, self.coordinator._feed
         after = feed.after
         feed.after = lambda progress: None if progress.step + 1 == self.hold_at else after(progress)

@@ -10,24 +10,11 @@ import pytest
 
 from tests.commands import Training, is_running, swarm, write_run_file
 from tests.nodes import ray_nodes
-from tests.reference import assert_exact, load, make_settings, train_alone
+from tests.reference import GENTLE, assert_exact, load, make_settings, train_alone
 from tests.swarms import eventually
 
 pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
-
-# Slow enough that hundreds of steps stay comparable, and that a run is still going when a test steps in.
-GENTLE = {"name": "sgd", "lr": 0.002, "momentum": 0.5, "clip_norm": 1.0, "schedule": "constant"}
-
-
-def interrupt(training):
-    os.killpg(training.process.pid, signal.SIGINT)
-    assert training.finish() == 130
-    return training.events.of("stopped")[0]["step"]
-
-
-def more_steps(events, count=2):
-    return events.wait("step", count=len(events.of("step")) + count)["step"]
 
 
 def test_a_private_cluster_through_a_kill_ctrl_c_a_resume_and_an_export(tmp_path):
@@ -35,14 +22,14 @@ def test_a_private_cluster_through_a_kill_ctrl_c_a_resume_and_an_export(tmp_path
         tmp_path, model_changes={"tie_word_embeddings": True}, workers=4, steps=10**6, optimizer=GENTLE
     )
     with Training(settings) as first:
-        more_steps(first.events)
+        first.events.more_steps()
         victim = first.events.active()[0]
         os.kill(victim["pid"], signal.SIGKILL)
         first.events.wait("worker", state="lost", worker=victim["worker"])
         first.events.wait_for(lambda: len(first.events.active()) == 4)
-        more_steps(first.events)
+        first.events.more_steps()
         processes = first.descendants()
-        stopped = interrupt(first)
+        stopped = first.interrupt()
     assert first.events.of("checkpoint")[-1]["step"] == stopped and not first.events.of("restore")
     assert len(processes) > 4 and eventually(lambda: not any(map(is_running, processes)))
 
@@ -80,16 +67,16 @@ def test_nodes_and_coordinators_come_and_go(tmp_path):
             nodes.order("add", 1)
         with Training(settings, environment=nodes.environment) as first:
             events = first.events
-            more_steps(events)
+            events.more_steps()
             held = [worker["blocks"] for worker in events.active()]
             replica = next(worker for worker in events.active() if held.count(worker["blocks"]) == 2)
             nodes.order("kill", replica["pid"])
             events.wait("worker", state="lost", worker=replica["worker"])
-            more_steps(events)
+            events.more_steps()
             sole, other = events.active()
             assert nodes.order("drain", sole["pid"])
             events.wait("worker", state="left", worker=sole["worker"])
-            more_steps(events)
+            events.more_steps()
             first.process.kill()
             first.finish()
         assert not events.of("restore") and [worker["worker"] for worker in events.active()] == [other["worker"]]
@@ -101,12 +88,12 @@ def test_nodes_and_coordinators_come_and_go(tmp_path):
                 >= events.steps()[-1]["step"]
                 > events.of("checkpoint")[-1]["step"]
             )
-            more_steps(second.events)
+            second.events.more_steps()
             second.process.kill()
             second.finish()
         with Training(settings, "workers=1", "stages=3", "timeouts.orphan=3", environment=nodes.environment) as third:
             assert third.events.wait("restore")["step"] >= second.events.steps()[-1]["step"]
-            more_steps(third.events)
+            third.events.more_steps()
             (survivor,) = third.events.active()
             assert (survivor["pid"], len(survivor["blocks"])) == (other["pid"], 3)
             third.process.kill()

@@ -12,6 +12,8 @@ from swarm.scheduling import decisions as out
 from swarm.scheduling.decisions import Policy, Work
 from swarm.scheduling.layout import ModelCosts, Part, plan_layout
 from swarm.scheduling.ledger import Ledger
+from swarm.scheduling.placement import first_placement
+from swarm.scheduling.roster import Member, Record, Roster
 from swarm.scheduling.step import Step
 from swarm.simulation.node import Hardware
 from swarm.simulation.replay import Scenario
@@ -250,3 +252,13 @@ def test_a_relayed_replica_gets_less_work():
     step = Step(roster, Work(16, 1))
     step.dispatch()
     assert [len(step._owned[member]) for member in (direct, relayed)] == [12, 4]
+
+
+@pytest.mark.parametrize("nodes", ["aabb", "abab", "aabc", "bcaa", "baca", "aaabbb", "aabbcc", "abcabc"])
+def test_a_stages_holders_are_on_different_nodes(nodes):
+    roster = Roster(1, Policy(), 0)
+    roster.layout = plan_layout(model_of([1] * 6), len(nodes) // 2, [1 << 40] * len(nodes), "fp32")
+    machines = [pb.Machine(peer={"id": f"w{n}"}, node=node, memory=1 << 40) for n, node in enumerate(nodes)]
+    placed = first_placement(roster, [Member(pb.Hello(machine=machine), Record(), 0) for machine in machines])
+    for stage in roster.layout.stages:
+        assert len({member.node for member, stages in placed.items() if stages == (stage,)}) == 2

@@ -5,12 +5,15 @@ import io
 import json
 import os
 import sys
+import traceback
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from swarm.cli.doors import Doors
+from swarm.cli.keeper import CRASHED, keep_if_job
 from swarm.errors import InputError, SwarmError, describe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,6 +31,15 @@ Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="That a worker 
 
 
 Operator = Annotated[str | None, typer.Option(metavar="INVITE", envvar="SWARM_OPERATOR", help="The operator's invite.")]
+
+
+HttpPort = Annotated[int | None, typer.Option(min=0, max=65535, help="For the dashboard and metrics, on loopback.")]
+HttpsPort = Annotated[int | None, typer.Option(min=0, max=65535, help="For the same where the coordinator listens.")]
+RunFile = Annotated[Path, typer.Argument(metavar="RUN.yaml")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-5.")]
+Address = Annotated[str | None, typer.Option(metavar="URL", help="Of Ray's dashboard; by default port 8265 here.")]
+ClusterFile = Annotated[Path | None, typer.Option(metavar="FILE", help="That `ray up` was given; goes through SSH.")]
+Job = Annotated[str | None, typer.Argument(help="By default the one that is running, or else the newest.")]
 
 
 class Role(StrEnum):
@@ -49,19 +61,85 @@ def swarm() -> None:
 
 @app.command()
 def train(
-    run_file: Annotated[Path, typer.Argument(metavar="RUN.yaml")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-5.")
-    ] = None,
+    run_file: RunFile,
+    overrides: Overrides = None,
     as_json: Json = False,
     listen: Listen = None,
     advertise: Advertise = None,
     state: StateFolder = None,
+    http_port: HttpPort = None,
+    https_port: HttpsPort = None,
 ) -> None:
     """Train, or resume if the run's output has a checkpoint."""
+    keep_if_job()
     from swarm.cli.train import train
 
-    raise typer.Exit(train(run_file, overrides or [], as_json, listen, advertise, state))
+    raise typer.Exit(
+        train(run_file, overrides or [], as_json, Doors(listen, advertise, state, (http_port, https_port)))
+    )
+
+
+@app.command()
+def submit(
+    run_file: RunFile,
+    overrides: Overrides = None,
+    address: Address = None,
+    cluster: ClusterFile = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the job's id and return.")] = False,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A variable to send along, unlogged.")] = None,
+    as_json: Json = False,
+    listen: Listen = None,
+    advertise: Advertise = None,
+    http_port: HttpPort = None,
+    https_port: HttpsPort = None,
+) -> None:
+    """Send a run to a Ray cluster as a job, and follow it."""
+    from swarm.cli.jobs import Target, submit
+
+    given = {"listen": listen, "advertise": advertise, "http-port": http_port, "https-port": https_port}
+    options = [f"--{name}={value}" for name, value in given.items() if value is not None] + ["--json"] * as_json
+    raise typer.Exit(submit(run_file, overrides or [], Target(address, cluster), detach, env or [], options))
+
+
+@app.command()
+def logs(
+    job: Job = None,
+    address: Address = None,
+    cluster: ClusterFile = None,
+    follow: Annotated[bool, typer.Option(help="Until the job ends.")] = True,
+) -> None:
+    """Show a job's output from its start."""
+    from swarm.cli.jobs import Target, logs
+
+    raise typer.Exit(logs(job, Target(address, cluster), follow))
+
+
+@app.command()
+def stop(job: Job = None, address: Address = None, cluster: ClusterFile = None) -> None:
+    """End a job, after a checkpoint."""
+    from swarm.cli.jobs import Target, stop
+
+    stop(job, Target(address, cluster))
+
+
+@app.command()
+def dashboard(
+    output: Annotated[str, typer.Argument(help="A run's output.")],
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="On loopback.")] = None,
+) -> None:
+    """Show a run's dashboard from its output, while it trains or afterwards."""
+    from swarm.cli.dashboard import dashboard
+
+    dashboard(output, port)
+
+
+@app.command()
+def drain(seconds: Annotated[float, typer.Option(min=0, help="To wait for them.")] = 110) -> None:
+    """Have the Ray actors on this node hand over, before it goes down."""
+    from swarm.fleet.preemption import drain_actors
+
+    if left := drain_actors(seconds):
+        raise SwarmError(f"{left} worker(s) had not handed over after {seconds:g} s")
 
 
 @app.command()
@@ -74,17 +152,23 @@ def serve(
     memory: Memory = None,
     revision: Annotated[str | None, typer.Option(help="On the hub; for a run's output, a step.")] = None,
     check_rate: Annotated[float | None, typer.Option(min=0, max=1, help="Of volunteers' work, to repeat.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="By default GPUs, if there are any.")] = None,
+    on_head: Annotated[bool | None, typer.Option(help="Whether workers may run on a cluster's head.")] = None,
     as_json: Json = False,
     listen: Listen = None,
     advertise: Advertise = None,
     state: StateFolder = None,
+    http_port: HttpPort = None,
+    https_port: HttpsPort = None,
 ) -> None:
     """Serve a model's blocks to clients, until Ctrl-C."""
+    keep_if_job()
     from swarm.cli.serve import serve
 
     options = {"model": model, "revision": revision, "precision": precision and precision.value, "workers": workers}
-    options |= {"max_blocks": max_blocks, "threads": threads, "memory": memory}
-    serve(options | ({} if check_rate is None else {"checks": {"rate": check_rate}}), as_json, listen, advertise, state)
+    options |= {"max_blocks": max_blocks, "threads": threads, "memory": memory, "device": device, "on_head": on_head}
+    checks = {} if check_rate is None else {"checks": {"rate": check_rate}}
+    serve(options | checks, as_json, Doors(listen, advertise, state, (http_port, https_port)))
 
 
 @app.command()
@@ -261,3 +345,6 @@ def main() -> None:
         app()
     except (SwarmError, OSError) as error:
         sys.exit(_explain(error))
+    except Exception:
+        traceback.print_exc()
+        sys.exit(CRASHED)

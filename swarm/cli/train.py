@@ -1,41 +1,53 @@
 """`swarm train`."""
 
+import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from swarm.cli.display import display
-from swarm.settings import load_settings
+from swarm.cli.doors import Doors
+from swarm.coordinator.events import Reporter
+from swarm.settings import RAY_JOB, Settings, load_settings
 
 
-def train(
-    run_file: Path,
-    overrides: Sequence[str],
-    as_json: bool,
-    listen: str | None,
-    advertise: str | None,
-    state: Path | None,
-) -> int:
+def _keep_output(settings: Settings, notify: Callable[[str], None]) -> None:
+    """A Ray job's working folder is deleted with the job."""
+    is_relative = "://" not in settings.output and not Path(settings.output).expanduser().is_absolute()
+    if is_relative and RAY_JOB in os.environ and "runtime_resources" in Path.cwd().parts:
+        settings.output = str(Path.home() / settings.output)
+        notify(f"the output is {settings.output} on the head, because Ray deletes a job's own folder")
+
+
+def train(run_file: Path, overrides: Sequence[str], as_json: bool, doors: Doors) -> int:
     """Returns the exit status."""
     settings = load_settings(run_file, overrides)
+
     # Imported only now, so that a mistake in the run file is reported at once.
     from swarm.coordinator.coordinator import Coordinator
-    from swarm.coordinator.events import make_event
     from swarm.coordinator.run import prepare
     from swarm.fleet.cluster import ray_cluster
+    from swarm.storage.output import History
+    from swarm.web.site import Site
+    from swarm.web.trackers import require_libraries, trackers_of
     from swarm.wire.channels import split_address
 
-    if listen:
-        split_address(listen)
+    if doors.listen:
+        split_address(doors.listen)
+    require_libraries(settings.logging)
     signals: list[int] = []
     with display(as_json) as show:
-        run = prepare(settings, lambda text: show(make_event("notice", text=text)))
+        notify = Reporter(show).notice
+        _keep_output(settings, notify)
+        run = prepare(settings, notify)
+        site = Site(doors.http_ports, notify, lambda: History(run.output).news(run.output.generation), trackers_of(run))
         with ray_cluster() as cluster:
             from swarm.fleet.fleet import training_fleet
 
-            coordinator = Coordinator(run, training_fleet(cluster, run), show, listen, advertise, state)
+            fleet = training_fleet(cluster, run, notify)
+            coordinator = Coordinator(run, fleet, show, doors.listen, doors.advertise, doors.state, site)
 
             def on_signal(number: int, _frame: Any) -> None:
                 signals.append(number)

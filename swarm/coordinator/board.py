@@ -28,6 +28,11 @@ class Board:
         """Also one that was here lately, and may be back."""
         return worker in self._seen
 
+    @property
+    def members(self) -> dict[str, pb.Member]:
+        """For the coordinator's thread only."""
+        return self._members
+
     @contextmanager
     def _changing(self) -> Iterator[None]:
         with self._changed:

@@ -57,6 +57,9 @@ class Clerk:
     def record(self, event: Mapping[str, Any]) -> None:
         self._tasks.put(functools.partial(self._metrics.add, event))
 
+    def keep_vitals(self, vitals: Mapping[str, Any]) -> None:
+        self._metrics.vitals = vitals
+
     def inspect(self, shard: str) -> None:
         """A worker says that this shard is damaged. Checkpoints are given up only on the coordinator's own evidence."""
         self._tasks.put(functools.partial(self._inspect, shard))

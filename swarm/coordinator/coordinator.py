@@ -8,17 +8,19 @@ from typing import Any, cast
 from swarm.coordinator.clerk import Clerk, Listener, Origin
 from swarm.coordinator.course import Course
 from swarm.coordinator.depot import ModelDepot, ShardDepot, public_name
-from swarm.coordinator.events import Event, Reporter
+from swarm.coordinator.events import SECRET_FIELDS, Event, Reporter
 from swarm.coordinator.feed import Feed
-from swarm.coordinator.hub import Fleet, Hub
+from swarm.coordinator.hub import Audience, Fleet, Hub, NoAudience
 from swarm.coordinator.office import Office
 from swarm.coordinator.planning import policy_of
 from swarm.coordinator.run import Run
 from swarm.coordinator.service import Connection
 from swarm.coordinator.state import State
-from swarm.errors import SwarmError
+from swarm.coordinator.vitals import Capacity
+from swarm.errors import SwarmError, describe
 from swarm.scheduling import decisions as out
 from swarm.scheduling.scheduler import Scheduler
+from swarm.settings import Logging
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.routes import route_digest
 from swarm.wire.trust import FLEET, Caller
@@ -45,16 +47,19 @@ class Coordinator(Hub):
         address: str | None = None,
         advertise: str | None = None,
         state: Path | None = None,
+        audience: Audience | None = None,
     ) -> None:
+        audience, blocks = audience or NoAudience(), len(run.skeleton.blocks)
         office = Office(State(state, run.settings.output), address, advertise, fleet.head, Reporter(show).notice)
         self._model, self._shards = ModelDepot(run.files), ShardDepot(run.output.checkpoints, _shard_sizes(run))
-        super().__init__(office, fleet, run.settings.timeouts, len(run.skeleton.blocks), self._model, self._shards)
+        super().__init__(office, fleet, run.settings.timeouts, blocks, self._model, audience, self._shards)
         self._run = run
         self._board.update(steps=run.steps)
         run.output.start(run.record, run.assets)
         self._scheduler = Scheduler(run.output.generation, policy_of(run, fleet.maximum), run.settings.seed)
         self._clerk = Clerk(run, cast(Listener, self._mail))
-        self._report = Reporter(show, self._record)
+        self._report = Reporter(show, self._record, audience.add)
+        self._flops_per_token = run.skeleton.training_flops(run.settings.data.seq_len or 0)
         self._feed = Feed(run, lambda: self._inbox.put(lambda: None))
         workers = fleet.minimum, fleet.maximum
         self._course = Course(run, self._scheduler, self._clerk, self._feed, self._report, workers)
@@ -63,6 +68,7 @@ class Coordinator(Hub):
         run, settings = self._run, self._run.settings.model_copy(deep=True)
         if caller.role != FLEET:  # nobody else learns where the data and the output lie
             settings.model, settings.eval = public_name(run.files), None
+            settings.logging = Logging()
             settings.output, settings.data.path, settings.data.chat_template = _HIDDEN, [_HIDDEN], None
         config = json.dumps(run.config)
         return pb.RunSpec(
@@ -70,7 +76,19 @@ class Coordinator(Hub):
         )
 
     def _record(self, event: Event) -> None:
-        self._clerk.record({key: value for key, value in event.items() if key not in self.office.invites})
+        self._clerk.record({key: value for key, value in event.items() if key not in SECRET_FIELDS})
+
+    def _overview(self) -> dict[str, Any]:
+        current = self._course.current
+        tokens = current.work.input_tokens / current.work.microbatches if current else 0
+        stages = [Capacity(*span, rate * tokens) for span, rate in self._scheduler.rates.items()]
+        name = public_name(self._run.files)
+        return {"kind": "training", "model": name, "stages": stages, "flops_per_token": self._flops_per_token}
+
+    def _take_vitals(self) -> Event:
+        if (vitals := super()._take_vitals())["stages"]:
+            self._clerk.keep_vitals(vitals)
+        return vitals
 
     def train(self) -> bool:
         """Whether the run reached its last step."""
@@ -87,6 +105,9 @@ class Coordinator(Hub):
             is_done = course.step >= self._run.steps
             self._report.emit("done" if is_done else "stopped", step=course.saved_step)
             return is_done
+        except SwarmError as error:
+            Reporter(self._record, self._audience.add).emit("failed", text=describe(error))
+            raise
         except KeyboardInterrupt:
             is_aborted = True
             raise
@@ -111,6 +132,8 @@ class Coordinator(Hub):
     def _note(self, decision: out.Decision) -> None:
         self._course.note(decision)
         match decision:
+            case out.Stepped(step) if step == self._run.steps:
+                self._take_vitals()
             case out.Publish():
                 self._clerk.publish(decision)
             case out.Damaged(shard):

@@ -154,7 +154,7 @@ class Course:
         is_overdue = time.monotonic() - self._started_at > start
         if not machines or (sum(not m.is_volunteer for m in machines) < self._least_workers and not is_overdue):
             wanted = f"{self._least_workers} worker(s); after {start:.0f} s the run starts with any number"
-            return wanted if self._least_workers else "a first worker"
+            return wanted if self._least_workers and not is_overdue else "a first worker"
         try:
             self._use(new_layout(self._run, machines))
         except InputError as error:

@@ -12,10 +12,11 @@ if TYPE_CHECKING:  # a volunteer makes events too, and reads no data
     from swarm.data.batches import Batch
 
 Event = dict[str, Any]
+SECRET_FIELDS = "join", "connect", "http_token"
 _BAD_ROWS_SHOWN = 10
 
 
-def make_event(kind: str, **fields: Any) -> Event:
+def make_event(kind: str, /, **fields: Any) -> Event:
     """JSON has no infinity or NaN: they become null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
     clean = {k: without_secrets(v) if isinstance(v, str) else v for k, v in finite.items()}

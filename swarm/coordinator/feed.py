@@ -26,7 +26,8 @@ def prepare_batch(run: Run, batch: Batch, step: int | None) -> Prepared:
     split = batch.split(run.settings.microbatch_size, same_length)
     tokens = [pb.Tokens(rows=len(ids), ids=ids.tobytes(), labels=labels.tobytes()) for ids, labels in split]
     lr = 0.0 if step is None else run.settings.optimizer.lr_at(step, run.steps)
-    return Prepared(batch, Work(len(tokens), batch.targets, lr, batch.cursor, is_eval=step is None), tokens)
+    inputs = sum(len(example.ids) for example in batch.examples)
+    return Prepared(batch, Work(len(tokens), batch.targets, lr, batch.cursor, step is None, inputs), tokens)
 
 
 class Feed:

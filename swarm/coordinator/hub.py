@@ -12,16 +12,19 @@ from typing import Any, Protocol, cast
 
 from swarm.coordinator.board import Board
 from swarm.coordinator.depot import ModelDepot, ShardDepot
-from swarm.coordinator.events import Reporter
+from swarm.coordinator.events import SECRET_FIELDS, Event, Reporter, make_event
 from swarm.coordinator.office import Office
 from swarm.coordinator.service import Connection, Desk, Service
+from swarm.coordinator.vitals import Vitals
 from swarm.errors import SwarmError
 from swarm.scheduling import decisions as out
-from swarm.settings import Timeouts
+from swarm.scheduling.spans import gaps
+from swarm.settings import RAY_JOB, Timeouts
 from swarm.wire import access_pb2 as access
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire import swarm_pb2_grpc as rpc
+from swarm.wire.channels import add_health
 from swarm.wire.trust import FLEET, Caller
 
 _TICK_SECONDS = 0.1
@@ -70,6 +73,28 @@ class NoFleet:
         pass
 
 
+class Audience(Protocol):
+    """Whatever shows a swarm beyond the terminal. It gets every event, and `vitals` each second."""
+
+    def open(self, office: Office) -> dict[str, Any]:
+        """Returns further fields for the `listening` event."""
+
+    def add(self, event: Event) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class NoAudience:
+    def open(self, office: Office) -> dict[str, Any]:
+        return {}
+
+    def add(self, event: Event) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class _Mail:
     """Turns another thread's call of `name` into a call of the hub's `_on_name`, on its own thread."""
 
@@ -92,6 +117,7 @@ class Hub:
         timeouts: Timeouts,
         blocks: int,
         model: ModelDepot,
+        audience: Audience,
         shards: ShardDepot | None = None,
     ) -> None:
         self.office, self._fleet, self._timeouts = office, fleet, timeouts
@@ -102,6 +128,7 @@ class Hub:
         self._board = Board(blocks)
         self._board.update(banned=office.state.bans)
         self._swept_at = 0.0
+        self._audience, self._vitals, self._set_health = audience, Vitals(), add_health(office.server)
         service = Service(self._describe, office, self._board, cast(Desk, self._mail), model, shards)
         rpc.add_CoordinatorServicer_to_server(service, office.server)
 
@@ -118,6 +145,10 @@ class Hub:
     def _note(self, decision: out.Decision) -> None:
         raise NotImplementedError
 
+    def _overview(self) -> dict[str, Any]:
+        """The fields of `vitals` that depend on the kind of swarm."""
+        raise NotImplementedError
+
     def stop(self) -> None:
         """Safe in a signal handler."""
         self._mail.stop()
@@ -127,9 +158,10 @@ class Hub:
         office = self.office
         office.server.start()
         # A Ray job's output is logged, so there the invites stay in their files.
-        secrets = () if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else ("join", "connect")
-        invites = {name: office.invites[name] for name in secrets}
-        self._report.emit("listening", address=office.address, state=str(office.state.folder), **invites)
+        secrets = {} if RAY_JOB in os.environ else office.invites | {"http_token": office.http_token}
+        fields = self._audience.open(office) | {name: secrets[name] for name in SECRET_FIELDS if name in secrets}
+        self._report.emit("listening", address=office.address, state=str(office.state.folder), **fields)
+        self._take_vitals()
         survivors = self._fleet.start(office.fleet_invite, generation, cast(FleetListener, self._mail))
         self._due_back |= dict.fromkeys(survivors, time.monotonic() + self._timeouts.grace)
         return survivors
@@ -166,6 +198,7 @@ class Hub:
         finally:
             self._fleet.stop(keep_workers)
             self.office.server.stop(0).wait(_PARTING_SECONDS)
+            self._audience.close()
             self.office.state.close()
 
     def _tick(self) -> None:
@@ -177,6 +210,15 @@ class Hub:
         if now - self._swept_at > 1:
             self._swept_at = now
             self.office.door.ban(self.office.state.bans)  # also ends what has expired
+            self._take_vitals()
+
+    def _take_vitals(self) -> Event:
+        workers, blocks = self._vitals.workers(self._board.members.values()), self._board.blocks
+        missing = sum(map(len, gaps(blocks, (range(*span) for worker in workers for span in worker["blocks"]))))
+        self._set_health("swarm.v1.Coordinator", not missing)
+        vitals = make_event("vitals", blocks=blocks, missing=missing, workers=workers, **self._overview())
+        self._audience.add(vitals)
+        return vitals
 
     def _carry_out(self) -> None:
         for decision in self._scheduler.take():
@@ -224,6 +266,8 @@ class Hub:
         else:
             if isinstance(report, pb.Heartbeat | sv.Serving) and report.HasField("load"):
                 self._board.note_load(worker, report.load)
+            if isinstance(report, pb.Heartbeat) and report.memory_used and (member := self._board.members.get(worker)):
+                self._vitals.beat(member, report, time.monotonic())
             self._scheduler.report(worker, report)
 
     def _connect(self, connection: Connection) -> None:

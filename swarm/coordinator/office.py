@@ -52,7 +52,7 @@ class Office:
         if state.is_second:
             notify(f"the same command is already running here, so this swarm has its own invites, in {state.folder}")
         host, port = split_address(address) if address else (own_host_towards(head) if head else "127.0.0.1", 0)
-        port = self._listen(host, port)
+        self.host, port = host, self._listen(host, port)
         if host in ("0.0.0.0", "[::]"):
             host = own_host_towards(head) if head else _outward_host()
         self._own_address, self.address = f"{host}:{port}", _with_port(advertise or host, port)
@@ -85,6 +85,9 @@ class Office:
             id = next(id for id in (f"{name}-{n}" for n in itertools.count(1)) if id not in self.state.bans)
             grant = access.Grant(id=id, role=role)
             self.invites[name] = self._authority.invite(self.address, grant)
+            if role == CLIENT:  # so that revoking the invite for clients ends it too
+                self.http_token = self._authority.token(id)
+                self.state.write("http.token", self.http_token.encode() + b"\n")
             if role == OPERATOR:  # this machine may not reach its own advertised address
                 self.state.write(LOCAL_OPERATOR, self._authority.invite(self._own_address, grant).encode())
             self.state.write(f"{name}.invite", self.invites[name].encode() + b"\n")

@@ -35,6 +35,7 @@ def screen(report: Any, blocks: int) -> None:
             _screen_hello(report, blocks)
         case pb.Heartbeat() | sv.Serving():
             _seconds(report.load.block_seconds, report.load.token_seconds, getattr(report, "busy_seconds", 0))
+            _require(0 <= getattr(report, "worked_seconds", 0) < 1e12, "a time out of range")
         case pb.Added():
             _seconds(report.seconds)
         case pb.Reduced():
@@ -44,7 +45,8 @@ def screen(report: Any, blocks: int) -> None:
 
 def _screen_hello(hello: pb.Hello, blocks: int) -> None:
     machine, profile = hello.machine, hello.machine.profile
-    machine.host, machine.device = machine.host[:_NAME], machine.device[:_NAME]
+    machine.host, machine.device, machine.node = machine.host[:_NAME], machine.device[:_NAME], machine.node[:_NAME]
+    _require(profile.flops == 0 or 1 <= profile.flops < 1e20, "a speed out of range")
     _require(machine.precision in _PRECISIONS, "an unknown precision")
     _seconds(*profile.block_seconds, profile.head_seconds, machine.relay_round_trip, machine.relay_byte_seconds)
     sizes = {len(profile.block_seconds), len(profile.block_activation_bytes)}

@@ -29,11 +29,13 @@ class Served:
         """Workers that hold blocks under this id can keep them for the next coordinator."""
         return hashlib.sha256(self.model.SerializeToString() + self.files.version().encode()).hexdigest()
 
-    def choose_precision(self, has_gpus: bool) -> None:
+    def choose_precision(self, has_gpus: bool, has_bf16: bool = True) -> None:
         """`auto` is fp32 on CPUs, and on GPUs the 16-bit type that the model was stored in."""
         if self.settings.precision == "auto":
             stored = self.config.get("dtype") or self.config.get("torch_dtype")
-            self.settings.precision = ("fp16" if stored == "float16" else "bf16") if has_gpus else "fp32"
+            self.settings.precision = (
+                ("fp16" if stored == "float16" or not has_bf16 else "bf16") if has_gpus else "fp32"
+            )
         self.model.precision = self.settings.precision
 
 

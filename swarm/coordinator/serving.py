@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 from swarm.coordinator.depot import ModelDepot
 from swarm.coordinator.events import Event, Reporter
-from swarm.coordinator.hub import Fleet, Hub
+from swarm.coordinator.hub import Audience, Fleet, Hub, NoAudience
 from swarm.coordinator.office import Office
 from swarm.coordinator.served import Served
 from swarm.coordinator.state import State
+from swarm.coordinator.vitals import serving_capacities, token_latency
 from swarm.errors import SwarmError, describe
 from swarm.scheduling import decisions as out
 from swarm.scheduling.hosting import Hosting
@@ -46,14 +47,16 @@ class ServingCoordinator(Hub):
         state: State,
         address: str | None = None,
         advertise: str | None = None,
+        audience: Audience | None = None,
     ) -> None:
-        self._report = Reporter(show)
+        audience = audience or NoAudience()
+        self._report = Reporter(show, audience.add)
         timeouts = served.settings.timeouts
         self._model, office = (
             ModelDepot(served.files),
             Office(state, address, advertise, fleet.head, self._report.notice),
         )
-        super().__init__(office, fleet, timeouts, served.blocks, self._model)
+        super().__init__(office, fleet, timeouts, served.blocks, self._model, audience)
         self._served, self._prober = served, prober
         self._examiner = ThreadPoolExecutor(1, "examiner")
         self._examined: dict[str, float] = {}
@@ -62,6 +65,7 @@ class ServingCoordinator(Hub):
         self._scheduler = Hosting(served.blocks, policy)
         self._covered_at: float | None = None
         self._probe_at = 0.0
+        self._staffed_at, self._has_said_so = time.monotonic(), False
         self._is_over = False
         self._error: SwarmError | None = None
 
@@ -71,6 +75,18 @@ class ServingCoordinator(Hub):
         spec = pb.RunSpec(run=served.id, settings=settings.model_dump_json(), config=json.dumps(served.config))
         spec.MergeFrom(pb.RunSpec(served=served.model, origin=self._model.origin))
         return spec
+
+    def _overview(self) -> dict[str, Any]:
+        blocks, members = self._served.blocks, list(self._board.members.values())
+        # Every session has one cache for the first block.
+        sessions = sum(member.load.sessions for member in members if any(span.first == 0 for span in member.blocks))
+        return {
+            "kind": "serving",
+            "model": self._served.model.name,
+            "stages": serving_capacities(blocks, members),
+            "sessions": sessions,
+            "latency": token_latency(blocks, members),
+        }
 
     def serve(self) -> None:
         """Until `stop`. Volunteers stay, and come back if the swarm does."""
@@ -90,7 +106,18 @@ class ServingCoordinator(Hub):
             if hosting.settled >= self._fleet.minimum or now - self._covered_at > _LATECOMER_SECONDS:
                 self._probe_at = float("inf")
                 threading.Thread(target=self._send_token, name="probe", daemon=True).start()
+        self._await_workers(now)
         return not self._is_over
+
+    def _await_workers(self, now: float) -> None:
+        """Volunteers may take any time to come, but a fleet that gets no node is an error."""
+        if self._connections or not self._fleet.minimum:
+            self._staffed_at, self._has_said_so = now, False
+        elif (waited := now - self._staffed_at) > self._timeouts.wait:
+            self._on_failed(SwarmError(f"gave up after waiting {waited:.0f} s for a first worker"))
+        elif waited > _LATECOMER_SECONDS and not self._has_said_so:
+            self._has_said_so = True
+            self._report.notice("waiting for a first worker")
 
     def _send_token(self) -> None:
         try:

@@ -21,6 +21,7 @@ _KEY, _RECORD, _LOCK = "identity.pem", "state.json", "lock"
 class _Record(pydantic.BaseModel):
     format: int = FORMAT
     port: int = 0
+    http_ports: tuple[int, int] = 0, 0  # plain, and over TLS
     bans: list[str] = []
     issued: list[str] = []
 
@@ -76,6 +77,10 @@ class State:
     @property
     def port(self) -> int:
         return self._record.port
+
+    @property
+    def http_ports(self) -> tuple[int, int]:
+        return self._record.http_ports
 
     @property
     def bans(self) -> list[str]:

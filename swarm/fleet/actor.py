@@ -4,9 +4,12 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ray
+
+from swarm.fleet.preemption import await_notice, drain_node, notice_reader
 
 _LAST_WORDS_SECONDS = 3.0  # for the fleet to ask a broken worker why
 
@@ -38,7 +41,10 @@ class WorkerActor:
         neighbours, cores = self._share_of_node(hosting)
         device = find_device(hosting.memory, neighbours, "cuda" if hosting.has_gpu else "cpu")
         threads = hosting.threads or max(1, cores // neighbours)
-        self._worker = Worker(invite, device, Offer(threads, hosting.max_blocks, hosting.orphan_seconds), id)
+        offer = Offer(threads, hosting.max_blocks, hosting.orphan_seconds, node=self._node)
+        self._worker = Worker(invite, device, offer, id)
+        if has_notice := notice_reader():
+            threading.Thread(target=self._drain_on_notice, args=(has_notice,), daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self._worker.drain())
         self._worker.start()
         threading.Thread(target=self._exit_when_done, daemon=True).start()
@@ -49,6 +55,11 @@ class WorkerActor:
         cores = int(resources.get("CPU", 0)) or int(ray._private.utils.get_num_cpus())
         room = resources["GPU"] if hosting.has_gpu else cores / hosting.cpus if hosting.cpus else hosting.most_workers
         return max(1, min(int(room), hosting.most_workers)), cores
+
+    def _drain_on_notice(self, has_notice: Callable[[], bool]) -> None:
+        await_notice(has_notice)
+        self._worker.drain()
+        drain_node(self._node)
 
     def _exit_when_done(self) -> None:
         self._worker.wait()

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from swarm.errors import InputError, describe
 
-_BOOTSTRAP = "ray_bootstrap_config.yaml"  # `ray up` leaves it in the head's home
+BOOTSTRAP = "ray_bootstrap_config.yaml"  # `ray up` leaves it in the head's home
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; tensors never pass through it
 # Workers need these for the hub and the store. They travel as an actor's arguments, which Ray does not log.
 _FORWARDED = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "AWS_", "FSSPEC_", "SWARM_ONEDNN")
+FORWARD = "SWARM_FORWARD"  # names further ones, with commas between
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def quiet_environment(home: str) -> dict[str, str]:
     It must be set before Ray is imported. `home` is a scratch folder: Ray skips its probes of cloud metadata addresses
     only if it finds a cluster file in the home folder.
     """
-    Path(home, _BOOTSTRAP).write_text("{}")
+    Path(home, BOOTSTRAP).write_text("{}")
     return {
         "HOME": home,
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -42,12 +43,13 @@ def quiet_environment(home: str) -> dict[str, str]:
 
 @contextmanager
 def ray_cluster() -> Iterator[Cluster]:
-    address = os.environ.get("RAY_ADDRESS") or ("auto" if (Path.home() / _BOOTSTRAP).exists() else "local")
+    address = os.environ.get("RAY_ADDRESS") or ("auto" if (Path.home() / BOOTSTRAP).exists() else "local")
     if address.startswith(("http", "ray://")):
         raise InputError(
             f"RAY_ADDRESS={address}: run swarm on a node of that cluster, for example with `ray job submit`"
         )
-    environment = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    named = os.environ.get(FORWARD, "").split(",")
+    environment = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED) or name in named}
     options: dict[str, object] = {"address": address, "log_to_driver": False, "logging_level": logging.ERROR}
     with ExitStack() as stack:
         if address == "local":

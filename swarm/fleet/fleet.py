@@ -5,6 +5,7 @@ import queue
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from swarm.coordinator.served import Served
 from swarm.errors import InputError, SwarmError, describe
 from swarm.fleet.actor import Hosting, WorkerActor
 from swarm.fleet.cluster import Cluster
+from swarm.fleet.survey import Survey, is_on_own_disk, survey
 from swarm.settings import ServeSettings, Settings
 
 _POLL_SECONDS = 0.5
@@ -36,31 +38,46 @@ class _Hosted:
     is_draining: bool = False
 
 
-def count_gpus() -> int:
-    return int(ray.cluster_resources().get("GPU", 0))
-
-
-def training_fleet(cluster: Cluster, run: Run) -> "RayFleet":
-    settings, gpus = run.settings, count_gpus()
-    usual = max(gpus, 1) if gpus or settings.stages == "auto" else settings.stages
+def training_fleet(cluster: Cluster, run: Run, notify: Callable[[str], None] = print) -> "RayFleet":
+    settings, found = run.settings, survey(cluster, run.settings, notify)
+    if found.is_spread and is_on_own_disk(settings.output):
+        notify(
+            f"warning: output {settings.output} is on this node's own disk. Workers on other nodes would write their "
+            "shards to theirs, and no checkpoint would be whole: use a bucket, or a folder that every node mounts"
+        )
+    if settings.precision == "auto" and found.old_gpus:
+        settings.precision = "fp16"
+        notify(f"training in fp16, because {' and '.join(found.old_gpus)} GPUs may join and have no bf16")
+    usual = found.gpus or (1 if settings.stages == "auto" else settings.stages)
     workers = (settings.workers.min, settings.workers.max) if settings.workers else (usual, usual)
-    return RayFleet(cluster, settings, workers, run.record.id, settings.output)
+    return RayFleet(cluster, found, settings, workers, run.record.id, settings.output)
 
 
-def serving_fleet(cluster: Cluster, served: Served, swarm: str) -> "RayFleet":
-    workers = served.settings.workers or max(count_gpus(), 1)
-    return RayFleet(cluster, served.settings, (workers, workers), served.id, swarm)
+def serving_fleet(cluster: Cluster, served: Served, swarm: str, notify: Callable[[str], None] = print) -> "RayFleet":
+    found = survey(cluster, served.settings, notify)
+    served.choose_precision(found.has_gpus, has_bf16=not found.old_gpus)
+    workers = served.settings.workers or max(found.gpus, 1)
+    return RayFleet(cluster, found, served.settings, (workers, workers), served.id, swarm)
 
 
 class RayFleet:
     """Actors are detached, in a namespace named after `subject`, where the next coordinator finds them."""
 
     def __init__(
-        self, cluster: Cluster, settings: Settings | ServeSettings, workers: tuple[int, int], run: str, subject: str
+        self,
+        cluster: Cluster,
+        found: Survey,
+        settings: Settings | ServeSettings,
+        workers: tuple[int, int],
+        run: str,
+        subject: str,
     ) -> None:
-        gpus, (self.minimum, self.maximum) = count_gpus(), workers
-        if cluster.is_private and 0 < gpus < self.minimum:
-            raise InputError(f"workers: each needs a GPU of its own, and this machine has {gpus}")
+        self.minimum, self.maximum = workers
+        if cluster.is_private and found.has_gpus and found.gpus < self.minimum:
+            raise InputError(f"workers: each needs a GPU of its own, and this machine has {found.gpus}")
+        self._labels = {"ray.io/node-id": f"!{found.shunned}"} if found.shunned else {}
+        if found.old_gpus and settings.precision == "bf16":
+            self._labels["ray.io/accelerator-type"] = f"!in({','.join(found.old_gpus)})"
         self.head = None if cluster.is_private else ray.get_runtime_context().gcs_address
         threads = None if settings.threads == "auto" else settings.threads
         self._hosting = Hosting(
@@ -69,8 +86,8 @@ class RayFleet:
             threads=threads,
             memory=settings.memory,
             most_workers=self.maximum,
-            cpus=0 if cluster.is_private or gpus else threads or 1,
-            has_gpu=gpus > 0,
+            cpus=0 if cluster.is_private or found.has_gpus else threads or 1,
+            has_gpu=found.has_gpus,
             orphan_seconds=settings.timeouts.orphan,
             max_blocks=settings.max_blocks if isinstance(settings, ServeSettings) else None,
         )
@@ -138,6 +155,7 @@ class RayFleet:
     def _add(self) -> None:
         id, hosting = f"w-{secrets.token_hex(4)}", self._hosting
         options = {"num_cpus": hosting.cpus, "num_gpus": int(hosting.has_gpu), "scheduling_strategy": "SPREAD"}
+        options["label_selector"] = self._labels
         host = _RemoteWorker.options(
             name=id, namespace=self._namespace, lifetime="detached", runtime_env={"env_vars": _ALLOCATOR}, **options
         )

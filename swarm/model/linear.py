@@ -31,9 +31,9 @@ def _onednn_is_faster() -> bool:
         return False
     x, weight = torch.ones(256, 512), torch.ones(512, 512)
 
-    def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+    def seconds(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
         start = time.perf_counter()
-        product(x, weight)
+        multiply(x, weight)
         return time.perf_counter() - start
 
     ours, default = zip(*((seconds(_onednn), seconds(functional.linear)) for _ in range(8)), strict=True)
@@ -44,7 +44,7 @@ def _use_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and _onednn_is_faster()
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
+def product(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T"""
     return _onednn(x, weight) if _use_onednn(x) else functional.linear(x, weight)
 
@@ -56,7 +56,7 @@ def _add_weight_gradient(accumulator: Tensor, left: Tensor, right: Tensor) -> No
         return
     rows = max(1, _SLAB.get(left.device.type, _DEVICE_SLAB) // accumulator.shape[1])
     for slab, columns in zip(accumulator.split(rows), left.split(rows, dim=1), strict=True):
-        slab.add_(_product(columns.T, right.T))
+        slab.add_(product(columns.T, right.T))
 
 
 class Adding:
@@ -70,7 +70,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, adding: Adding) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.transposed, ctx.adding = weight, transposed, adding
-        return _product(x, (weight.T if transposed else weight).to(x.dtype))
+        return product(x, (weight.T if transposed else weight).to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None]:
@@ -81,7 +81,7 @@ class _Linear(torch.autograd.Function):
             _add_weight_gradient(ctx.weight.grad, *((inputs, rows) if ctx.transposed else (rows, inputs)))
         if not ctx.needs_input_grad[0]:
             return None, None, None, None
-        return _product(gradient, (weight if ctx.transposed else weight.T).to(x.dtype)), None, None, None
+        return product(gradient, (weight if ctx.transposed else weight.T).to(x.dtype)), None, None, None
 
 
 def _is_transposed(module: nn.Module) -> bool:
@@ -117,7 +117,7 @@ def frozen_forward(module: Any) -> Callable[[Tensor], Tensor]:
         if x.requires_grad:
             y = _Linear.apply(x, weight, transposed, never)
         elif x.numel() > _FEW_ROWS * x.shape[-1]:
-            y = _product(x, by_input.T)
+            y = product(x, by_input.T)
         else:
             y = torch.matmul(x, by_input)
         return y if bias is None else y + bias

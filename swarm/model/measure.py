@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from swarm.model.linear import product
 from swarm.model.skeleton import Skeleton, block_part
-from swarm.model.stage import Inputs, Stage, counting_activations, trainable
+from swarm.model.stage import DTYPES, Inputs, Stage, counting_activations, trainable
 
 _MAX_VOCABULARY = 16384  # the head's cost is proportional to it
 _CPU_TOKENS = 512
@@ -24,6 +25,17 @@ class Measurement(NamedTuple):
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
+
+
+def peak_flops(device: torch.device, precision: str) -> float:
+    size = 384 if device.type == "cpu" else 4096
+    matrix, times = torch.ones(size, size, device=device, dtype=DTYPES[precision]), []
+    for _ in range(_RUNS + 1):
+        start = time.perf_counter()
+        product(matrix, matrix)
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
 
 
 def measure(config: Any, rows: int, length: int, device: torch.device, precision: str) -> Measurement:

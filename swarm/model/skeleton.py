@@ -95,6 +95,17 @@ class Skeleton:
     def has_experts(self) -> bool:
         return any(".experts." in name for name in self.aliases)
 
+    def training_flops(self, length: int) -> float:
+        """For a token, forward and backward: six for each parameter that multiplies it, and causal attention."""
+        config, head, active = self.config, self.model.get_output_embeddings().weight.numel(), 0.0
+        for index in range(len(self.blocks)):
+            for name, shape in self.parts[block_part(index)].shapes.items():
+                is_stacked = ".experts." in name and len(shape) == 3
+                active += shape.numel() * (getattr(config, "num_experts_per_tok", 1) / shape[0] if is_stacked else 1)
+        heads = config.num_attention_heads
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        return 6 * (active + head + len(self.blocks) * width * length)
+
     def place_of(self, name: str) -> str:
         """Where the forward pass uses a tensor. Outside the blocks this is a guess, which `prove_cut` checks."""
         if name.startswith(self.blocks_name + "."):

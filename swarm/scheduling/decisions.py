@@ -46,6 +46,7 @@ class Work:
     lr: float = 0.0
     cursor: str = ""
     is_eval: bool = False
+    input_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,7 @@ class Stepped:
     seconds: float
     lr: float
     skipped: bool
+    input_tokens: int
 
 
 @dataclass(frozen=True)

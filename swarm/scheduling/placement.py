@@ -1,5 +1,6 @@
 """Which worker holds which stage: at a restore, as workers arrive and leave, and when the load is uneven."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from swarm.scheduling.roster import Member, Roster
@@ -15,18 +16,30 @@ _HORIZON_SECONDS = 1800.0  # within which a move must repay itself
 
 
 class _Supply:
-    """What each stage has: microbatches a second, and workers that hold no other stage."""
+    """What each stage has: microbatches a second, workers that hold no other stage, and those workers' nodes."""
 
     def __init__(self, roster: Roster, placed: dict[Member, tuple[int, ...]]) -> None:
         self._roster = roster
         self.rates, self.counts = [0.0] * len(roster.layout.stages), [0] * len(roster.layout.stages)
+        self.nodes: list[Counter[str]] = [Counter() for _ in roster.layout.stages]
         for member, stages in placed.items():
             self.add(member, stages)
 
     def add(self, member: Member, stages: tuple[int, ...]) -> None:
         for stage in stages:
             self.rates[stage] += 1 / self._roster.seconds(member, stages)
-            self.counts[stage] += len(stages) == 1
+            if len(stages) == 1:
+                self.counts[stage] += 1
+                self.nodes[stage][member.node] += 1
+
+    def spreads(self, member: Member, stage: int) -> bool:
+        """Whether the stage would then outlive any one node, which it does not now."""
+        return len(self.nodes[stage]) == 1 and member.node not in self.nodes[stage]
+
+    def gathers(self, member: Member) -> bool:
+        """Whether a worker would leave its stage on one node."""
+        nodes = self.nodes[member.stages[0]]
+        return len(nodes) == 2 and nodes[member.node] == 1 and nodes.total() > 2
 
     def place(self, member: Member) -> int | None:
         """Count a spare worker towards the neediest stage that it has room for."""
@@ -34,19 +47,23 @@ class _Supply:
         fitting = [stage for stage in layout.stages if layout.memory([stage]) <= member.machine.memory]
         if not fitting:
             return None
-        neediest = min(fitting, key=lambda stage: (min(self.counts[stage], _SAFE_HOLDERS), self.rates[stage]))
+        safety = [(min(count, _SAFE_HOLDERS), not self.spreads(member, s)) for s, count in enumerate(self.counts)]
+        neediest = min(fitting, key=lambda stage: (safety[stage], self.rates[stage]))
         self.add(member, (neediest,))
         return neediest
 
 
 def first_placement(roster: Roster, members: Sequence[Member]) -> dict[Member, tuple[int, ...]] | None:
     """None if these workers cannot cover every stage."""
+    crowds = Counter(member.node for member in members)
+    members = sorted(members, key=lambda member: (-crowds[member.node], member.node if crowds[member.node] > 1 else ""))
     covering = roster.layout.cover([member.machine.memory for member in members]) if members else None
     if covering is None:
         return None
     placed = {member: stages for member, stages in zip(members, covering, strict=True) if stages}
     supply = _Supply(roster, placed)
-    for member in sorted((member for member in members if member not in placed), key=roster.pace):
+    # Those with neighbours have the least choice, so they go first.
+    for member in sorted((m for m in members if m not in placed), key=lambda m: (-crowds[m.node], roster.pace(m))):
         if (stage := supply.place(member)) is not None:
             placed[member] = (stage,)
     return placed
@@ -164,7 +181,7 @@ class Placer:
             source, taken, given = member.stages[0], 1 / roster.seconds(member), 1 / roster.seconds(member, [slowest])
             gain = min(rates[source] - taken - rates[slowest], given)
             repays = gain * _HORIZON_SECONDS > taken * self.move_seconds
-            is_safe = counts[source] > max(1, min(counts[slowest], _SAFE_HOLDERS))
+            is_safe = counts[source] > max(1, min(counts[slowest], _SAFE_HOLDERS)) and not supply.gathers(member)
             is_better = gain > max(best_gain, _MARGIN * given)
             if is_better and repays and is_safe and self._fits(member, slowest) and self._is_spare(member):
                 best, best_gain = (member, slowest), gain

@@ -46,6 +46,7 @@ class Member:
         self.machine = hello.machine
         self.peer = hello.machine.peer
         self.id: str = self.peer.id
+        self.node: str = hello.machine.node or self.id
         self.is_volunteer = hello.machine.is_volunteer
         self.heard_at = now
         self.activity = 0

@@ -49,6 +49,13 @@ class Scheduler:
         return find_survivors(member.hello for member in self._roster.members.values())
 
     @property
+    def rates(self) -> dict[tuple[int, int], float]:
+        """The microbatches a second that each stage's holders could do, by its blocks."""
+        roster = self._roster
+        rates = [sum(1 / roster.seconds(member) for member in held.values()) for held in roster.holders]
+        return dict(zip(roster.layout.spans, rates, strict=True)) if rates else {}
+
+    @property
     def wants_work(self) -> pb.Progress | None:
         """Where the run stands, if it is time to `supply` or `finish`."""
         is_idle = self._is_ready and not (self._stepper.step or self._is_finishing)

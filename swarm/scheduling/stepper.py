@@ -129,7 +129,9 @@ class Stepper:
         if number == before.step:
             roster.notice(f"fp16 overflow: step {number + 1} is redone at loss scale {update.progress.loss_scale:g}")
             return False
-        self.unreported = out.Stepped(number, step.mean_loss, norm, work.targets, self.seconds, work.lr, update.skip)
+        self.unreported = out.Stepped(
+            number, step.mean_loss, norm, work.targets, self.seconds, work.lr, update.skip, work.input_tokens
+        )
         self._count_skips(number, norm, update.skip)
         return True
 

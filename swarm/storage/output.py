@@ -1,8 +1,9 @@
 """A run's `output` folder: which run it holds, who may write to it, and its metrics."""
 
 import json
+import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pydantic
@@ -14,6 +15,7 @@ from swarm.storage.folder import Folder
 RECORD = "run.json"
 _OURS = ("assets", "checkpoints", "generations", "metrics")
 _LINES_PER_FILE = 5000
+_VITALS = "vitals.json"
 
 
 class Superseded(SwarmError):
@@ -119,6 +121,8 @@ class Metrics:
 
     def __init__(self, output: Output) -> None:
         self._folder, self._generation = output.folder / "metrics", output.generation
+        self._output = output.folder
+        self.vitals: Mapping[str, Any] | None = None  # only the newest are kept; any thread may set them
         self._lines: list[str] = []
         self._file = 0
         self._written = 0
@@ -136,3 +140,24 @@ class Metrics:
             if len(lines) == _LINES_PER_FILE:
                 del self._lines[:_LINES_PER_FILE]
                 self._file, self._written = self._file + 1, 0
+        if self._has_step and self.vitals:
+            self._output.write(_VITALS, json.dumps(self.vitals).encode())
+
+
+class History:
+    """Reads what `Metrics` wrote."""
+
+    def __init__(self, output: Output) -> None:
+        self._output, self._folder = output.folder, output.folder / "metrics"
+        self._read: dict[str, int] = {}  # bytes, by file
+
+    def news(self, before: int | None = None) -> Iterator[dict[str, Any]]:
+        """The events that it has not given yet, of the generations `before` this one or else of all."""
+        for name, size in sorted(self._folder.sizes().items()):
+            is_ours = re.fullmatch(r"\d{6}-\d{4}\.jsonl", name) and (before is None or int(name[:6]) < before)
+            if is_ours and size > (start := self._read.get(name, 0)):
+                content = self._folder.read(name)
+                self._read[name] = len(content)
+                yield from (json.loads(line) for line in content[start:].splitlines() if line.strip())
+        if before is None and _VITALS in self._output.sizes():
+            yield json.loads(self._output.read(_VITALS))

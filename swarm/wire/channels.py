@@ -1,10 +1,12 @@
 """gRPC channels and servers over TLS, set up to notice failures quickly."""
 
 import socket
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from swarm.errors import InputError
 from swarm.wire.door import PROTOCOL, Door
@@ -66,6 +68,13 @@ def listen(address: str, door: Door, patience: float = 60.0) -> tuple[grpc.Serve
         raise InputError(
             f"cannot listen on {address}: the port is taken, or the address is not this machine's"
         ) from None
+
+
+def add_health(server: grpc.Server) -> Callable[[str, bool], None]:
+    """The standard health service, where the server as a whole is serving. Returns a setter for named services."""
+    servicer, states = health.HealthServicer(), health_pb2.HealthCheckResponse
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    return lambda service, is_serving: servicer.set(service, states.SERVING if is_serving else states.NOT_SERVING)
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -13,6 +13,7 @@ from swarm.wire.trust import CLIENT, FLEET, OPERATOR, WORKER, Authority, Caller,
 PROTOCOL = 1
 _WORKERS, _USERS = {FLEET, WORKER}, {CLIENT, OPERATOR}
 _ENROLL = "Coordinator/Enroll"
+_HEALTH = "/grpc.health.v1.Health/"  # open to anybody
 # A method that is not listed is refused.
 ROLES = {
     _ENROLL: _WORKERS | _USERS,
@@ -51,6 +52,8 @@ class Door(grpc.ServerInterceptor):
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method, metadata = handler_call_details.method.rpartition(".")[2], handler_call_details.invocation_metadata
+        if handler_call_details.method.startswith(_HEALTH):
+            return continuation(handler_call_details)
         try:
             caller = self._identify(metadata, method == _ENROLL)
             if caller.role not in ROLES.get(method, ()):

@@ -326,17 +326,19 @@ class Report(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., added: _Optional[_Union[Added, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., reduced: _Optional[_Union[Reduced, _Mapping]] = ..., applied: _Optional[_Union[Applied, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., unreachable: _Optional[_Union[Unreachable, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., serving: _Optional[_Union[_serving_pb2.Serving, _Mapping]] = ..., attested: _Optional[_Union[Attested, _Mapping]] = ..., complaint: _Optional[_Union[Complaint, _Mapping]] = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("block_seconds", "head_seconds", "block_activation_bytes")
+    __slots__ = ("block_seconds", "head_seconds", "block_activation_bytes", "flops")
     BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     HEAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ACTIVATION_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FLOPS_FIELD_NUMBER: _ClassVar[int]
     block_seconds: _containers.RepeatedScalarFieldContainer[float]
     head_seconds: float
     block_activation_bytes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
+    flops: float
+    def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ..., flops: _Optional[float] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "relay_round_trip", "relay_byte_seconds")
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "relay_round_trip", "relay_byte_seconds", "node")
     PEER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -349,6 +351,7 @@ class Machine(_message.Message):
     INVITE_FIELD_NUMBER: _ClassVar[int]
     RELAY_ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
     RELAY_BYTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     peer: _access_pb2.Peer
     host: str
     pid: int
@@ -361,7 +364,8 @@ class Machine(_message.Message):
     invite: str
     relay_round_trip: float
     relay_byte_seconds: float
-    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., relay_round_trip: _Optional[float] = ..., relay_byte_seconds: _Optional[float] = ...) -> None: ...
+    node: str
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., relay_round_trip: _Optional[float] = ..., relay_byte_seconds: _Optional[float] = ..., node: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard", "span")
@@ -386,14 +390,20 @@ class Hello(_message.Message):
     def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_shard: _Optional[str] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("activity", "busy_seconds", "load")
+    __slots__ = ("activity", "busy_seconds", "load", "tokens", "worked_seconds", "memory_used")
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WORKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
     activity: int
     busy_seconds: float
     load: _serving_pb2.Occupancy
-    def __init__(self, activity: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., load: _Optional[_Union[_serving_pb2.Occupancy, _Mapping]] = ...) -> None: ...
+    tokens: int
+    worked_seconds: float
+    memory_used: int
+    def __init__(self, activity: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., load: _Optional[_Union[_serving_pb2.Occupancy, _Mapping]] = ..., tokens: _Optional[int] = ..., worked_seconds: _Optional[float] = ..., memory_used: _Optional[int] = ...) -> None: ...
 
 class Loaded(_message.Message):
     __slots__ = ("commit", "transfer")

@@ -9,6 +9,8 @@ import datetime
 import functools
 import hashlib
 import hmac
+import ipaddress
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cryptography import x509
@@ -29,6 +31,7 @@ _ECDSA = ec.ECDSA(hashes.SHA256())
 _LONG_AGO = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)  # peers' clocks may be wrong
 _NEVER = datetime.datetime(9999, 1, 1, tzinfo=datetime.UTC)
 _FIELDS = NameOID.COMMON_NAME, NameOID.ORGANIZATIONAL_UNIT_NAME, NameOID.SERIAL_NUMBER
+_SIGNS = x509.KeyUsage(True, False, False, False, False, True, False, False, False)  # data and certificates
 
 
 class Untrusted(Exception):
@@ -94,12 +97,20 @@ def _sign(key: ec.EllipticCurvePrivateKey, *statement: str) -> bytes:
     return key.sign("\0".join(statement).encode(), _ECDSA)
 
 
-def _draft(id: str, subject: x509.Name, key: ec.EllipticCurvePublicKey, expires: int) -> x509.CertificateBuilder:
+def _general_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        return x509.DNSName(host.encode("idna").decode())
+
+
+def _draft(
+    id: str, subject: x509.Name, key: ec.EllipticCurvePublicKey, expires: int, hosts: Sequence[str] = ()
+) -> x509.CertificateBuilder:
     until = datetime.datetime.fromtimestamp(expires, datetime.UTC) if expires else _NEVER
     builder = x509.CertificateBuilder(None, subject, key, x509.random_serial_number(), _LONG_AGO, until)
-    return builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(host_name(id))]), False).add_extension(
-        x509.BasicConstraints(id == COORDINATOR, None), True
-    )
+    names = x509.SubjectAlternativeName(map(_general_name, hosts or [host_name(id)]))
+    return builder.add_extension(names, False).add_extension(x509.BasicConstraints(id == COORDINATOR, None), True)
 
 
 class Root:
@@ -153,8 +164,19 @@ class Authority(Credentials):
     @staticmethod
     def generate() -> bytes:
         key, name = new_key(), x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, COORDINATOR)])
-        certificate = _draft(COORDINATOR, name, key.public_key(), 0).issuer_name(name).sign(key, hashes.SHA256())
-        return _key_pem(key) + certificate.public_bytes(Encoding.PEM)
+        draft = _draft(COORDINATOR, name, key.public_key(), 0).issuer_name(name).add_extension(_SIGNS, True)
+        draft = draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        return _key_pem(key) + draft.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+
+    def certify_site(self, hosts: Sequence[str]) -> bytes:
+        """A key and a certificate for HTTPS. With no role in it, it is no badge."""
+        key, name = new_key(), x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "swarm dashboard")])
+        draft = _draft("", name, key.public_key(), 0, hosts).issuer_name(self.root.certificate.subject)
+        draft = draft.add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False)
+        return _key_pem(key) + draft.sign(self._key, hashes.SHA256()).public_bytes(Encoding.PEM)
+
+    def token(self, name: str) -> str:
+        return base64.urlsafe_b64encode(self._mac(b"\0token " + name.encode())[:24]).decode().replace("-", "x")
 
     def invite(self, address: str, grant: access.Grant) -> str:
         granted = grant.SerializeToString()

@@ -1,6 +1,8 @@
 """The device that a worker computes on."""
 
 import ctypes
+import functools
+import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,7 @@ import psutil
 import torch
 
 from swarm.errors import InputError
-from swarm.model.measure import measure
+from swarm.model.measure import measure, peak_flops
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.settings import Settings
 from swarm.wire import swarm_pb2 as pb
@@ -17,6 +19,7 @@ from swarm.wire import swarm_pb2 as pb
 _USABLE = 0.9
 _INTERPRETER_BYTES = 500 << 20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_process = functools.cache(psutil.Process)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class Device:
     memory: int
     lacks: tuple[str, ...] = ()  # precisions
     is_capped: bool = False  # freed memory must go back to the system
+
+    def memory_used(self) -> int:
+        if self.torch.type == "cpu":
+            return _process(os.getpid()).memory_info().rss
+        return (
+            torch.cuda.memory_reserved(self.torch) if self.torch.type == "cuda" else torch.mps.driver_allocated_memory()
+        )
 
     def require(self, precision: str) -> None:
         if precision in self.lacks:
@@ -77,10 +87,11 @@ def profile(spec: pb.RunSpec, device: Device) -> pb.Profile:
     assert settings.data.seq_len
     try:
         measured = measure(config, settings.microbatch_size, settings.data.seq_len, device.torch, precision)
+        flops = peak_flops(device.torch, precision)
     except Exception as error:
         if is_out_of_memory(error):
             return pb.Profile()
         raise
     finally:
         torch.cuda.empty_cache()
-    return pb.Profile(**measured._asdict())
+    return pb.Profile(**measured._asdict(), flops=flops)

@@ -13,7 +13,7 @@ from swarm.errors import SwarmError
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire import swarm_pb2_grpc as rpc
-from swarm.wire.channels import listen, own_host_towards
+from swarm.wire.channels import add_health, listen, own_host_towards
 from swarm.wire.door import Door
 from swarm.wire.entry import NoAnswer, Refused, certificate_at, enroll
 from swarm.wire.frames import BadFrame
@@ -115,6 +115,7 @@ class Membership(rpc.WorkerServicer):
             may_roam = self.is_volunteer and not ipaddress.ip_address(host.strip("[]")).is_loopback
             self._server, port = listen(f"{'[::]' if may_roam else host}:{self._port}", door, _CALLER_PATIENCE)
             rpc.add_WorkerServicer_to_server(self, self._server)
+            add_health(self._server)("swarm.v1.Worker", True)
             self.door, self.id, self._listening = door, door.credentials.id, access.Listening(host=host, port=port)
             self._server.start()
         return self.door

@@ -45,6 +45,7 @@ class Offer:
     orphan_seconds: float = 300.0  # without a coordinator, after which a fleet's worker ends by itself
     port: int = 0
     cache: Cache | None = None  # a volunteer's
+    node: str = ""  # by default, the host's name
 
 
 class Worker:
@@ -60,7 +61,7 @@ class Worker:
         self.membership = self.membership_type(invite, id, offer.port, self, notify)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.is_draining = False
-        self._activity = 0
+        self._activity, self._worked_seconds = 0, 0.0
         self._busy_since: float | None = None
         self._ended = threading.Event()
         self.error: Exception | None = None
@@ -145,8 +146,9 @@ class Worker:
         while not self._ended.is_set():
             role = self._role
             job = role.work if role and role.has_work and self._inbox.empty() else self._inbox.get()
-            self._busy_since = time.monotonic()
+            self._busy_since = began = time.monotonic()
             job()
+            self._worked_seconds += time.monotonic() - began
             del job, role  # they may hold tensors
             self._busy_since = None
             self._activity += 1
@@ -175,6 +177,7 @@ class Worker:
         return pb.Machine(
             peer=peer,
             host=socket.gethostname(),
+            node=self._offer.node or socket.gethostname(),
             pid=os.getpid(),
             device=device.name,
             precision=device.precision,
@@ -215,7 +218,10 @@ class Worker:
             load = self._role.occupancy() if self._role else None
             is_idle = self._role and load and not load.users
             pause = max(HEARTBEAT_SECONDS, self._role.timeouts.silence / 3 if self._role and is_idle else 0)
-            self.report(pb.Heartbeat(activity=self._activity, busy_seconds=self._busy_seconds(), load=load))
+            beat = pb.Heartbeat(activity=self._activity, busy_seconds=self._busy_seconds(), load=load)
+            beat.tokens, beat.worked_seconds = self.holding().tokens, self._worked_seconds
+            beat.memory_used = self._device.memory_used()
+            self.report(beat)
             if self.is_draining:
                 self.report(pb.Draining())
             if self._links:

@@ -1,0 +1,85 @@
+# Spot GPUs on AWS, from zero. Once for each account, make the bucket and the two roles:
+#
+#   aws cloudformation deploy --region us-west-2 --stack-name swarm --template-file cluster/aws-account.yaml \
+#       --capabilities CAPABILITY_NAMED_IAM --parameter-overrides Bucket=YOUR-BUCKET
+#
+# Then, from the root of the checkout, with `pip install '.[aws]'`:
+#
+#   ray up cluster/aws.yaml
+#   swarm submit examples/cloud.yaml output=s3://YOUR-BUCKET/first --cluster cluster/aws.yaml
+#
+# The head costs money until `ray down cluster/aws.yaml`.
+cluster_name: swarm
+max_workers: 16
+upscaling_speed: 16  # all that a run asks for at once
+idle_timeout_minutes: 5
+auth_mode: token  # `ray up` shares ~/.ray/auth_token with the nodes, and Ray refuses callers without it
+
+# Ray's own security group admits SSH from anywhere, and everything else only from the cluster's nodes.
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  # It runs the coordinator, which reads the data but never holds the model.
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.xlarge
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+      IamInstanceProfile: {Name: swarm-head}
+      BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
+
+  # The autoscaler takes another type when one has no spot capacity. Any type with NVIDIA GPUs can be added.
+  l4:
+    min_workers: 0
+    max_workers: 16
+    resources: {CPU: 8, GPU: 1, "accelerator_type:L4": 1}
+    node_config: &worker
+      InstanceType: g6.2xlarge
+      ImageId: *image
+      IamInstanceProfile: {Name: swarm-worker}  # Ray would give a role to the head only
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
+  a10g:
+    min_workers: 0
+    max_workers: 16
+    resources: {CPU: 8, GPU: 1, "accelerator_type:A10G": 1}
+    node_config: {<<: *worker, InstanceType: g5.2xlarge}
+  l40s:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 8, GPU: 1, "accelerator_type:L40S": 1}
+    node_config: {<<: *worker, InstanceType: g6e.2xlarge}
+
+# What is installed, relative to the root of the checkout.
+file_mounts:
+  ~/swarm/swarm: swarm
+  ~/swarm/pyproject.toml: pyproject.toml
+  ~/swarm/constraints.txt: constraints.txt
+  ~/swarm/README.md: README.md
+  ~/swarm/install.sh: cluster/install.sh
+rsync_exclude: ["**/__pycache__"]
+
+setup_commands:
+  - EXTRAS=aws bash ~/swarm/install.sh
+head_setup_commands: []
+worker_setup_commands: []
+
+# SWARM_CLOUD has workers watch this cloud's preemption notices, and the wait lets `ray job stop` finish a checkpoint.
+# `ray up` on a running cluster restarts Ray and ends its jobs; add --no-restart to install only.
+head_start_ray_commands:
+  - ~/swarm-env/bin/ray stop
+  - >-
+    ulimit -n 65536; PATH=~/swarm-env/bin:$PATH RAY_JOB_STOP_WAIT_TIME_S=1800
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ~/swarm-env/bin/ray stop
+  - >-
+    ulimit -n 65536; PATH=~/swarm-env/bin:$PATH SWARM_CLOUD=aws
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,0 +1,69 @@
+# One run on Kubernetes, with the KubeRay operator and NVIDIA's device plugin installed. Build cluster/Dockerfile, put
+# its name and your bucket below, and give the service account `swarm` access to that bucket. Then:
+#
+#   kubectl create secret generic swarm --from-literal=HF_TOKEN=...   # only for gated models
+#   kubectl apply -f cluster/kuberay.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: swarm}
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata: {name: swarm}
+spec:
+  # device=cuda, because no GPU is there yet when the run starts.
+  entrypoint: >-
+    swarm train /opt/swarm/run.yaml device=cuda
+    data.path=s3://YOUR-BUCKET/data output=s3://YOUR-BUCKET/first
+  shutdownAfterJobFinishes: true
+  backoffLimit: 3  # a lost head pod gets a new cluster, and the run resumes from its checkpoint
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
+    headGroupSpec:
+      serviceType: ClusterIP
+      rayStartParams: {num-cpus: "0"}
+      template:
+        metadata: {labels: {app: swarm}}
+        spec:
+          serviceAccountName: swarm
+          containers:
+            - name: ray-head
+              image: &image YOUR-REGISTRY/swarm:latest
+              env: [{name: RAY_JOB_STOP_WAIT_TIME_S, value: "1800"}, {name: RAY_USAGE_STATS_ENABLED, value: "0"}]
+              envFrom: [{secretRef: {name: swarm, optional: true}}]
+              resources: {limits: {cpu: "2", memory: 8Gi}}
+    workerGroupSpecs:
+      # Add a group for each further type of GPU, with a nodeSelector for its spot pool.
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 16
+        rayStartParams: {}
+        template:
+          metadata: {labels: {app: swarm}}
+          spec:
+            serviceAccountName: swarm
+            terminationGracePeriodSeconds: 120
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: ray-worker
+                image: *image
+                resources: {limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}}
+                lifecycle:  # an evicted pod hands over first
+                  preStop: {exec: {command: [swarm, drain]}}
+---
+# Only the run's own pods and the operator reach Ray's ports.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: swarm}
+spec:
+  podSelector: {matchLabels: {app: swarm}}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {matchLabels: {app: swarm}}
+        - podSelector: {matchLabels: {ray.io/originated-from-cr-name: swarm}}
+        - namespaceSelector: {}
+          podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}

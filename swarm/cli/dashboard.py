@@ -1,0 +1,34 @@
+"""`swarm dashboard`: a run's page from its output alone, while it trains or afterwards."""
+
+import sys
+import time
+from contextlib import suppress
+
+from swarm.errors import InputError, describe
+from swarm.storage.output import History, Output
+from swarm.web.server import Server, bind
+from swarm.web.story import Story
+
+_REFRESH_SECONDS = 10.0
+
+
+def dashboard(url: str, port: int | None) -> None:
+    output, story = Output(url), Story()
+    if output.record() is None:
+        raise InputError(f"{url} holds no run")
+    history, listener = History(output), bind("127.0.0.1", port)
+
+    def refresh() -> None:
+        try:
+            for event in history.news():
+                story.add(event)
+        except Exception as error:
+            print(f"swarm: cannot read the run's events: {describe(error)}", file=sys.stderr)
+
+    refresh()
+    Server(story, token=str, is_live=False).start([(listener, None)])
+    print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(_REFRESH_SECONDS)
+            refresh()

@@ -1,0 +1,138 @@
+"""`swarm submit`, `swarm logs` and `swarm stop`."""
+
+import asyncio
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from swarm.cli.display import printable
+from swarm.errors import InputError, SwarmError, describe, without_secrets
+from swarm.settings import load_settings
+
+if TYPE_CHECKING:
+    from swarm.fleet.jobs import Jobs
+
+_LOCAL = "http://127.0.0.1:8265"
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class Target:
+    address: str | None
+    cluster: Path | None
+
+    def __post_init__(self) -> None:
+        if self.address and self.cluster:
+            raise InputError("give --address or --cluster, not both")
+        if not self.cluster and urlsplit(self.url).scheme not in ("http", "https"):
+            raise InputError(f"--address takes the URL of Ray's dashboard, such as {_LOCAL}, not {self.url!r}")
+
+    @property
+    def url(self) -> str:
+        known = (os.environ.get(name, "") for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"))
+        return self.address or next((url for url in known if url.startswith("http")), _LOCAL)
+
+    @property
+    def option(self) -> str:
+        return shlex.join(["--cluster", str(self.cluster)] if self.cluster else ["--address", self.url])
+
+    @property
+    def is_in_the_clear(self) -> bool:
+        url = urlsplit(self.url)
+        return not self.cluster and url.scheme == "http" and url.hostname not in ("127.0.0.1", "::1", "localhost")
+
+    @contextmanager
+    def open(self) -> Iterator["Jobs"]:
+        from swarm.fleet.jobs import Jobs, tunnel
+
+        with ExitStack() as stack:
+            yield Jobs(stack.enter_context(tunnel(self.cluster)) if self.cluster else self.url)
+
+
+def submit(
+    run_file: Path, overrides: Sequence[str], target: Target, detach: bool, variables: list[str], options: list[str]
+) -> int:
+    """Returns the exit status. `options` are for `swarm train`."""
+    settings = load_settings(run_file, overrides)
+    if unset := [name for name in variables if name not in os.environ]:
+        raise InputError(
+            f"--env takes the name of a variable that is set here, and {unset[0].partition('=')[0]} is not"
+        )
+    usual = ["HF_TOKEN", *(["WANDB_API_KEY"] if settings.logging.wandb else [])]
+    private = {name: os.environ[name] for name in (*usual, *variables) if name in os.environ}
+    if private and target.is_in_the_clear:
+        _say(f"{', '.join(private)} will cross the network unencrypted; --cluster would go through SSH")
+    from swarm.cli.shipping import RUN_FILE, pack
+
+    with tempfile.TemporaryDirectory() as folder:
+        pack(settings, Path(folder), _say)
+        with target.open() as jobs:
+            labels = {"swarm-output": without_secrets(settings.output)}
+            for other in jobs.all():
+                if not other.status.is_terminal() and labels.items() <= (other.metadata or {}).items():
+                    raise InputError(f"job {other.submission_id} is writing to that output; `swarm stop` ends it")
+            job = jobs.submit(["swarm", "train", RUN_FILE, *options], Path(folder), private, labels)
+            if detach:
+                print(job)
+                _say(f"to follow it: swarm logs {job} {target.option}")
+                return 0
+            _say(f"submitted {job}; Ctrl-C detaches, and the run goes on")
+            return _follow(jobs, job, target)
+
+
+def _show(text: str) -> None:
+    print(printable(text, but="\n\t"), end="", flush=True)
+
+
+def _follow(jobs: "Jobs", job: str, target: Target) -> int:
+    async def relay() -> None:
+        async for text in jobs.follow(job):
+            _show(text)
+
+    again = f"`swarm logs {job} {target.option}` follows it again, and `swarm stop` ends it"
+    try:
+        asyncio.run(relay())
+        return _outcome(jobs.ended(job))
+    except KeyboardInterrupt:
+        _say(f"detached, and the job goes on; {again}")
+        return 0
+    except Exception as error:
+        raise SwarmError(f"lost the connection ({describe(error)}); {again}") from None
+
+
+def _outcome(info: Any) -> int:
+    state = info.status.value.lower()
+    cause = (
+        f": {' '.join((info.message or '').split())[:500]}" if state == "failed" and not info.driver_exit_code else ""
+    )
+    _say(f"job {info.submission_id} {state}{cause}")
+    return 0 if state != "failed" else 2 if info.driver_exit_code == 2 else 1
+
+
+def logs(name: str | None, target: Target, follow: bool) -> int:
+    with target.open() as jobs:
+        info = jobs.find(name)
+        if follow and not info.status.is_terminal():
+            return _follow(jobs, info.submission_id, target)
+        _show(jobs.text(info.submission_id))
+        return _outcome(info)
+
+
+def stop(name: str | None, target: Target) -> None:
+    with target.open() as jobs:
+        info = jobs.find(name)
+        if not info.status.is_terminal():
+            _say(f"waiting for job {info.submission_id} to {'stop' if ' serve' in info.entrypoint else 'checkpoint'}")
+            info = jobs.stop(info.submission_id)
+            _show("".join(jobs.text(info.submission_id).splitlines(keepends=True)[-2:]))
+        _outcome(info)

@@ -1,0 +1,82 @@
+"""What a Ray cluster has or can get, and so where workers go and on which kind of device."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+import yaml
+
+from swarm.fleet.cluster import BOOTSTRAP, Cluster
+from swarm.settings import Hosts
+from swarm.storage.folder import Folder
+
+Resources = dict[str, float]
+WITHOUT_BF16 = "T4", "V100", "P100", "P4"
+_HEAD, _ACCELERATOR = "node:__internal_head__", "accelerator_type:"
+_SHARED_FILESYSTEMS = "nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.", "virtiofs", "9p"
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: int  # that workers may use now
+    has_gpus: bool  # now or later
+    old_gpus: tuple[str, ...]  # types that lack bf16
+    shunned: str  # the head's id, unless workers may run there
+    is_spread: bool  # there are, or may be, several nodes
+
+
+def assess(nodes: dict[str, Resources], types: Sequence[Resources], hosts: Hosts) -> Survey:
+    """`nodes` are alive, by id, and `types` are those that the autoscaler may add."""
+    head = next((id for id, resources in nodes.items() if _HEAD in resources), "")
+    is_headless = not any(nodes.get(head, {}).get(kind) for kind in ("CPU", "GPU"))
+    is_spread = len(nodes) > 1 or bool(types)
+    uses_head = not is_spread if hosts.on_head == "auto" else hosts.on_head
+    usable = [resources for id, resources in nodes.items() if id != head or uses_head]
+    names = {name.removeprefix(_ACCELERATOR) for resources in (*usable, *types) for name in resources}
+    has_gpus = any(each.get("GPU") for each in (*usable, *types)) if hosts.device == "auto" else hosts.device == "cuda"
+    return Survey(
+        gpus=int(sum(resources.get("GPU", 0) for resources in usable)) * has_gpus,
+        has_gpus=has_gpus,
+        old_gpus=tuple(name for name in WITHOUT_BF16 if name in names and has_gpus),
+        shunned="" if uses_head else head,
+        is_spread=is_spread or is_headless,
+    )
+
+
+def _node_types() -> list[dict[str, Any]]:
+    """From the cluster file, if `ray up` made this head."""
+    path = Path.home() / BOOTSTRAP
+    config = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+    return [kind for kind in config.get("available_node_types", {}).values() if kind.get("max_workers")]
+
+
+def _nodes() -> dict[str, Resources]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def survey(cluster: Cluster, hosts: Hosts, notify: Callable[[str], None]) -> Survey:
+    if cluster.is_private:
+        found = assess(_nodes(), [], hosts.model_copy(update={"on_head": True}))
+        return replace(found, is_spread=False)
+    types = _node_types()
+    # A cluster file for one's own machines does not say what they have, and they join well after `ray up` returns.
+    if hosts.device == "auto" and any(kind.get("min_workers") and not kind.get("resources") for kind in types):
+        deadline = time.monotonic() + hosts.timeouts.wait
+        if len(_nodes()) == 1 and not (hosts.on_head is True and ray.cluster_resources().get("GPU")):
+            notify("waiting for a first worker node, to see whether it has GPUs; set `device` to start without")
+            while len(_nodes()) == 1 and time.monotonic() < deadline:
+                time.sleep(1)
+    return assess(_nodes(), [kind.get("resources") or {} for kind in types], hosts)
+
+
+def is_on_own_disk(url: str) -> bool:
+    if not (folder := Folder(url)).is_local:
+        return False
+    path = Path(folder.path).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    return not kind.startswith(_SHARED_FILESYSTEMS)

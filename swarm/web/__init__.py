@@ -1,0 +1,1 @@
+"""What a swarm shows over HTTP and to trackers."""

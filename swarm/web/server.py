@@ -1,0 +1,115 @@
+"""The HTTP server, on a thread of its own: plain on loopback, and over TLS with a token anywhere else."""
+
+import asyncio
+import hmac
+import ipaddress
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib import resources
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from swarm.errors import InputError
+from swarm.web.metrics import Figures
+from swarm.web.story import Story
+
+MAX_BODY_BYTES = 16 << 20
+_FILES = {"/": "index.html", "/dashboard.css": "dashboard.css"}
+_FILES |= {f"/{name}.js": f"{name}.js" for name in ("dashboard", "chart", "page")}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_OPEN = {*_FILES, "/healthz"}  # they tell nothing of the swarm
+_PROXIED = "Forwarded", "X-Forwarded-For", "X-Real-IP"
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def is_loopback(host: str | None) -> bool:
+    with suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address((host or "").strip("[]")).is_loopback
+    return False
+
+
+def bind(host: str, asked: int | None, remembered: int = 0) -> socket.socket:
+    """The port that was asked for, or else the remembered one if it is free, or else any."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in [remembered, 0] if asked is None else [asked]:
+        with suppress(OSError):
+            return socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+    raise InputError(f"cannot listen for HTTP on {host}:{asked or 0}: the port is taken, or is not allowed")
+
+
+def _is_local(request: web.Request) -> bool:
+    """A page from elsewhere can have its own name lead to loopback, but cannot hide that name."""
+    with suppress(ValueError):
+        is_direct = not any(header in request.headers for header in _PROXIED)
+        return is_direct and is_loopback(request.remote) and is_loopback(request.url.host)
+    return False
+
+
+def has_token(request: web.Request, token: str) -> bool:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    is_same = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+    return bool(token) and scheme.lower() == "bearer" and is_same
+
+
+class Server:
+    def __init__(self, story: Story, token: Callable[[], str], is_live: bool = True) -> None:
+        self._story, self._token, self._is_live = story, token, is_live
+        self.registry = CollectorRegistry()
+        self.registry.register(Figures(story))
+        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        self.app.on_response_prepare.append(self._harden)
+        routes = {"/api/state": self._state, "/metrics": self._metrics, "/healthz": self._health}
+        self.app.add_routes(
+            web.get(path, handler) for path, handler in (dict.fromkeys(_FILES, self._file) | routes).items()
+        )
+        self._loop = asyncio.new_event_loop()
+        self._runner: web.AppRunner | None = None
+
+    def start(self, sockets: Iterable[tuple[socket.socket, ssl.SSLContext | None]]) -> None:
+        async def begin() -> None:
+            self._runner = web.AppRunner(self.app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+            await self._runner.setup()
+            for listener, tls in sockets:
+                await web.SockSite(self._runner, listener, ssl_context=tls, backlog=1024).start()
+
+        threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
+        asyncio.run_coroutine_threadsafe(begin(), self._loop).result()
+
+    def close(self) -> None:
+        if self._runner:
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Any) -> web.StreamResponse:
+        if request.path in _OPEN or _is_local(request) or has_token(request, self._token()):
+            return await handler(request)
+        raise web.HTTPUnauthorized(text="this needs the swarm's http_token\n", headers={"WWW-Authenticate": "Bearer"})
+
+    async def _harden(self, _: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+
+    async def _file(self, request: web.Request) -> web.Response:
+        name = _FILES[request.path]
+        body = resources.files("swarm.web").joinpath("static", name).read_bytes()
+        return web.Response(body=body, content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
+
+    async def _state(self, _: web.Request) -> web.Response:
+        now = time.time()
+        return web.json_response(self._story.page(now if self._is_live else None) | {"now": now, "live": self._is_live})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(text="ok\n")

@@ -1,0 +1,96 @@
+"""TensorBoard and Weights & Biases, through their own libraries. Each starts with the first figure that it gets."""
+
+import importlib.util
+import json
+import os
+from typing import Any, Protocol
+
+from swarm.coordinator.events import Event
+from swarm.coordinator.run import Run
+from swarm.errors import InputError, without_secrets
+from swarm.settings import Logging
+
+
+class Tracker(Protocol):
+    name: str
+
+    def add(self, event: Event, figures: dict[str, Any]) -> None:
+        """A step, an evaluation or a restore."""
+
+    def close(self) -> None: ...
+
+
+def _scalars(event: Event, figures: dict[str, Any]) -> dict[str, float]:
+    values = {f"eval/{name}": event[name] for name in ("loss", "perplexity")} if event["event"] == "eval" else {}
+    if event["event"] == "step":
+        values |= {f"train/{name}": event[name] for name in ("loss", "grad_norm", "lr")}
+        values |= {f"swarm/{name}": figures[name] for name in ("tokens_per_second", "mfu", "lost_seconds")}
+        values["swarm/workers"] = len(figures.get("workers", ()))
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _TensorBoard:
+    name = "TensorBoard"
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._writer: Any = None
+
+    def add(self, event: Event, figures: dict[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        if event["event"] == "restore":
+            self.close()
+            return
+        # Whatever an earlier writer said of the steps that are now taken again is hidden.
+        first = event["step"] + (event["event"] == "eval")
+        self._writer = self._writer or SummaryWriter(self._folder, purge_step=first, max_queue=10_000, flush_secs=30)
+        for name, value in _scalars(event, figures).items():
+            self._writer.add_scalar(name, value, event["step"], event["time"])
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+        self._writer = None
+
+
+class _WandB:
+    name = "Weights & Biases"
+
+    def __init__(self, run: Run) -> None:
+        assert run.settings.logging.wandb
+        config = json.loads(without_secrets(run.settings.model_dump_json()))
+        self._options: dict[str, Any] = run.settings.logging.wandb.model_dump() | {
+            "id": run.record.id,
+            "config": config,
+        }
+        self._run: Any = None
+
+    def add(self, event: Event, figures: dict[str, Any]) -> None:
+        if self._run is None:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            import wandb
+
+            # Its capture of the console would upload the invites.
+            settings = wandb.Settings(console="off", silent=True, disable_git=True, x_disable_stats=True)
+            self._run = wandb.init(**self._options, resume="allow", settings=settings)
+            self._run.define_metric("*", step_metric="step")  # its own counter cannot go back after a rollback
+        if scalars := _scalars(event, figures):
+            self._run.log(scalars | {"step": event["step"]})
+
+    def close(self) -> None:
+        if self._run:
+            self._run.finish()
+
+
+def require_libraries(logging: Logging) -> None:
+    for name in ("tensorboard", "wandb"):
+        if getattr(logging, name) and not importlib.util.find_spec(name):
+            raise InputError(f"logging.{name} needs that package: install swarm's {name} extra")
+
+
+def trackers_of(run: Run) -> list[Tracker]:
+    logging, trackers = run.settings.logging, list[Tracker]()
+    if folder := logging.tensorboard:
+        trackers.append(_TensorBoard(f"{run.settings.output}/tensorboard" if folder is True else str(folder)))
+    return [*trackers, _WandB(run)] if logging.wandb else trackers
