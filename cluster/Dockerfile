@@ -1,8 +1,8 @@
 # The image for cluster/kuberay.yaml. From the root of the checkout: docker build -f cluster/Dockerfile -t IMAGE .
 FROM python:3.11.13-slim
-# KubeRay's probes use wget.
-RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's probes use wget, and gcc builds the CPU kernels.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml constraints.txt README.md /opt/swarm/
 COPY swarm /opt/swarm/swarm
 COPY examples/cloud.yaml /opt/swarm/run.yaml
-RUN pip install --no-cache-dir --constraint /opt/swarm/constraints.txt '/opt/swarm[s3,gcs]'
+RUN pip install --no-cache-dir --constraint /opt/swarm/constraints.txt '/opt/swarm[s3,gcs,tensorboard,wandb]'

@@ -39,6 +39,7 @@ available_node_types:
     min_workers: 0
     max_workers: 16
     resources: {CPU: 8, GPU: 1, "accelerator_type:L4": 1}
+    labels: {ray.io/accelerator-type: L4}
     node_config: &worker
       InstanceType: g6.2xlarge
       ImageId: *image
@@ -49,11 +50,13 @@ available_node_types:
     min_workers: 0
     max_workers: 16
     resources: {CPU: 8, GPU: 1, "accelerator_type:A10G": 1}
+    labels: {ray.io/accelerator-type: A10G}
     node_config: {<<: *worker, InstanceType: g5.2xlarge}
   l40s:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 8, GPU: 1, "accelerator_type:L40S": 1}
+    labels: {ray.io/accelerator-type: L40S}
     node_config: {<<: *worker, InstanceType: g6e.2xlarge}
 
 # What is installed, relative to the root of the checkout.
@@ -63,10 +66,10 @@ file_mounts:
   ~/swarm/constraints.txt: constraints.txt
   ~/swarm/README.md: README.md
   ~/swarm/install.sh: cluster/install.sh
-rsync_exclude: ["**/__pycache__"]
+rsync_exclude: ["**/__pycache__", "**/*.so"]
 
 setup_commands:
-  - EXTRAS=aws bash ~/swarm/install.sh
+  - EXTRAS=aws,tensorboard,wandb bash ~/swarm/install.sh
 head_setup_commands: []
 worker_setup_commands: []
 

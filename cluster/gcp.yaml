@@ -41,6 +41,7 @@ available_node_types:
     min_workers: 0
     max_workers: 16
     resources: {CPU: 8, GPU: 1, "accelerator_type:L4": 1}
+    labels: {ray.io/accelerator-type: L4}
     node_config: &worker
       machineType: g2-standard-8
       disks: *disk
@@ -53,6 +54,7 @@ available_node_types:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 12, GPU: 1, "accelerator_type:A100": 1}
+    labels: {ray.io/accelerator-type: A100}
     node_config: {<<: *worker, machineType: a2-highgpu-1g}
 
 # What is installed, relative to the root of the checkout.
@@ -62,10 +64,10 @@ file_mounts:
   ~/swarm/constraints.txt: constraints.txt
   ~/swarm/README.md: README.md
   ~/swarm/install.sh: cluster/install.sh
-rsync_exclude: ["**/__pycache__"]
+rsync_exclude: ["**/__pycache__", "**/*.so"]
 
 setup_commands:
-  - EXTRAS=gcp bash ~/swarm/install.sh
+  - EXTRAS=gcp,tensorboard,wandb bash ~/swarm/install.sh
 head_setup_commands: []
 worker_setup_commands: []
 

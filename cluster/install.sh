@@ -18,7 +18,7 @@ if [ ! -x "$environment/bin/python" ]; then
 fi
 
 cd ~/swarm
-rm -rf build  # or modules that the checkout no longer has would be installed again
+rm -rf build  # left by the last installation
 "$environment/bin/python" -m pip install --quiet --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" "$@"
 
 # Ray runs its commands in an interactive login shell, and jobs inherit the PATH that it was started with.

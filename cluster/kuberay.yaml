@@ -1,4 +1,4 @@
-# One run on Kubernetes, with the KubeRay operator and NVIDIA's device plugin installed. Build cluster/Dockerfile, put
+# One run on Kubernetes, with KubeRay 1.5.1 or later and NVIDIA's device plugin installed. Build cluster/Dockerfile, put
 # its name and your bucket below, and give the service account `swarm` access to that bucket. Then:
 #
 #   kubectl create secret generic swarm --from-literal=HF_TOKEN=...   # only for gated models
@@ -19,6 +19,7 @@ spec:
   backoffLimit: 3  # a lost head pod gets a new cluster, and the run resumes from its checkpoint
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray does not start without a token
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
     headGroupSpec:
@@ -64,6 +65,6 @@ spec:
   ingress:
     - from:
         - podSelector: {matchLabels: {app: swarm}}
-        - podSelector: {matchLabels: {ray.io/originated-from-cr-name: swarm}}
+        - podSelector: {matchLabels: {batch.kubernetes.io/job-name: swarm}}  # the one that submits
         - namespaceSelector: {}
           podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}

@@ -1,4 +1,4 @@
-# Linux machines of your own. Each needs SSH with one key, rsync, python3 with pip, and a GPU driver if it has GPUs.
+# Linux machines of your own. Each needs SSH with one key, rsync, python3 with pip, and its GPUs' driver or else gcc.
 # Fill in the addresses and the user. Then, from the root of the checkout:
 #
 #   ray up cluster/machines.yaml
@@ -8,7 +8,8 @@
 cluster_name: swarm
 auth_mode: token  # `ray up` shares ~/.ray/auth_token with the nodes, and Ray refuses callers without it
 
-# Ray listens on these addresses and does not encrypt: use a private network, or a firewall that admits only them.
+# Ray listens on each machine's main interface and does not encrypt: keep the machines on a private network, or behind
+# a firewall that admits only each other.
 provider:
   type: local
   head_ip: 192.168.0.10
@@ -24,16 +25,16 @@ file_mounts:
   ~/swarm/constraints.txt: constraints.txt
   ~/swarm/README.md: README.md
   ~/swarm/install.sh: cluster/install.sh
-rsync_exclude: ["**/__pycache__"]
+rsync_exclude: ["**/__pycache__", "**/*.so"]
 
 setup_commands:
-  - EXTRAS=s3 bash ~/swarm/install.sh
+  - EXTRAS=s3,tensorboard,wandb bash ~/swarm/install.sh
 
 # Ray's default commands begin with `ray stop`, which ends every Ray process on a machine, whoever's it is. These leave
-# a running Ray alone. The wait lets `ray job stop` finish a checkpoint.
+# a running one alone, and fail if somebody else's has the port. The wait lets `ray job stop` finish a checkpoint.
 head_start_ray_commands:
   - >-
-    PATH=~/swarm-env/bin:$PATH; timeout 1 bash -c '< /dev/tcp/127.0.0.1/8265' 2> /dev/null ||
+    PATH=~/swarm-env/bin:$PATH; pgrep -u "$USER" -f "[s]warm-env/.*/gcs_server " > /dev/null ||
     RAY_JOB_STOP_WAIT_TIME_S=1800 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:

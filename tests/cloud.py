@@ -145,6 +145,8 @@ def _run_node():
     address, is_head = Path.home() / "address", os.environ["RAY_CLOUD_INSTANCE_ID"] == "i-head"
     options = {"autoscaling_config": str(Path.home() / BOOTSTRAP)} if is_head else {"gcs_address": address.read_text()}
     options |= {"num_cpus": json.loads(sys.argv[1])["CPU"], "resources": {"TPU": 0}, "dashboard_agent_listen_port": 0}
+    for name in ("raylet", "plasma_store"):  # nodes that start together would pick the same
+        options[f"{name}_socket_name"] = str(Path.home() / f"{name}-{os.getpid()}")
     node = Node(RayParams(**NODE, **options), head=is_head)
     if is_head:
         address.write_text(node.gcs_address)

@@ -65,6 +65,7 @@ def test_the_ray_job_is_one_that_the_autoscaler_and_swarm_accept():
     config = _derive_autoscaling_config_from_ray_cr(cluster)
     validate_config(config)
     assert config["available_node_types"]["gpu"]["resources"]["GPU"] == 1
+    assert job["rayClusterSpec"]["authOptions"] == {"mode": "token"}
     assert load_settings(ROOT / "examples/cloud.yaml", job["entrypoint"].split()[3:]).device == "cuda"
     assert f"ray=={job['rayClusterSpec']['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
 

@@ -8,6 +8,7 @@ import subprocess
 import urllib.error
 import urllib.request
 
+import fsspec
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -15,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from swarm.errors import SwarmError
 from swarm.model.skeleton import Skeleton
-from swarm.storage.output import History
+from swarm.storage.output import History, Output
 from swarm.web.site import Site
 from swarm.web.story import Story
 from swarm.web.trackers import trackers_of
@@ -190,9 +191,10 @@ def test_trackers_get_every_step_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     settings, losses = make_settings(tmp_path, stages=1), []
     for steps, wandb in ((3, False), (5, {"project": "tested"})):
-        with Swarm(settings | {"steps": steps, "logging": {"tensorboard": True, "wandb": wandb}}, site=site) as run:
+        with Swarm(settings | {"steps": steps, "logging": {"tensorboard": "memory://board", "wandb": wandb}}, site=site) as run:
             losses += [event["loss"] for event in run.finish().steps()]
-    scalars = reader.EventAccumulator(f"{settings['output']}/tensorboard").Reload().Scalars("train/loss")
+    fsspec.filesystem("memory").get("board", str(tmp_path / "board"), recursive=True)
+    scalars = reader.EventAccumulator(str(tmp_path / "board")).Reload().Scalars("train/loss")
     assert [(scalar.step, scalar.value) for scalar in scalars] == [
         (number, pytest.approx(loss)) for number, loss in enumerate(losses, 1)
     ]
@@ -208,3 +210,5 @@ def test_trackers_get_every_step_across_a_resume(tmp_path, monkeypatch):
 def test_a_run_that_gets_no_worker_ends_and_says_so(tmp_path):
     with pytest.raises(SwarmError, match=r"gave up after waiting \d+ s for a first worker"):
         train(make_settings(tmp_path, timeouts={"wait": 0.5}), workers=0)
+    (last,) = History(Output(str(tmp_path / "out"))).news()
+    assert last["event"] == "failed" and "a first worker" in last["text"]

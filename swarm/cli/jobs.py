@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -34,7 +35,7 @@ class Target:
     def __post_init__(self) -> None:
         if self.address and self.cluster:
             raise InputError("give --address or --cluster, not both")
-        if not self.cluster and urlsplit(self.url).scheme not in ("http", "https"):
+        if not self.cluster and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(/.*)?", self.url):
             raise InputError(f"--address takes the URL of Ray's dashboard, such as {_LOCAL}, not {self.url!r}")
 
     @property
@@ -80,7 +81,7 @@ def submit(
             labels = {"swarm-output": without_secrets(settings.output)}
             for other in jobs.all():
                 if not other.status.is_terminal() and labels.items() <= (other.metadata or {}).items():
-                    raise InputError(f"job {other.submission_id} is writing to that output; `swarm stop` ends it")
+                    raise InputError(f"job {other.submission_id} is writing to that output; `swarm stop {other.submission_id} {target.option}` ends it")
             job = jobs.submit(["swarm", "train", RUN_FILE, *options], Path(folder), private, labels)
             if detach:
                 print(job)
@@ -99,7 +100,7 @@ def _follow(jobs: "Jobs", job: str, target: Target) -> int:
         async for text in jobs.follow(job):
             _show(text)
 
-    again = f"`swarm logs {job} {target.option}` follows it again, and `swarm stop` ends it"
+    again = f"`swarm logs {job} {target.option}` follows it again, and `swarm stop` with the same ends it"
     try:
         asyncio.run(relay())
         return _outcome(jobs.ended(job))
@@ -128,11 +129,11 @@ def logs(name: str | None, target: Target, follow: bool) -> int:
         return _outcome(info)
 
 
-def stop(name: str | None, target: Target) -> None:
+def stop(name: str | None, target: Target) -> int:
     with target.open() as jobs:
         info = jobs.find(name)
         if not info.status.is_terminal():
             _say(f"waiting for job {info.submission_id} to {'stop' if ' serve' in info.entrypoint else 'checkpoint'}")
             info = jobs.stop(info.submission_id)
             _show("".join(jobs.text(info.submission_id).splitlines(keepends=True)[-2:]))
-        _outcome(info)
+        return _outcome(info)

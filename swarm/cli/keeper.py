@@ -15,6 +15,8 @@ from swarm.settings import RAY_JOB
 _KEPT = "SWARM_KEPT"
 _MAX_DEATHS, _MEMORY_SECONDS = 5, 1800.0
 _RAYS_TURN_SECONDS = 30.0  # after a checkpoint, for `swarm stop` to have the job marked as stopped
+_START_SECONDS, _PAUSE_SECONDS = 120.0, 10.0
+_STOPPED = 0, 128 + signal.SIGTERM, -signal.SIGTERM  # the last before it had anything to lose
 CRASHED = 70  # the exit status after an error that swarm does not know
 
 
@@ -47,13 +49,17 @@ def _keep(job: str) -> int:
                     is_asked = bool(notes.read("stop"))
             child.terminate()
             status = child.wait()
-        if is_asked:
+        if is_asked and status in _STOPPED:  # otherwise the job is to be marked as failed
             notes.remove("stop")
             stopping.wait(_RAYS_TURN_SECONDS)
-        if is_asked or stopping.is_set() or status in (0, 1, 2):
+        # A restart that fails at once may have met an outage of the store or the hub.
+        is_final = status in (1, 2) and not (deaths and time.monotonic() - deaths[-1] < _START_SECONDS)
+        if is_asked or stopping.is_set() or is_final or status == 0:
             return status if status >= 0 else 128 - status
         cause = f"signal {-status}" if status < 0 else f"status {status}"
         deaths = [*(at for at in deaths if time.monotonic() - at < _MEMORY_SECONDS), time.monotonic()]
         if len(deaths) > _MAX_DEATHS:
             raise SwarmError(f"the coordinator died {len(deaths)} times in half an hour, the last time with {cause}")
         print(f"swarm: the coordinator ended with {cause}; starting it again", file=sys.stderr, flush=True)
+        if stopping.wait(_PAUSE_SECONDS * (len(deaths) - 1)):
+            return 128 + signal.SIGTERM

@@ -119,7 +119,7 @@ def stop(job: Job = None, address: Address = None, cluster: ClusterFile = None) 
     """End a job, after a checkpoint."""
     from swarm.cli.jobs import Target, stop
 
-    stop(job, Target(address, cluster))
+    raise typer.Exit(stop(job, Target(address, cluster)))
 
 
 @app.command()

@@ -13,12 +13,13 @@ from swarm.coordinator.events import Reporter
 from swarm.settings import RAY_JOB, Settings, load_settings
 
 
-def _keep_output(settings: Settings, notify: Callable[[str], None]) -> None:
+def _lasting(path: str, notify: Callable[[str], None]) -> str:
     """A Ray job's working folder is deleted with the job."""
-    is_relative = "://" not in settings.output and not Path(settings.output).expanduser().is_absolute()
+    is_relative = "://" not in path and not os.path.isabs(os.path.expanduser(path))
     if is_relative and RAY_JOB in os.environ and "runtime_resources" in Path.cwd().parts:
-        settings.output = str(Path.home() / settings.output)
-        notify(f"the output is {settings.output} on the head, because Ray deletes a job's own folder")
+        notify(f"{path} is {Path.home() / path} on the head, because Ray deletes a job's own folder")
+        return str(Path.home() / path)
+    return path
 
 
 def train(run_file: Path, overrides: Sequence[str], as_json: bool, doors: Doors) -> int:
@@ -40,7 +41,9 @@ def train(run_file: Path, overrides: Sequence[str], as_json: bool, doors: Doors)
     signals: list[int] = []
     with display(as_json) as show:
         notify = Reporter(show).notice
-        _keep_output(settings, notify)
+        settings.output = _lasting(settings.output, notify)
+        if isinstance(folder := settings.logging.tensorboard, str):
+            settings.logging.tensorboard = _lasting(folder, notify)
         run = prepare(settings, notify)
         site = Site(doors.http_ports, notify, lambda: History(run.output).news(run.output.generation), trackers_of(run))
         with ray_cluster() as cluster:

@@ -46,6 +46,7 @@ class WorkerActor:
         if has_notice := notice_reader():
             threading.Thread(target=self._drain_on_notice, args=(has_notice,), daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self._worker.drain())
+        signal.signal(signal.SIGUSR2, lambda *_: self._leave_node())  # from `swarm drain`
         self._worker.start()
         threading.Thread(target=self._exit_when_done, daemon=True).start()
 
@@ -58,6 +59,9 @@ class WorkerActor:
 
     def _drain_on_notice(self, has_notice: Callable[[], bool]) -> None:
         await_notice(has_notice)
+        self._leave_node()
+
+    def _leave_node(self) -> None:
         self._worker.drain()
         drain_node(self._node)
 

@@ -18,7 +18,7 @@ from swarm.coordinator.served import Served
 from swarm.errors import InputError, SwarmError, describe
 from swarm.fleet.actor import Hosting, WorkerActor
 from swarm.fleet.cluster import Cluster
-from swarm.fleet.survey import Survey, is_on_own_disk, survey
+from swarm.fleet.survey import WITHOUT_BF16, Survey, is_on_own_disk, survey
 from swarm.settings import ServeSettings, Settings
 
 _POLL_SECONDS = 0.5
@@ -48,8 +48,12 @@ def training_fleet(cluster: Cluster, run: Run, notify: Callable[[str], None] = p
     if settings.precision == "auto" and found.old_gpus:
         settings.precision = "fp16"
         notify(f"training in fp16, because {' and '.join(found.old_gpus)} GPUs may join and have no bf16")
+    elif settings.precision == "auto" and found.has_gpus and found.is_spread:
+        settings.precision = "bf16"  # fixed now, so that a node which lacks it gets no worker
     usual = found.gpus or (1 if settings.stages == "auto" else settings.stages)
     workers = (settings.workers.min, settings.workers.max) if settings.workers else (usual, usual)
+    if found.is_spread and not settings.workers:
+        notify(f"the run takes {usual} worker(s); `workers: {{min, max}}` lets it grow with the cluster")
     return RayFleet(cluster, found, settings, workers, run.record.id, settings.output)
 
 
@@ -76,8 +80,8 @@ class RayFleet:
         if cluster.is_private and found.has_gpus and found.gpus < self.minimum:
             raise InputError(f"workers: each needs a GPU of its own, and this machine has {found.gpus}")
         self._labels = {"ray.io/node-id": f"!{found.shunned}"} if found.shunned else {}
-        if found.old_gpus and settings.precision == "bf16":
-            self._labels["ray.io/accelerator-type"] = f"!in({','.join(found.old_gpus)})"
+        if found.has_gpus and not cluster.is_private and settings.precision == "bf16":
+            self._labels["ray.io/accelerator-type"] = f"!in({','.join(WITHOUT_BF16)})"
         self.head = None if cluster.is_private else ray.get_runtime_context().gcs_address
         threads = None if settings.threads == "auto" else settings.threads
         self._hosting = Hosting(
@@ -120,8 +124,9 @@ class RayFleet:
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join(_STOP_SECONDS)
-        for hosted in () if keep_workers else list(self._hosted.values()):
-            ray.kill(hosted.actor)
+        for hosted in list(self._hosted.values()):
+            if not (keep_workers and hosted.node):  # one that waits for a node would have the autoscaler buy it
+                ray.kill(hosted.actor)
 
     def _watch(self) -> None:
         answered_at = time.monotonic()

@@ -96,6 +96,7 @@ class Jobs:
         """`private` variables reach the command, and show nowhere."""
         job = f"swarm-{secrets.token_hex(4)}"
         runtime = {"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)}}
+        os.environ["RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES"] = ""  # or it leaves out any folder called venv
         with self._explained():
             self._client._upload_working_dir_if_needed(runtime)
             if private:

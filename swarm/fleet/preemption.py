@@ -1,6 +1,7 @@
 """A cloud's warning that it will take this node back. No address is asked unless SWARM_CLOUD names that cloud."""
 
 import os
+import signal
 import time
 import urllib.request
 from collections.abc import Callable
@@ -62,5 +63,5 @@ def drain_actors(seconds: float) -> int:
     actors = [p for p in ours if (p.info["cmdline"] or [""])[0].partition(".")[0].strip() == _ACTOR_TITLE]
     for actor in actors:
         with suppress(psutil.NoSuchProcess):
-            actor.terminate()
+            actor.send_signal(signal.SIGUSR2)
     return len(psutil.wait_procs(actors, seconds)[1])

@@ -64,12 +64,12 @@ def survey(cluster: Cluster, hosts: Hosts, notify: Callable[[str], None]) -> Sur
         return replace(found, is_spread=False)
     types = _node_types()
     # A cluster file for one's own machines does not say what they have, and they join well after `ray up` returns.
-    if hosts.device == "auto" and any(kind.get("min_workers") and not kind.get("resources") for kind in types):
-        deadline = time.monotonic() + hosts.timeouts.wait
-        if len(_nodes()) == 1 and not (hosts.on_head is True and ray.cluster_resources().get("GPU")):
-            notify("waiting for a first worker node, to see whether it has GPUs; set `device` to start without")
-            while len(_nodes()) == 1 and time.monotonic() < deadline:
-                time.sleep(1)
+    expected = 1 + sum(kind.get("min_workers", 0) for kind in types if not kind.get("resources"))
+    if len(_nodes()) < expected:
+        notify(f"waiting up to {hosts.timeouts.start:.0f} s for all {expected} machines, to see what they have")
+        deadline = time.monotonic() + hosts.timeouts.start
+        while len(_nodes()) < expected and time.monotonic() < deadline:
+            time.sleep(1)
     return assess(_nodes(), [kind.get("resources") or {} for kind in types], hosts)
 
 

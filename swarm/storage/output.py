@@ -15,7 +15,7 @@ from swarm.storage.folder import Folder
 RECORD = "run.json"
 _OURS = ("assets", "checkpoints", "generations", "metrics")
 _LINES_PER_FILE = 5000
-_VITALS = "vitals.json"
+_VITALS, _FAILURE = "vitals.json", "failure.json"
 
 
 class Superseded(SwarmError):
@@ -125,12 +125,13 @@ class Metrics:
         self.vitals: Mapping[str, Any] | None = None  # only the newest are kept; any thread may set them
         self._lines: list[str] = []
         self._file = 0
-        self._written = 0
+        self._written, self._failure = 0, ""
         self._has_step = False  # until then nothing is written, and another run may take the output
 
     def add(self, event: Mapping[str, Any]) -> None:
         self._lines.append(json.dumps(event) + "\n")
         self._has_step |= event.get("step", 0) > 0
+        self._failure = self._lines[-1] if event["event"] == "failed" else self._failure
 
     def flush(self) -> None:
         while self._has_step and self._written < len(self._lines):
@@ -140,6 +141,8 @@ class Metrics:
             if len(lines) == _LINES_PER_FILE:
                 del self._lines[:_LINES_PER_FILE]
                 self._file, self._written = self._file + 1, 0
+        if self._failure and not self._has_step:
+            self._output.write(_FAILURE, self._failure.encode())
         if self._has_step and self.vitals:
             self._output.write(_VITALS, json.dumps(self.vitals).encode())
 
@@ -159,5 +162,9 @@ class History:
                 content = self._folder.read(name)
                 self._read[name] = len(content)
                 yield from (json.loads(line) for line in content[start:].splitlines() if line.strip())
-        if before is None and _VITALS in self._output.sizes():
+        present = self._output.sizes() if before is None else {}
+        if _FAILURE in present and not self._read:  # before any step
+            self._read[_FAILURE] = 0
+            yield json.loads(self._output.read(_FAILURE))
+        if _VITALS in present:
             yield json.loads(self._output.read(_VITALS))

@@ -43,7 +43,7 @@ def bind(host: str, asked: int | None, remembered: int = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for port in [remembered, 0] if asked is None else [asked]:
         with suppress(OSError):
-            return socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+            return socket.create_server((host.strip("[]"), port), family=family, backlog=1024, dualstack_ipv6=host == "[::]")
     raise InputError(f"cannot listen for HTTP on {host}:{asked or 0}: the port is taken, or is not allowed")
 
 

@@ -3,12 +3,19 @@
 import importlib.util
 import json
 import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from swarm.coordinator.events import Event
 from swarm.coordinator.run import Run
 from swarm.errors import InputError, without_secrets
 from swarm.settings import Logging
+from swarm.storage.folder import Folder
+
+_COPY_SECONDS = 60.0
 
 
 class Tracker(Protocol):
@@ -33,8 +40,11 @@ class _TensorBoard:
     name = "TensorBoard"
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        """Object stores cannot append, so the files are written here and copied there."""
+        self._target, self._scratch = Folder(folder), tempfile.TemporaryDirectory()
+        self._folder = self._target.path if self._target.is_local else self._scratch.name
         self._writer: Any = None
+        self._copied_at = time.monotonic()
 
     def add(self, event: Event, figures: dict[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -47,10 +57,20 @@ class _TensorBoard:
         self._writer = self._writer or SummaryWriter(self._folder, purge_step=first, max_queue=10_000, flush_secs=30)
         for name, value in _scalars(event, figures).items():
             self._writer.add_scalar(name, value, event["step"], event["time"])
+        if time.monotonic() - self._copied_at > _COPY_SECONDS:
+            self._writer.flush()
+            with suppress(Exception):  # the next copy has it all again
+                self._copy()
+
+    def _copy(self) -> None:
+        self._copied_at = time.monotonic()
+        for file in Path(self._scratch.name).iterdir():
+            self._target.write(file.name, file.read_bytes())
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+            self._copy()
         self._writer = None
 
 

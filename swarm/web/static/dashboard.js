@@ -20,7 +20,7 @@ function showState(name, text = name) {
 
 function header(swarm) {
   const isRunning = ["training", "serving", "starting"].includes(swarm.state);
-  const silence = swarm.now - swarm.time;
+  const silence = swarm.now - (swarm.time ?? swarm.now);
   if (isRunning && !swarm.live && silence > QUIET_SECONDS) showState("quiet", `no news for ${duration(silence)}`);
   else if (isRunning && swarm.missing && swarm.state !== "starting") showState("waiting", "waiting for workers");
   else showState(swarm.state);
@@ -135,8 +135,9 @@ let swarm;
 
 function render() {
   header(swarm);
-  $("main").hidden = !swarm.workers;
-  if (swarm.workers) for (const part of [tiles, map, charts, workers, log]) part(swarm);
+  $("main").hidden = false;
+  for (const part of $("main").children) part.hidden = !swarm.workers && !part.contains($("log"));
+  for (const part of swarm.workers ? [tiles, map, charts, workers, log] : [log]) part(swarm);
 }
 
 async function refresh() {
