@@ -7,7 +7,7 @@ PROTOC := .tools/protoc
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt swarm/model/kernels.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
@@ -43,4 +43,6 @@ bench: install
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.crowd
 	$(BIN)/python -m benchmarks.volunteers

@@ -1,6 +1,6 @@
 """A served model on real Ray actors against local `transformers`, taking turns, with one thread in every process.
 
-python -m benchmarks.serving [decode] [tuning] [idle] [kill] [freeze] [slow]
+python -m benchmarks.serving [tuning] [idle] [kill] [freeze] [slow]
 """
 
 import itertools
@@ -28,10 +28,11 @@ ROUNDS = 7
 
 
 @contextmanager
-def serving(workers):
-    options = "--workers", workers, "--max-blocks", 15, "--threads", 1
+def serving(workers, *more):
+    options = "--workers", workers, "--max-blocks", 15, "--threads", 1, *more
     with tempfile.TemporaryDirectory() as state, Command("serve", MODEL, *options, "--state", state) as command:
-        command.invite = command.until("listening")["connect"]
+        command.listening = command.until("listening")
+        command.invite = command.listening["connect"]
         command.until("ready")
         yield command
 
@@ -71,21 +72,6 @@ def seconds(action):
 
 def spread(values, form=".2f"):
     return f"range {min(values):{form}}-{max(values):{form}}"
-
-
-def decode():
-    with serving(2) as command:
-        model, local, pairs = connect(command), load_local(), []
-        for _ in range(ROUNDS):
-            (ours, our_gaps), (theirs, their_gaps) = generate(model), generate(local)
-            assert torch.equal(ours, theirs)
-            pairs.append((sum(our_gaps), sum(their_gaps)))
-    ratios, speed = [theirs / ours for ours, theirs in pairs], (NEW - 1) / statistics.median(ours for ours, _ in pairs)
-    report(
-        "decode over 2 workers, against local",
-        f"{statistics.median(ratios):.2f}x",
-        f"target 0.9x; {spread(ratios)}; {speed:.1f} tokens/s",
-    )
 
 
 def tuning():
@@ -145,7 +131,10 @@ def stalls(number, target):
                 os.kill(victims[0]["pid"], signal.SIGCONT)
             while len(command.active()) < 4:
                 command.next_event()
-            replays.append(seconds(lambda: model(tokens(1, PROMPT + NEW // 2), use_cache=True, logits_to_keep=1)) / 2)
+            replays.append(
+                seconds(lambda: model(torch.randint(40000, (1, PROMPT + NEW // 2)), use_cache=True, logits_to_keep=1))
+                / 2
+            )
             extra.append(max(gaps) - statistics.median(gaps) - replays[-1])
     detail = f"target under {target} s; worst {max(extra):.2f} s; the replay took {statistics.median(replays):.2f} s"
     report(f"stall after {number.name}, beyond the span's replay", f"{statistics.median(extra):.2f} s", detail)
@@ -187,6 +176,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (decode, tuning, idle, kill, freeze, slow)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (tuning, idle, kill, freeze, slow)}
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

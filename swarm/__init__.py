@@ -5,7 +5,9 @@ import logging
 from typing import Any
 
 # transformers imports torchao, which would warn of compiled kernels and of deprecations that concern nobody here.
-logging.getLogger("torchao").addFilter(lambda record: not str(record.msg).startswith(("Failed to load", "Skipping import")))
+logging.getLogger("torchao").addFilter(
+    lambda record: not str(record.msg).startswith(("Failed to load", "Skipping import"))
+)
 logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in str(record.msg))
 
 # Imported on first use, so that `import swarm` loads neither torch nor Ray.

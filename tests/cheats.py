@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from swarm.model.batcher import Batcher
 from swarm.model.span import Span
 from swarm.model.stage import Stage
 from swarm.wire import swarm_pb2 as pb
@@ -90,14 +91,16 @@ class Cheat:
         )
 
     def _decode(self, worker, spoil):
-        run = Span.run
-        Span.run = lambda span, call, cache=None: (
-            spoil if call.hidden.shape[1] == 1 and call.positions.max() > 0 else torch.clone
-        )(run(span, call, cache))
+        run = Batcher.run
+        Batcher.run = lambda batcher, blocks, runs, *rest: (
+            spoil if all(len(each.positions) == 1 and each.positions[0] for each in runs) else torch.clone
+        )(run(batcher, blocks, runs, *rest))
 
     def _blocks(self, worker, spoil):
         run = Span.run
         Span.run = lambda *arguments: spoil(run(*arguments))
+        run_batch = Batcher.run
+        Batcher.run = lambda *arguments: spoil(run_batch(*arguments))
 
     def _backward(self, worker, spoil):
         run = Span.run

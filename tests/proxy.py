@@ -1,5 +1,6 @@
-"""A TCP proxy on loopback that can limit the rate towards its target, or go down."""
+"""A TCP proxy on loopback that can limit the rate towards its target, delay both ways, or go down."""
 
+import queue
 import socket
 import threading
 import time
@@ -7,11 +8,11 @@ from contextlib import suppress
 
 
 class Proxy:
-    def __init__(self, target_port, bytes_per_second=None):
-        self._target, self._rate = ("127.0.0.1", target_port), bytes_per_second
+    def __init__(self, target_port, bytes_per_second=None, delay=0.0):
+        self._target, self._rate, self._delay = ("127.0.0.1", target_port), bytes_per_second, delay
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self.is_down, self.refused = False, 0
+        self.is_down, self.refused, self.forwarded = False, 0, 0
         self._free_at, self._lock = 0.0, threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -24,19 +25,33 @@ class Proxy:
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink, rate):
+        on_the_way = queue.SimpleQueue()
+        delivery = threading.Thread(target=self._deliver, args=(on_the_way, sink), daemon=True)
+        delivery.start()
         with source:
             with suppress(OSError):
                 while data := source.recv(1 << 18):
                     if self.is_down:
                         self.refused += 1
                         break
-                    if rate:
-                        with self._lock:
+                    with self._lock:
+                        self.forwarded += len(data)
+                        if rate:
                             due = self._free_at = max(self._free_at, time.monotonic() - 0.02) + len(data) / rate
+                    if rate:
                         time.sleep(max(0, due - time.monotonic()))
-                    sink.sendall(data)
-            with suppress(OSError):
-                sink.shutdown(socket.SHUT_RDWR)
+                    on_the_way.put((time.monotonic() + self._delay, data))
+            on_the_way.put(None)
+            delivery.join()
+
+    @staticmethod
+    def _deliver(on_the_way, sink):
+        with suppress(OSError):
+            for due, data in iter(on_the_way.get, None):
+                time.sleep(max(0, due - time.monotonic()))
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)

@@ -18,7 +18,10 @@ from swarm.coordinator.served import prepare_serving
 from swarm.coordinator.serving import ServingCoordinator
 from swarm.coordinator.state import State
 from swarm.model.weights import derive_seed
-from swarm.settings import ServeSettings
+from swarm.settings import ApiSettings, ServeSettings
+from swarm.web.openai.catalog import Catalog
+from swarm.web.openai.routes import Api
+from swarm.web.site import Site
 from tests.models import VOCABULARY
 from tests.swarms import DEADLINE, Events, ProcessFleet, eventually
 
@@ -26,11 +29,12 @@ from tests.swarms import DEADLINE, Events, ProcessFleet, eventually
 class Serving:
     """`workers` has each one's most blocks, or its options."""
 
-    def __init__(self, model, folder, workers=(2, 2), faults=(), wait=True, site=None, **settings):
-        self._site = site
+    def __init__(self, model, folder, workers=(2, 2), faults=(), wait=True, site=None, api=None, **settings):
         self.name, self.folder, self._faults = str(model), Path(folder), faults
         self._served = prepare_serving(ServeSettings(model=self.name, **settings), print)
         self._served.choose_precision(has_gpus=False)
+        self.api = api is not None and Api(Catalog(self._served, ApiSettings(**api)))
+        self._site = Site((None, None), print, api=self.api) if self.api else site
         options = [worker if isinstance(worker, dict) else {"max_blocks": worker} for worker in workers]
         self.fleet = ProcessFleet(options, faults, self.folder, replace=False)
         self._models = []
@@ -89,6 +93,9 @@ class Serving:
 
     def sessions(self):
         return sum(worker["sessions"] for worker in self.status().values())
+
+    def cache_used(self):
+        return sum(member.load.cache_used for member in list(self.coordinator._board.members.values()))
 
     def fired(self, fault):
         return fault.marker(self.folder).exists()

@@ -72,18 +72,28 @@ class FaultyEngine(CheckedEngine):
 def faulty_server(*arguments, worker):
     """Its faults strike when the blocks have run, in the `prefill` (or replay), `decode` or `pass` of any client."""
     server = SpanServer(*arguments)
-    run = server.bench.span.run
+    span, batcher = server.bench.span, server.bench.batcher
+    run, run_batch = span.run, batcher and batcher.run
 
-    def faulty(call, cache=None):
-        output = run(call, cache)
-        if server.bench.held:
-            where = "pass" if cache is None else "decode" if call.hidden.shape[1] == 1 else "prefill"
-            if worker.strikes(where, range(call.first, call.end)) == "overflow":
+    def spoil(output, phases, blocks):
+        for where in phases if server.bench.held else ():
+            if worker.strikes(where, blocks) == "overflow":
                 output = output * torch.inf
-        time.sleep(worker.delay * (call.end - call.first))
+        time.sleep(worker.delay * len(blocks))
         return output
 
-    server.bench.span.run = faulty
+    def faulty(call, cache=None):
+        where = "pass" if cache is None else "decode" if call.hidden.shape[1] == 1 else "prefill"
+        is_batch = span.skeleton.config._attn_implementation == "swarm_paged"
+        return run(call, cache) if is_batch else spoil(run(call, cache), [where], range(call.first, call.end))
+
+    def faulty_batch(blocks, runs, *rest):
+        phases = ["decode" if len(each.positions) == 1 else "prefill" for each in runs]
+        return spoil(run_batch(blocks, runs, *rest), phases, blocks)
+
+    span.run = faulty
+    if batcher:
+        batcher.run = faulty_batch
     return server
 
 

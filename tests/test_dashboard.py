@@ -191,7 +191,9 @@ def test_trackers_get_every_step_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     settings, losses = make_settings(tmp_path, stages=1), []
     for steps, wandb in ((3, False), (5, {"project": "tested"})):
-        with Swarm(settings | {"steps": steps, "logging": {"tensorboard": "memory://board", "wandb": wandb}}, site=site) as run:
+        with Swarm(
+            settings | {"steps": steps, "logging": {"tensorboard": "memory://board", "wandb": wandb}}, site=site
+        ) as run:
             losses += [event["loss"] for event in run.finish().steps()]
     fsspec.filesystem("memory").get("board", str(tmp_path / "board"), recursive=True)
     scalars = reader.EventAccumulator(str(tmp_path / "board")).Reload().Scalars("train/loss")

@@ -115,7 +115,11 @@ class Summary:
         lines = [printable(f"listening on {event['address']}; the invites are in {event['state']}")]
         lines += [f"  dashboard: {event[kind]}" for kind in ("http", "https") if kind in event]
         if self._shows_secrets and "join" in event:
-            lines += [f"  its token: {event['http_token']}"] if "http" in event else []
+            lines += (
+                [f"  with its token, also the API key: {event['http']}/#token={event['http_token']}"]
+                if "http" in event
+                else []
+            )
             lines += [f"  to lend a machine: swarm join {event['join']}", f"  for clients: {event['connect']}"]
         return "\n".join(lines)
 

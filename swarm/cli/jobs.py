@@ -81,7 +81,8 @@ def submit(
             labels = {"swarm-output": without_secrets(settings.output)}
             for other in jobs.all():
                 if not other.status.is_terminal() and labels.items() <= (other.metadata or {}).items():
-                    raise InputError(f"job {other.submission_id} is writing to that output; `swarm stop {other.submission_id} {target.option}` ends it")
+                    stop = f"swarm stop {other.submission_id} {target.option}"
+                    raise InputError(f"another job is writing to that output; `{stop}` ends it")
             job = jobs.submit(["swarm", "train", RUN_FILE, *options], Path(folder), private, labels)
             if detach:
                 print(job)

@@ -8,7 +8,7 @@ import sys
 import traceback
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -152,6 +152,16 @@ def serve(
     memory: Memory = None,
     revision: Annotated[str | None, typer.Option(help="On the hub; for a run's output, a step.")] = None,
     check_rate: Annotated[float | None, typer.Option(min=0, max=1, help="Of volunteers' work, to repeat.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="int8|int4", help="The blocks' weights.")] = None,
+    activations: Annotated[
+        str | None, typer.Option(metavar="int8", help="Sessions' hidden states on the wire.")
+    ] = None,
+    cache_share: Annotated[float | None, typer.Option(help="Of the memory beside the weights, for pages.")] = None,
+    adapter: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A LoRA, for the API.")] = None,
+    draft: Annotated[str | None, typer.Option(metavar="MODEL", help="A small one that guesses ahead.")] = None,
+    speculate: Annotated[int | None, typer.Option(help="Tokens that the API guesses at most; 0 for none.")] = None,
+    max_requests: Annotated[int | None, typer.Option(help="Prompts at a time, beyond which the API says 429.")] = None,
+    head: Annotated[str | None, typer.Option(metavar="auto|here|workers", help="Where the API samples.")] = None,
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="By default GPUs, if there are any.")] = None,
     on_head: Annotated[bool | None, typer.Option(help="Whether workers may run on a cluster's head.")] = None,
     as_json: Json = False,
@@ -165,10 +175,13 @@ def serve(
     keep_if_job()
     from swarm.cli.serve import serve
 
-    options = {"model": model, "revision": revision, "precision": precision and precision.value, "workers": workers}
+    options: dict[str, Any] = {"model": model, "revision": revision, "workers": workers}
+    options["precision"] = precision and precision.value
     options |= {"max_blocks": max_blocks, "threads": threads, "memory": memory, "device": device, "on_head": on_head}
     checks = {} if check_rate is None else {"checks": {"rate": check_rate}}
-    serve(options | checks, as_json, Doors(listen, advertise, state, (http_port, https_port)))
+    options |= {"quantize": quantize, "activations": activations, "cache_share": cache_share}
+    api = {"draft": draft, "speculate": speculate, "max_requests": max_requests, "head": head}
+    serve(options | checks, api, adapter or [], as_json, Doors(listen, advertise, state, (http_port, https_port)))
 
 
 @app.command()

@@ -1,17 +1,31 @@
 """`swarm serve`."""
 
+import gc
 import signal
+import sys
 from contextlib import ExitStack
 from typing import Any
 
 from swarm.cli.display import display
 from swarm.cli.doors import Doors
-from swarm.settings import ServeSettings, parse_section
+from swarm.errors import InputError
+from swarm.settings import ApiSettings, ServeSettings, parse_section
 
 
-def serve(options: dict[str, Any], as_json: bool, doors: Doors) -> None:
-    settings = parse_section(ServeSettings, {name: value for name, value in options.items() if value is not None})
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def serve(options: dict[str, Any], api: dict[str, Any], adapters: list[str], as_json: bool, doors: Doors) -> None:
+    named = dict(adapter.partition("=")[::2] for adapter in adapters)
+    if len(named) != len(adapters) or not all(named.values()):
+        raise InputError("--adapter takes NAME=PATH, with a name of its own for each")
+    settings = parse_section(ServeSettings, _given(options))
+    api_settings = parse_section(ApiSettings, _given(api) | {"adapter": named})
+
     # Imported only now, so that a mistake in the options is reported at once.
+    import torch
+
     from swarm.client import probe
     from swarm.coordinator.events import Reporter
     from swarm.coordinator.hub import Fleet, NoFleet
@@ -19,6 +33,8 @@ def serve(options: dict[str, Any], as_json: bool, doors: Doors) -> None:
     from swarm.coordinator.serving import ServingCoordinator
     from swarm.coordinator.state import State
     from swarm.fleet.cluster import ray_cluster
+    from swarm.web.openai.catalog import Catalog
+    from swarm.web.openai.routes import Api
     from swarm.web.site import Site
     from swarm.wire.channels import split_address
 
@@ -27,6 +43,7 @@ def serve(options: dict[str, Any], as_json: bool, doors: Doors) -> None:
     with display(as_json) as show, ExitStack() as stack:
         notify = Reporter(show).notice
         served = prepare_serving(settings, notify)
+        catalog = Catalog(served, api_settings)
         state = State(doors.state, served.settings.model)
         fleet: Fleet = NoFleet()
         if settings.workers == 0:
@@ -36,8 +53,12 @@ def serve(options: dict[str, Any], as_json: bool, doors: Doors) -> None:
             from swarm.fleet.fleet import serving_fleet
 
             fleet = serving_fleet(cluster, served, state.authority.root.pin.hex(), notify)
-        site = Site(doors.http_ports, notify)
+        site = Site(doors.http_ports, notify, api=Api(catalog))
         coordinator = ServingCoordinator(served, fleet, show, probe, state, doors.listen, doors.advertise, site)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: coordinator.stop())
+        # The head shares its machine with the coordinator, and often with workers.
+        torch.set_num_threads(max(1, torch.get_num_threads() // 4) if settings.threads == "auto" else settings.threads)
+        sys.setswitchinterval(0.0005)
+        gc.freeze()
         coordinator.serve()

@@ -68,7 +68,10 @@ class _Cargo:
         if path.is_file():
             return f"{place}/{path.name}" if (place := self._load(key, name, [path], path.parent)) else name
         if path.is_dir():
-            return self._load(key, name, [file for file in path.iterdir() if file.is_file() and file.name[0] != "."], path) or name
+            return (
+                self._load(key, name, [file for file in path.iterdir() if file.is_file() and file.name[0] != "."], path)
+                or name
+            )
         if name.startswith("."):
             raise InputError(f"{key}: there is no {name}")
         return name

@@ -10,7 +10,7 @@ from typing import Any
 from swarm.cli.display import display
 from swarm.cli.doors import Doors
 from swarm.coordinator.events import Reporter
-from swarm.settings import RAY_JOB, Settings, load_settings
+from swarm.settings import RAY_JOB, load_settings
 
 
 def _lasting(path: str, notify: Callable[[str], None]) -> str:

@@ -7,6 +7,7 @@ after it that stand at the same place. A new token, a long prompt and the replay
 import contextlib
 import functools
 import itertools
+import math
 import queue
 import secrets
 import threading
@@ -14,6 +15,7 @@ import time
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +29,11 @@ from swarm.client.inputs import Inputs
 from swarm.client.snapshot import Snapshot
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.requests import to_placing
+from swarm.wire.squeeze import squeeze
 
 CHUNK_TOKENS = 1024  # in one request, over all rows
+_LEAST_CHUNK = 128
+_IN_FLIGHT = 8  # chunks, at most
 _PUSH_SECONDS = 1.0  # after which the client sends a hop its inputs itself
 _TOUCH_SECONDS = 1.0
 _MAX_REORDERS = 256  # with no step between
@@ -48,6 +53,12 @@ class _Hop:
         return self.connection.peer.id if self.connection else ""
 
 
+class _Chunk(NamedTuple):
+    number: int
+    start: int
+    end: int
+
+
 def _release(hops: list[_Hop], session: int) -> None:
     for hop in hops:
         if hop.connection:
@@ -56,8 +67,15 @@ def _release(hops: list[_Hop], session: int) -> None:
 
 
 class Chain:
-    def __init__(self, client: Client, blocks: range | None = None, excluded: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        client: Client,
+        blocks: range | None = None,
+        excluded: Collection[str] = (),
+        cancelled: threading.Event | None = None,
+    ) -> None:
         """By default through every block. Workers are excluded for a second opinion."""
+        self._cancelled = cancelled
         self._client, self._session, self._excluded = client, secrets.randbits(64), excluded
         blocks = blocks or client.blocks
         self._history, self._hops, self._touched_at = History(blocks.start), [_Hop(blocks)], 0.0
@@ -136,7 +154,7 @@ class Chain:
     def run(self, inputs: Inputs, every_block: bool = False) -> dict[int, Tensor]:
         """Append tokens, and return their hidden states after the last block, or after each. A failure adds none."""
         with self._lock, torch.inference_mode():
-            start, attempt = self.length, Attempt(self._excluded)
+            start, attempt = self.length, Attempt(self._excluded, self._cancelled)
             self.record(inputs)
             try:
                 self._review(attempt, every_block)
@@ -227,42 +245,62 @@ class Chain:
             if hop.filled != start or not self._client.can_push(legs[-1].worker, hop.worker):
                 break
             legs.append(hop)
-        end, caps = self._history.chunk_end(start, self._chunk_tokens), dict(attempt.most_blocks)
-        self._number += 1
-        self._send(legs, start, end)
-        answers: dict[_Hop, Answer] = {}
-        for index, hop in enumerate(legs):
-            overdue_at = time.monotonic() + _PUSH_SECONDS if index else float("inf")
-            while hop.connection and hop not in answers:
-                if (received := self._receive(attempt, legs[index:])) and received[1].message.number == self._number:
-                    answers[received[0]] = received[1]
-                elif hop.connection and time.monotonic() > overdue_at:  # if the push did arrive, this one is ignored
-                    overdue_at = float("inf")
-                    self._send(legs[index:], start, end)
-            if not (hop.connection and self._take(hop, answers[hop], start, end, attempt)):
-                break
-            if index and not answers[hop].message.was_pushed:
-                self._client.note_unpushed(legs[index - 1].worker, hop.worker)
-        if attempt.most_blocks != caps and end - start > 1:  # a shorter chunk may fit
-            self._chunk_tokens, attempt.most_blocks = max(1, self.rows * (end - start) // 4), caps
+        chunks, caps, answers = self._chunks(start, len(legs)), dict(attempt.most_blocks), dict[Any, Answer]()
+        for chunk in chunks:
+            self._send(legs, chunk)
+        for chunk in chunks:
+            for index, hop in enumerate(legs):
+                answer = self._await(legs[index:], chunk, index > 0, answers, attempt)
+                if not (answer and self._take(hop, answer, chunk, attempt)):
+                    del legs[index:]
+                    break
+                if index and not answer.message.was_pushed:
+                    self._client.note_unpushed(legs[index - 1].worker, hop.worker)
+        if attempt.most_blocks != caps and (tokens := chunks[0].end - start) > 1:  # a shorter chunk may fit
+            self._chunk_tokens, attempt.most_blocks = max(1, self.rows * tokens // 4), caps
 
-    def _send(self, legs: list[_Hop], start: int, end: int) -> None:
-        history, connection = self._history, legs[0].connection
+    def _chunks(self, start: int, legs: int) -> list[_Chunk]:
+        """Enough to keep every leg busy at once."""
+        share = max(_LEAST_CHUNK, self.rows * (self.length - start) // (2 * legs) + 1) if legs > 1 else math.inf
+        limit, chunks = int(min(self._chunk_tokens, share)), list[_Chunk]()
+        while start < self.length and len(chunks) < min(_IN_FLIGHT, 2 * legs):
+            self._number += 1
+            chunks.append(_Chunk(self._number, start, start := self._history.chunk_end(start, limit)))
+        return chunks
+
+    def _await(
+        self, legs: list[_Hop], chunk: _Chunk, is_pushed: bool, answers: dict[Any, Answer], attempt: Attempt
+    ) -> Answer | None:
+        """The first leg's answer, unless it fails. `answers` keeps those that come early."""
+        hop, overdue_at = legs[0], time.monotonic() + _PUSH_SECONDS if is_pushed else math.inf
+        while hop.connection and (hop, chunk.number) not in answers:
+            if received := self._receive(attempt, legs):
+                answers[received[0], received[1].message.number] = received[1]
+            elif hop.connection and time.monotonic() > overdue_at:  # if the push did arrive, this one is ignored
+                overdue_at = math.inf
+                self._send(legs, chunk)
+        return answers.pop((hop, chunk.number)) if hop.connection else None
+
+    def _send(self, legs: list[_Hop], chunk: _Chunk) -> None:
+        history, connection, (number, start, end) = self._history, legs[0].connection, chunk
         assert connection
         mask = torch.cat([self._prefix_mask, history.mask[:end]], 1)
         placing = to_placing(
             history.positions[start:end], None if mask.all() else mask, int(history.reach[start : start + 1][0])
         )
-        step = sv.Step(number=self._number, start=start, placing=placing)
+        step = sv.Step(number=number, start=start, placing=placing)
         for hop in itertools.takewhile(lambda hop: hop.connection, legs):
             step.legs.add(peer=hop.connection.peer, id=hop.id)  # type: ignore[union-attr]
         seen = min(hop.reorders for hop in legs)
         step.reorders.extend(reorder for reorder in self._reorders if reorder.number > seen)
-        connection.send(step, history.states[legs[0].blocks.start][start:end].clone())
+        hidden = history.states[legs[0].blocks.start][start:end]
+        # Later inputs have been squeezed once already, and a replay must not round them again.
+        is_squeezed = self._client.spec.served.squeezes and not legs[0].blocks.start
+        connection.send_step(step, squeeze(hidden) if is_squeezed else hidden.clone())
 
-    def _take(self, hop: _Hop, answer: Answer, start: int, end: int, attempt: Attempt) -> bool:
+    def _take(self, hop: _Hop, answer: Answer, chunk: _Chunk, attempt: Attempt) -> bool:
         assert hop.connection
-        states = self._history.states
+        states, (_, start, end) = self._history.states, chunk
         if not attempt.accepts(hop.connection, answer, hop.blocks, [states[hop.blocks.start][start:end]]):
             _release([hop], self._session)
             return False

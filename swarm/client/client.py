@@ -81,7 +81,9 @@ class Client:
         self.blocks = range(self.config.num_hidden_layers)
         settings, served = ServeSettings.model_validate_json(self.spec.settings), self.spec.served
         self._silence, self.check_rate = settings.timeouts.silence, settings.checks.rate
-        self.tolerance = settings.checks.tolerance or default_tolerance(served.precision, served.has_experts)
+        self.tolerance = settings.checks.tolerance or default_tolerance(
+            "bf16" if served.squeezes else served.precision, served.has_experts
+        )
         self.is_examiner = False
         self._checked: set[str] = set()
         self._shunned: set[str] = set()
@@ -190,6 +192,20 @@ class Client:
             for stop in stops:
                 stop.connection.note_use(user)
             return stops
+
+    def trusted_connection(self, attempt: Attempt, on_gpu: bool) -> Connection | None:
+        """To one of the fleet's workers: the same for as long as it works, and with the last block if possible."""
+        with self._lock:
+            self._tidy(members := self._atlas.members)
+            fit = [
+                member
+                for member in members.values()
+                if self._is_candidate(member, attempt, "")
+                and not member.machine.is_volunteer
+                and member.state == "active"
+                if not (on_gpu and member.machine.device.startswith("cpu"))
+            ]
+            return self._connect(max(fit, key=lambda m: (m.blocks[0].end, m.machine.peer.id))) if fit else None
 
     def _is_candidate(self, member: pb.Member, attempt: Attempt, device: str) -> bool:
         id = member.machine.peer.id

@@ -16,7 +16,7 @@ from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.channels import dial, signed
 from swarm.wire.entry import Line
-from swarm.wire.frames import BadFrame, Payload, from_frames, tensors_of, to_frames
+from swarm.wire.frames import BadFrame, Outgoing, Payload, from_frames, queued_frames, tensors_of, unbundled
 from swarm.wire.requests import KEPT_ADAPTERS, MAX_REQUEST_BYTES
 from swarm.wire.swarm_pb2_grpc import WorkerStub
 
@@ -51,14 +51,14 @@ class Connection:
         self._inboxes: dict[bytes, Inbox] = {}
         self._adapters: dict[bytes, None] = {}
         self._sending = threading.Lock()
-        self._outbox: queue.SimpleQueue[tuple[Any, Payload] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Any, Outgoing] | None] = queue.SimpleQueue()
         self._channel = None
         if is_relayed:
             start = functools.partial(line.stream, "Relay", to=peer.id)
         else:
             self._channel = dial(peer.address, line.credentials.root, peer.id, 5 * patience)
             start = functools.partial(WorkerStub(self._channel).Attach, metadata=signed(line.credentials, peer.id))
-        self._call = start(self._frames())
+        self._call = start(queued_frames(self._outbox))
         self._ping()
         threading.Thread(target=self._read, name="connection", daemon=True).start()
 
@@ -79,6 +79,9 @@ class Connection:
                 tensors += (adapter.flat,)
                 self._adapters = dict.fromkeys([*self._adapters, adapter.message.hash][-KEPT_ADAPTERS:])
             self._outbox.put((request, tensors))
+
+    def send_step(self, step: sv.Step, hidden: Outgoing) -> None:
+        self._outbox.put((step, hidden))
 
     def close_id(self, id: bytes, user: object, is_held: bool = True) -> None:
         """Takes no lock, so that a finalizer may call it."""
@@ -131,13 +134,8 @@ class Connection:
 
     # The stream's threads.
 
-    def _frames(self) -> Iterator[pb.Frame]:
-        while (request := self._outbox.get()) is not None:
-            yield from to_frames(*request)
-            del request
-
     def _heard(self) -> Iterator[pb.Frame]:
-        for frame in self._call:
+        for frame in unbundled(self._call):
             self._heard_at = time.monotonic()
             yield frame
 

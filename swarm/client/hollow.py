@@ -57,6 +57,10 @@ def fill(target: Skeleton, source: Skeleton, files: ModelFiles, dtype: torch.dty
             set_tensor(model, name, read[stored[name]])
         elif name not in stored:
             _new_head(model, name, files, dtype, device)
+    hollow_out(target, weights, dtype, device)
+
+
+def hollow_out(target: Skeleton, weights: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
     fetch = functools.partial(_fetch, weights, dtype, device)
     for name, module in target.blocks.named_modules(prefix=target.blocks_name):
         names = [f"{name}.{inner}" for inner, _ in module.named_parameters()]

@@ -20,7 +20,7 @@ from swarm.client.hollow import fill
 from swarm.client.matching import matching_files
 from swarm.client.trunk import Trunk
 from swarm.errors import BadCall
-from swarm.model.linear import store_by_input
+from swarm.model.matrix import speed_up
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.storage.models import WEIGHTS, ModelFiles
 
@@ -167,7 +167,7 @@ class DistributedModelForCausalLM(_DistributedModel):
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def _finish(self: Any, files: ModelFiles, settings: dict[str, Any]) -> None:
-        store_by_input(self.get_output_embeddings())
+        speed_up(self.get_output_embeddings())
         if stored := files.read_json("generation_config.json"):
             self.generation_config = GenerationConfig.from_dict(stored | {"cache_implementation": None})
         for name in settings.keys() & {"pad_token_id", "bos_token_id", "eos_token_id", "use_cache"}:

@@ -65,7 +65,9 @@ class Board:
             return
         known = member.load
         is_same = abs(load.block_seconds - known.block_seconds) <= _NOTABLE * known.block_seconds
-        if not is_same or (load.sessions, load.users) != (known.sessions, known.users):
+        if not is_same or any(
+            getattr(load, name) != getattr(known, name) for name in ("sessions", "users", "cache_used")
+        ):
             with self._changing():
                 known.CopyFrom(load)
 

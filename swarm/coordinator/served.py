@@ -47,12 +47,15 @@ def prepare_serving(settings: ServeSettings, notify: Callable[[str], None]) -> S
     config = files.read_json("config.json") or {}
     config.pop("output_router_logits", None)  # it only adds a loss in training
     skeleton = Skeleton(parse_config(config))
-    proof = prove_serving(skeleton.config)
+    proof = prove_serving(skeleton.config, settings.quantize)
     Pretrained(skeleton, files).check(files.known_shapes())
     model = sv.ServedModel(
         name=public_name(files),
         has_experts=skeleton.has_experts,
         has_dropout=proof.has_dropout,
         blocks_return_tuples=proof.returns_tuples,
+        is_paged=proof.is_paged,
+        quantize=settings.quantize,
+        squeezes=bool(settings.activations),
     )
     return Served(settings, files, config, len(skeleton.blocks), model)

@@ -72,6 +72,8 @@ class Vitals:
             "busy": min(1.0, max(0.0, last.worked - first.worked) / seconds),
             "share": pulse.work / self._work if self._work else 0.0,
             "sessions": member.load.sessions,
+            "cache_used": member.load.cache_used,
+            "cache_size": member.load.cache_size,
         }
 
 

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from swarm.model.weights import derive_seed
@@ -47,14 +47,18 @@ class Lora(NamedTuple):
         return (y + functional.linear(functional.linear(x, self.a), self.b) * entry.scaling).to(y.dtype)
 
 
-def keep_mask(x: Tensor, rate: float, seed: int, row: int) -> Tensor:
-    """A hash of each element's place in the batch, which unlike a generator gives every device the same mask."""
-    start, low = row * x[0].numel() + seed % (1 << 31), (1 << 31) - 1
-    mixed = torch.arange(start, start + x.numel(), device=x.device).bitwise_and_(low)
+def hashes(start: int, count: int, seed: int, device: torch.device) -> Tensor:
+    """31 random bits for each of some places, which unlike a generator's are the same on every device."""
+    start, low = start + seed % (1 << 31), (1 << 31) - 1
+    mixed = torch.arange(start, start + count, device=device).bitwise_and_(low)
     for key in (seed >> 31 & low, 0):
         mixed = (mixed ^ mixed >> 15 ^ key).mul_(0x2C1B3C6D).bitwise_and_(low)
-    mixed = (mixed ^ mixed >> 13).mul_(0x297A2D39).bitwise_and_(low)
-    return (mixed >= rate * (1 << 31)).view(x.shape)
+    return (mixed ^ mixed >> 13).mul_(0x297A2D39).bitwise_and_(low)
+
+
+def keep_mask(x: Tensor, rate: float, seed: int, row: int) -> Tensor:
+    """By each element's place in the whole batch."""
+    return (hashes(row * x[0].numel(), x.numel(), seed, x.device) >= rate * (1 << 31)).view(x.shape)
 
 
 class Adapter:
@@ -88,6 +92,11 @@ class Adapter:
         return next((keys.shape[2] for keys, _ in self.prefix.values()), 0)
 
     @property
+    def is_lora(self) -> bool:
+        """And nothing else, so that it can share a batch with others."""
+        return not (self.parameters or self.deltas or self.prefix)
+
+    @property
     def merged_bytes(self) -> int:
         """What `replacements` takes for one block, at most."""
         sizes: Counter[int] = Counter()
@@ -95,12 +104,12 @@ class Adapter:
             sizes[block] += 8 * math.prod(left.shape[:-1]) * right.shape[-1]
         return max(sizes.values(), default=0)
 
-    def replacements(self, index: int, block: nn.Module) -> dict[str, Tensor]:
+    def replacements(self, index: int, base: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """The tensors that stand in for a block's parameters."""
         replaced = dict(self.parameters.get(index, {}))
         for (at, name), terms in self.deltas.items():
             for left, right, scaling in terms if at == index else ():
-                replaced[name] = replaced.get(name, block.get_parameter(name)) + left @ right * scaling
+                replaced[name] = (replaced[name] if name in replaced else base(name)) + left @ right * scaling
         return replaced
 
     def trainable(self) -> "Adapter":

@@ -17,7 +17,6 @@ from torch.nn import functional
 # Weight gradients are computed this many elements at a time, so that the temporary stays small.
 _SLAB = {"cpu": 1 << 20}
 _DEVICE_SLAB = 1 << 26
-_FEW_ROWS = 4
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
@@ -84,45 +83,19 @@ class _Linear(torch.autograd.Function):
         return product(gradient, (weight if ctx.transposed else weight.T).to(x.dtype)), None, None, None
 
 
-def _is_transposed(module: nn.Module) -> bool:
+def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or _is_transposed(module)
+    return type(module) is nn.Linear or is_transposed(module)
 
 
 def linear_sizes(module: Any) -> tuple[int, int]:
     """Inputs and outputs."""
     if not is_linear(module):
         raise TypeError(f"{type(module).__name__} is not a linear layer")
-    return tuple(module.weight.shape[:: 1 if _is_transposed(module) else -1])
-
-
-def store_by_input(module: Any) -> None:
-    """On a CPU, one row times a matrix is quicker this way round. The weight's shape and values stay the same."""
-    if module.weight.is_cpu and module.weight.dtype == torch.float32 and not _is_transposed(module):
-        module.weight.data = module.weight.T.contiguous().T
-
-
-def frozen_forward(module: Any) -> Callable[[Tensor], Tensor]:
-    """A faster forward pass for a linear layer whose weights stay as they are. It may change how they are stored."""
-    weight, bias, parameters, transposed = module.weight, module.bias, module._parameters, _is_transposed(module)
-    store_by_input(module)
-    by_input, never = (weight if transposed else weight.T).detach(), Adding()
-
-    def forward(x: Tensor) -> Tensor:
-        if parameters["weight"] is not weight or parameters["bias"] is not bias:  # an adapter stands in for them
-            return type(module).forward(module, x)
-        if x.requires_grad:
-            y = _Linear.apply(x, weight, transposed, never)
-        elif x.numel() > _FEW_ROWS * x.shape[-1]:
-            y = product(x, by_input.T)
-        else:
-            y = torch.matmul(x, by_input)
-        return y if bias is None else y + bias
-
-    return forward
+    return tuple(module.weight.shape[:: 1 if is_transposed(module) else -1])
 
 
 def accumulate_in_place(module: nn.Module, adding: Adding) -> None:
@@ -131,7 +104,7 @@ def accumulate_in_place(module: nn.Module, adding: Adding) -> None:
         module.sparse = True  # only the rows that were looked up, for the same reason
     if not is_linear(module):
         return
-    weight, bias, transposed = module.weight, module.bias, _is_transposed(module)
+    weight, bias, transposed = module.weight, module.bias, is_transposed(module)
 
     def forward(x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):

@@ -1,5 +1,6 @@
 """Prove that a family can be cut: a shrunken random copy must give the same results, cut and uncut."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ import torch
 from torch import Tensor
 
 from swarm.errors import InputError, describe
+from swarm.model.batcher import Batcher
 from swarm.model.labels import IGNORED
+from swarm.model.pages import Row
+from swarm.model.ragged import Run
 from swarm.model.skeleton import Skeleton, block_part, build
 from swarm.model.span import Call, Span
 from swarm.model.stage import Inputs, Stage, trainable
@@ -34,13 +38,16 @@ _SMALLER = {
 class Proof:
     has_dropout: bool
     returns_tuples: bool = False
+    is_paged: bool = False
 
 
 def prove_cut(config: Any) -> Proof:
     return _prove(_compare, config, "cut into stages")
 
 
-def prove_serving(config: Any) -> Proof:
+def prove_serving(config: Any, quantize: str | None = None) -> Proof:
+    if quantize:
+        _prove(functools.partial(_try_quantized, quantize), config, "quantized")
     return _prove(_compare_spans, config, "served")
 
 
@@ -158,4 +165,42 @@ def _compare_spans(config: Any) -> Proof:
             real, expected = mask[:, start:end], outputs[index][:, start:end]
             if not (span.run(call, kept) - expected)[real].norm() <= 1e-4 * expected[real].norm():
                 raise InputError(f"block {index} of a small copy gives other results alone, or from its cache")
-    return Proof(_has_dropout(whole, ids), span.returns_tuples)
+    try:
+        is_paged = _agrees_in_pages(span, [seen[0][0], *outputs], positions, mask)
+    except Exception:  # its attention cannot be replaced, so each session gets a cache and a batch of its own
+        is_paged = False
+    return Proof(_has_dropout(whole, ids), span.returns_tuples, is_paged)
+
+
+def _agrees_in_pages(span: Span, states: list[Tensor], positions: Tensor, mask: Tensor) -> bool:
+    """Both rows in one batch, at different places."""
+    batcher = Batcher(span, 4 << 20)
+    for index, (hidden, expected) in enumerate(itertools.pairwise(states)):
+        rows, results = [Row(batcher.pool, 1, b"") for _ in mask], [list[Tensor]() for _ in mask]
+        for counts in ((8, 5), (1, 6), (_LENGTH - 9, _LENGTH - 11)):
+            runs = []
+            for number, (row, count) in enumerate(zip(rows, counts, strict=True)):
+                where = number, slice(row.length, row.length + count)
+                row.extend([b""] * count)
+                runs.append(Run(row, hidden[where], positions[where].numpy(), mask[number].numpy()))
+            for result, output in zip(results, batcher.run(range(index, index + 1), runs).split(counts), strict=True):
+                result.append(output)
+        actual = torch.stack([torch.cat(result) for result in results])
+        if not (actual - expected)[mask].norm() <= 1e-4 * expected[mask].norm():
+            return False
+        for row in rows:
+            row.cut(0)
+    return True
+
+
+@torch.no_grad()
+def _try_quantized(kind: str, config: Any) -> Proof:
+    """Some families reach into a layer's weight, which a quantized one does not have."""
+    whole, span = _random_model(config), Span(config, torch.device("cpu"), "fp32", kind)
+    state, blocks = whole.state_dict(), len(span.skeleton.blocks)
+    for index in range(blocks):
+        part = span.skeleton.parts[block_part(index)]
+        span.hold(index, ((name, state[name]) for name in (*part.shapes, *part.constants)))
+    if not span.run(Call(0, blocks, torch.randn(1, 2, config.hidden_size), torch.arange(2)[None])).isfinite().all():
+        raise InputError("a small copy gives values that are not finite")
+    return Proof(False)

@@ -29,8 +29,11 @@ def parse_config(values: dict[str, Any] | str) -> Any:
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in CONFIG_MAPPING:
         raise InputError(f"the installed transformers has no model family {family!r}, and remote code is never run")
-    if fields.get("quantization_config"):
-        raise InputError("the model is quantized (quantization_config): use its unquantized original")
+    if scheme := fields.get("quantization_config"):
+        method = scheme.get("quant_method", "quantization_config") if isinstance(scheme, dict) else scheme
+        raise InputError(
+            f"the model is quantized ({method}): use its unquantized original, which --quantize can shrink"
+        )
     try:
         config = CONFIG_MAPPING[family].from_dict(fields)
     except Exception as error:

@@ -4,8 +4,8 @@ As in a training stage, they run inside the family's own forward pass.
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,14 @@ from torch.func import functional_call
 
 from swarm.model.adapter import Adapter, Dropout
 from swarm.model.keys import CACHE, KeyCache
-from swarm.model.linear import frozen_forward, is_linear, linear_sizes
-from swarm.model.skeleton import EMBEDDING, Skeleton
+from swarm.model.lean import FUSED, LeanBlock, is_lean
+from swarm.model.linear import is_linear, is_transposed, linear_sizes
+from swarm.model.matrix import QUANTIZED_BYTES, Experts, Matrix
+from swarm.model.skeleton import EMBEDDING, Skeleton, block_part
 from swarm.model.stage import DTYPES, seed_device
 from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
+
+_ROUTERS = ".gate", ".router", "_expert_gate"  # small, and a rounded one picks other experts
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,19 @@ class Call:
     adapter: Adapter | None = None
     dropout: Dropout | None = None
     with_base_dropout: bool = False
+    mixed: Sequence[tuple[slice, Adapter]] = ()  # LoRAs for stretches of the tokens, in a ragged batch
+
+    def to(self, device: torch.device) -> "Call":
+        mask = None if self.mask is None else self.mask.to(device)
+        return replace(self, hidden=self.hidden.to(device), positions=self.positions.to(device), mask=mask)
 
 
 class _EndOfCall(Exception):
     pass
+
+
+def _is_stack(name: str, shape: torch.Size) -> bool:
+    return ".experts." in name and len(shape) == 3
 
 
 def rope_threshold(config: Any) -> int | None:
@@ -44,11 +57,15 @@ def rope_threshold(config: Any) -> int | None:
 
 
 class Span:
-    def __init__(self, config: Any, device: torch.device, precision: str) -> None:
+    def __init__(self, config: Any, device: torch.device, precision: str, quantize: str | None = None) -> None:
         self.skeleton = skeleton = Skeleton(config)
         self.device, self.dtype = device, DTYPES[precision]
         self._model = skeleton.model.eval().requires_grad_(False)
         self._width = self._model.get_input_embeddings().embedding_dim
+        self._quantize, self._matrices = quantize, dict[nn.Module, Matrix]()
+        self.lean: dict[int, LeanBlock] = {}
+        if quantize and skeleton.has_experts:
+            self._model.config._experts_implementation = "eager"  # which takes one expert's matrix at a time
         self._call: Call
         self._output: Tensor | None = None
         self.returns_tuples = False
@@ -68,20 +85,59 @@ class Span:
 
     def hold(self, index: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Touches only this block, so it may run beside calls to others."""
-        for name, tensor in tensors:
-            if name in self.skeleton.aliases:
-                tensor = nn.Parameter(tensor.to(self.device, self.dtype), False)
-            set_tensor(self._model, name, tensor.to(self.device))
-        for name, module in self.skeleton.blocks[index].named_modules():
-            if is_linear(module):
-                module.forward = functools.partial(self._run_linear, (index, name), frozen_forward(module))
+        block, prefix, linears = self.skeleton.blocks[index], f"{self.skeleton.blocks_name}.{index}.", {}
+        for name, tensor in ((name.removeprefix(prefix), tensor) for name, tensor in tensors):
+            owner, _, attribute = name.rpartition(".")
+            if is_linear(module := block.get_submodule(owner)):
+                linears[name] = tensor.T if is_transposed(module) and attribute == "weight" else tensor
+            elif self._quantize and _is_stack(name, tensor.shape):
+                module._parameters.pop(attribute, None)
+                setattr(module, attribute, Experts(tensor, self.device, self.dtype, self._quantize))
+            elif prefix + name in self.skeleton.aliases:
+                set_tensor(block, name, nn.Parameter(tensor.to(self.device, self.dtype), False))
+            else:
+                set_tensor(block, name, tensor.to(self.device))
+        layers = [(name,) for name, module in block.named_modules() if is_linear(module)]
+        groups = FUSED if is_lean(self.skeleton.config) else layers
+        matrices = {names: self._hold_linears(index, names, linears) for names in groups}
+        if groups is FUSED:
+            self.lean[index] = LeanBlock(index, block, matrices)
+
+    def _hold_linears(self, index: int, names: Sequence[str], tensors: dict[str, Tensor]) -> Matrix:
+        """As one matrix, of which each layer gets a view. Its own parameters stay on the meta device."""
+        weights = [tensors.pop(f"{name}.weight") for name in names]
+        biases = [tensors.pop(key) for name in names if (key := f"{name}.bias") in tensors]
+        quantize = None if names[0].endswith(_ROUTERS) else self._quantize
+        matrix = Matrix.of(torch.cat(weights), torch.cat(biases) if biases else None, self.device, self.dtype, quantize)
+        for name, view in zip(names, matrix.split(list(map(len, weights))), strict=True):
+            self._matrices[module := self.skeleton.blocks[index].get_submodule(name)] = view
+            module.forward = functools.partial(self._run_linear, (index, name), module)
+        return matrix
 
     def drop(self, index: int) -> None:
+        self.lean.pop(index, None)
         for module in self.skeleton.blocks[index].modules():
-            if is_linear(module):
-                vars(module).pop("forward", None)
+            if self._matrices.pop(module, None):
+                del module.forward
+            for name in [name for name, value in vars(module).items() if isinstance(value, Experts)]:
+                delattr(module, name)
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(torch.empty_like(parameter, device="meta"), False))
+
+    def block_bytes(self, index: int) -> float:
+        """At most."""
+        total = 0.0
+        for name, shape in self.skeleton.parts[block_part(index)].shapes.items():
+            owner = name.rpartition(".")[0]
+            is_matrix = len(shape) == 2 and is_linear(self._model.get_submodule(owner)) and not owner.endswith(_ROUTERS)
+            is_quantized = self._quantize and (is_matrix or _is_stack(name, shape))
+            total += shape.numel() * (QUANTIZED_BYTES[self._quantize or ""] if is_quantized else self.dtype.itemsize)
+        return total
+
+    def _parameter(self, block: nn.Module, name: str) -> Tensor:
+        if (matrix := self._matrices.get(module := block.get_submodule(name.rpartition(".")[0]))) is None:
+            return block.get_parameter(name)
+        return matrix.dense().T if is_transposed(module) else matrix.dense()
 
     def check(self, adapter: Adapter, first: int, end: int) -> None:
         """Raises ValueError unless the adapter fits these blocks."""
@@ -146,7 +202,9 @@ class Span:
             kwargs["hidden_states"] = self._output
         if call.with_base_dropout:
             seed_device(self.device, derive_seed(call.dropout, index))
-        if replaced := call.adapter and call.adapter.replacements(index, body.block):
+        if replaced := call.adapter and call.adapter.replacements(
+            index, functools.partial(self._parameter, body.block)
+        ):
             tensors = {f"block.{name}": tensor.to(self.dtype) for name, tensor in replaced.items()}
             result = functional_call(body, tensors, args, kwargs)
         else:
@@ -160,10 +218,22 @@ class Span:
             raise _EndOfCall
         return result
 
-    def _run_linear(self, key: tuple[int, str], frozen: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        y, call = frozen(x), self._call
+    def _run_linear(self, key: tuple[int, str], module: Any, x: Tensor) -> Tensor:
+        matrix, call, (weight, bias) = (
+            self._matrices[module],
+            self._call,
+            map(module._parameters.get, ("weight", "bias")),
+        )
+        if weight.is_meta:
+            y = matrix(x)
+        else:  # an adapter stands in for it
+            bias = matrix.bias if bias is None or bias.is_meta else bias
+            y = nn.functional.linear(x, weight.T if is_transposed(module) else weight, bias)
         for lora in call.adapter.loras.get(key, ()) if call.adapter else ():
             y = lora.add_to(y, x, call.dropout)
+        for where, adapter in call.mixed:
+            for lora in adapter.loras.get(key, ()):
+                y[..., where, :] = lora.add_to(y[..., where, :], x[..., where, :], None)
         return y
 
     def _rotate_as_far_as_reach(self, forward: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:

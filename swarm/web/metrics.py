@@ -34,6 +34,8 @@ _WORKERS = {
     "busy": ("worker_busy_ratio", "The share of 30 seconds that it computed."),
     "memory_used": ("worker_memory_used_bytes", "On its device."),
     "memory": ("worker_memory_bytes", "That it plans with."),
+    "cache_used": ("worker_cache_used_bytes", "Of pages that sessions hold."),
+    "cache_size": ("worker_cache_bytes", "Of all its pages."),
 }
 _STATES = "joined", "active", "draining"
 _TRAINING_ONLY = "step", "steps"

@@ -21,7 +21,7 @@ from swarm.web.story import Story
 
 MAX_BODY_BYTES = 16 << 20
 _FILES = {"/": "index.html", "/dashboard.css": "dashboard.css"}
-_FILES |= {f"/{name}.js": f"{name}.js" for name in ("dashboard", "chart", "page")}
+_FILES |= {f"/{name}.js": f"{name}.js" for name in ("dashboard", "chart", "chat", "page")}
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _OPEN = {*_FILES, "/healthz"}  # they tell nothing of the swarm
 _PROXIED = "Forwarded", "X-Forwarded-For", "X-Real-IP"
@@ -43,7 +43,9 @@ def bind(host: str, asked: int | None, remembered: int = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for port in [remembered, 0] if asked is None else [asked]:
         with suppress(OSError):
-            return socket.create_server((host.strip("[]"), port), family=family, backlog=1024, dualstack_ipv6=host == "[::]")
+            return socket.create_server(
+                (host.strip("[]"), port), family=family, backlog=1024, dualstack_ipv6=host == "[::]"
+            )
     raise InputError(f"cannot listen for HTTP on {host}:{asked or 0}: the port is taken, or is not allowed")
 
 
@@ -92,7 +94,8 @@ class Server:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Any) -> web.StreamResponse:
-        if request.path in _OPEN or _is_local(request) or has_token(request, self._token()):
+        is_api = request.path.startswith("/v1/") and request.match_info.apps[-1] is not self.app  # it has its own
+        if is_api or request.path in _OPEN or _is_local(request) or has_token(request, self._token()):
             return await handler(request)
         raise web.HTTPUnauthorized(text="this needs the swarm's http_token\n", headers={"WWW-Authenticate": "Bearer"})
 

@@ -5,7 +5,7 @@ import ssl
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swarm.coordinator.events import Event, make_event
 from swarm.coordinator.office import Office
@@ -14,6 +14,9 @@ from swarm.web.server import Server, bind, is_loopback
 from swarm.web.story import Story
 from swarm.web.trackers import Tracker
 from swarm.wire.channels import split_address
+
+if TYPE_CHECKING:
+    from swarm.web.openai.routes import Api
 
 _CLOSE_SECONDS = 60.0
 
@@ -27,10 +30,11 @@ class Site:
         notify: Callable[[str], None],
         history: Callable[[], Iterable[Event]] = tuple,
         trackers: Sequence[Tracker] = (),
+        api: "Api | None" = None,
     ) -> None:
         """`ports` are those asked for, for HTTP and HTTPS. `history` has the events of earlier coordinators."""
         self._ports, self._notify, self._history, self._trackers = ports, notify, history, list(trackers)
-        self._story = Story()
+        self._story, self._api = Story(), api
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._digest, name="site", daemon=True)
         self._server: Server | None = None
@@ -52,6 +56,8 @@ class Site:
             urls["https"] = f"https://{name}:{ports[1]}"
         state.update(http_ports=tuple(ports))
         self._server = Server(self._story, lambda: office.http_token)
+        if self._api:
+            self._api.attach(self._server, office.own_invite, lambda: office.http_token)
         self._server.start(sockets)
         self._thread.start()
         return urls
@@ -64,6 +70,8 @@ class Site:
         if self._server:
             self._thread.join(_CLOSE_SECONDS)
             self._server.close()
+            if self._api:
+                self._api.close()
 
     def _digest(self) -> None:
         try:

@@ -124,7 +124,7 @@ class Story:
         now, step = event["time"], event["step"]
         seconds = max(event["seconds"], now - self._stepped_at if self._stepped_at else 0, 1e-6)
         self._stepped_at = now
-        self._recent.append((seconds, event["tokens"], event.get("input_tokens", event["tokens"])))
+        self._recent.append((seconds, event["tokens"], event.get("input_tokens") or event["tokens"]))
         self._curves["loss"].add(step, event["loss"])
         self._curves["throughput"].add(step, event["tokens"] / seconds)
         self._totals["tokens"] += event["tokens"]

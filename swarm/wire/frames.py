@@ -1,7 +1,8 @@
 """Messages in their envelopes, and tensors in frames."""
 
 import math
-from collections.abc import Iterable, Iterator
+import queue
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -9,13 +10,16 @@ from google.protobuf.message import Message
 from torch import Tensor
 
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.squeeze import Squeezed, squeezed_bytes, unsqueeze
 
 FRAME_BYTES = 1 << 20  # gRPC moves this size several times faster than whole tensors
 MAX_TENSOR_BYTES = 16 << 30  # in one parcel
 _MAX_TENSORS = 3
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
+_BUNDLE_BYTES = 256 << 10
 Payload = Tensor | tuple[Tensor, ...] | None  # a tuple only for several
+Outgoing = Squeezed | Payload
 Envelope = TypeVar("Envelope", pb.Command, pb.Report, pb.Parcel)
 _FIELDS: dict[type, dict[str, str]] = {
     envelope: {
@@ -52,23 +56,54 @@ def tensors_of(payload: Payload) -> tuple[Tensor, ...]:
     return () if payload is None else (payload,) if isinstance(payload, Tensor) else payload
 
 
-def to_frames(message: Message, payload: Payload = None) -> Iterator[pb.Frame]:
+def size_of(payload: Outgoing) -> int:
+    return payload.nbytes if isinstance(payload, Squeezed) else sum(tensor.nbytes for tensor in tensors_of(payload))
+
+
+def to_frames(message: Message, payload: Outgoing = None) -> Iterator[pb.Frame]:
     header: pb.Parcel | None = wrap(pb.Parcel, message)
     assert header is not None
-    for tensor in (tensors := tensors_of(payload)):
-        header.tensors.add(dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape)
+    is_squeezed = isinstance(payload, Squeezed)
+    for kind in (payload,) if isinstance(payload, Squeezed) else tensors_of(payload):
+        header.tensors.add(dtype=str(kind.dtype).removeprefix("torch."), shape=kind.shape, is_squeezed=is_squeezed)
+    tensors = (payload.data,) if isinstance(payload, Squeezed) else tensors_of(payload)
     if not tensors or not tensors[0].numel():
         yield pb.Frame(header=header)
         header = None
     for tensor in tensors:
-        data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        data = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
         for start in range(0, len(data), FRAME_BYTES):
             yield pb.Frame(header=header, data=data[start : start + FRAME_BYTES].tobytes())
             header = None
 
 
+def queued_frames(
+    parcels: "queue.SimpleQueue[tuple[Any, Outgoing] | None]", sent: Callable[[Any, Outgoing], None] = lambda *_: None
+) -> Iterator[pb.Frame]:
+    """Until None. A message costs gRPC far more than a token's bytes do, so small ones that wait travel together."""
+    small, size = list[pb.Frame](), 0
+    while True:
+        parcel = parcels.get()
+        own = _BUNDLE_BYTES if parcel is None else size_of(parcel[1]) + parcel[0].ByteSize()
+        if parcel and own < _BUNDLE_BYTES:
+            small, size = [*small, *to_frames(*parcel)], size + own
+        if small and (own >= _BUNDLE_BYTES or size >= _BUNDLE_BYTES or parcels.empty()):
+            yield small[0] if len(small) == 1 else pb.Frame(bundle=small)
+            small, size = [], 0
+        if parcel is None:
+            return
+        if own >= _BUNDLE_BYTES:
+            yield from to_frames(*parcel)
+        sent(*parcel)
+        del parcel  # it may be a view of a buffer that is no longer held
+
+
+def unbundled(frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
+    return (inner for frame in frames for inner in frame.bundle or (frame,))
+
+
 def from_frames(frames: Iterable[pb.Frame], limit: int = MAX_TENSOR_BYTES) -> Iterator[tuple[Any, Payload]]:
-    """Each parcel's message and tensors. Nothing is allocated for one of more than `limit` bytes."""
+    """Each parcel's message and tensors, from frames that are `unbundled`. None may have more than `limit` bytes."""
     frames = iter(frames)
     for frame in frames:
         header = pb.Parcel()
@@ -76,20 +111,29 @@ def from_frames(frames: Iterable[pb.Frame], limit: int = MAX_TENSOR_BYTES) -> It
         message, tensors = unwrap(header), _allocate(header, limit)
         if not tensors and frame.data:
             raise BadFrame("a parcel has bytes but no tensor")
-        for number, tensor in enumerate(tensors):
-            _fill(tensor, b"" if number else frame.data, frames)
+        for number, kind in enumerate(header.tensors):
+            _fill(tensors[number], b"" if number else frame.data, frames)
+            if kind.is_squeezed:
+                tensors[number] = unsqueeze(Squeezed(tensors[number], tuple(kind.shape), _DTYPES[kind.dtype]))
         yield message, tensors[0] if len(tensors) == 1 else tuple(tensors) or None
-        tensor = tensors = None  # type: ignore[assignment]
+        tensors = []
 
 
 def _allocate(header: pb.Parcel, limit: int) -> list[Tensor]:
     kinds = header.tensors
     if len(kinds) > _MAX_TENSORS or any(kind.dtype not in _DTYPES or len(kind.shape) > 8 for kind in kinds):
         raise BadFrame(f"a parcel has up to {_MAX_TENSORS} tensors of up to 8 dimensions, in {', '.join(_DTYPES)}")
+    if any(kind.is_squeezed and not (kind.shape and all(kind.shape)) for kind in kinds):
+        raise BadFrame("a squeezed tensor is empty")
     size = sum(math.prod(max(1, n) for n in kind.shape) * _DTYPES[kind.dtype].itemsize for kind in kinds)
     if size > limit:
         raise TooLarge(unwrap(header), size, limit)
-    return [torch.empty(tuple(kind.shape), dtype=_DTYPES[kind.dtype]) for kind in kinds]
+    return [
+        torch.empty(squeezed_bytes(tuple(kind.shape)), dtype=torch.uint8)
+        if kind.is_squeezed
+        else torch.empty(tuple(kind.shape), dtype=_DTYPES[kind.dtype])
+        for kind in kinds
+    ]
 
 
 def _fill(tensor: Tensor, data: bytes, frames: Iterator[pb.Frame]) -> None:

@@ -8,18 +8,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ServedModel(_message.Message):
-    __slots__ = ("name", "precision", "has_dropout", "blocks_return_tuples", "has_experts")
+    __slots__ = ("name", "precision", "has_dropout", "blocks_return_tuples", "has_experts", "is_paged", "quantize", "squeezes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     HAS_DROPOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_RETURN_TUPLES_FIELD_NUMBER: _ClassVar[int]
     HAS_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    IS_PAGED_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    SQUEEZES_FIELD_NUMBER: _ClassVar[int]
     name: str
     precision: str
     has_dropout: bool
     blocks_return_tuples: bool
     has_experts: bool
-    def __init__(self, name: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ..., has_experts: bool = ...) -> None: ...
+    is_paged: bool
+    quantize: str
+    squeezes: bool
+    def __init__(self, name: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ..., has_experts: bool = ..., is_paged: bool = ..., quantize: _Optional[str] = ..., squeezes: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end")
@@ -30,16 +36,20 @@ class Span(_message.Message):
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Occupancy(_message.Message):
-    __slots__ = ("block_seconds", "token_seconds", "sessions", "users")
+    __slots__ = ("block_seconds", "token_seconds", "sessions", "users", "cache_used", "cache_size")
     BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     USERS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_USED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SIZE_FIELD_NUMBER: _ClassVar[int]
     block_seconds: float
     token_seconds: float
     sessions: int
     users: int
-    def __init__(self, block_seconds: _Optional[float] = ..., token_seconds: _Optional[float] = ..., sessions: _Optional[int] = ..., users: _Optional[int] = ...) -> None: ...
+    cache_used: int
+    cache_size: int
+    def __init__(self, block_seconds: _Optional[float] = ..., token_seconds: _Optional[float] = ..., sessions: _Optional[int] = ..., users: _Optional[int] = ..., cache_used: _Optional[int] = ..., cache_size: _Optional[int] = ...) -> None: ...
 
 class Serving(_message.Message):
     __slots__ = ("span", "load", "error")
@@ -169,6 +179,53 @@ class Gradient(_message.Message):
     id: bytes
     def __init__(self, id: _Optional[bytes] = ...) -> None: ...
 
+class Pick(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "bias", "given", "alternatives")
+    class BiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    bias: _containers.ScalarMap[int, float]
+    given: int
+    alternatives: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., bias: _Optional[_Mapping[int, float]] = ..., given: _Optional[int] = ..., alternatives: _Optional[int] = ...) -> None: ...
+
+class Choice(_message.Message):
+    __slots__ = ("token", "logprob", "ids", "logprobs")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    token: int
+    logprob: float
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ..., ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Predict(_message.Message):
+    __slots__ = ("id", "picks")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PICKS_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    picks: _containers.RepeatedCompositeFieldContainer[Pick]
+    def __init__(self, id: _Optional[bytes] = ..., picks: _Optional[_Iterable[_Union[Pick, _Mapping]]] = ...) -> None: ...
+
 class Close(_message.Message):
     __slots__ = ("id",)
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -176,18 +233,20 @@ class Close(_message.Message):
     def __init__(self, id: _Optional[bytes] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "number", "is_kept", "was_pushed", "others")
+    __slots__ = ("id", "number", "is_kept", "was_pushed", "others", "choices")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     WAS_PUSHED_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     number: int
     is_kept: bool
     was_pushed: bool
     others: int
-    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., is_kept: bool = ..., was_pushed: bool = ..., others: _Optional[int] = ...) -> None: ...
+    choices: _containers.RepeatedCompositeFieldContainer[Choice]
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., is_kept: bool = ..., was_pushed: bool = ..., others: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("id", "number", "cause", "text")

@@ -532,23 +532,27 @@ class Draining(_message.Message):
     def __init__(self) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("header", "data")
+    __slots__ = ("header", "data", "bundle")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
     header: Parcel
     data: bytes
-    def __init__(self, header: _Optional[_Union[Parcel, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    bundle: _containers.RepeatedCompositeFieldContainer[Frame]
+    def __init__(self, header: _Optional[_Union[Parcel, _Mapping]] = ..., data: _Optional[bytes] = ..., bundle: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
 
 class TensorType(_message.Message):
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("dtype", "shape", "is_squeezed")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    IS_SQUEEZED_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    is_squeezed: bool
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_squeezed: bool = ...) -> None: ...
 
 class Parcel(_message.Message):
-    __slots__ = ("forward", "backward", "contribution", "sum", "state_piece", "update_piece", "open", "step", "whole_pass", "gradient", "close", "output", "refusal", "ping", "pong", "tensors")
+    __slots__ = ("forward", "backward", "contribution", "sum", "state_piece", "update_piece", "open", "step", "whole_pass", "gradient", "close", "output", "refusal", "ping", "pong", "predict", "tensors")
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
@@ -564,6 +568,7 @@ class Parcel(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
+    PREDICT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     forward: Forward
     backward: Backward
@@ -580,8 +585,9 @@ class Parcel(_message.Message):
     refusal: _serving_pb2.Refusal
     ping: _serving_pb2.Ping
     pong: _serving_pb2.Pong
+    predict: _serving_pb2.Predict
     tensors: _containers.RepeatedCompositeFieldContainer[TensorType]
-    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_piece: _Optional[_Union[StatePiece, _Mapping]] = ..., update_piece: _Optional[_Union[UpdatePiece, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.Open, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.Step, _Mapping]] = ..., whole_pass: _Optional[_Union[_serving_pb2.Pass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
+    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_piece: _Optional[_Union[StatePiece, _Mapping]] = ..., update_piece: _Optional[_Union[UpdatePiece, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.Open, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.Step, _Mapping]] = ..., whole_pass: _Optional[_Union[_serving_pb2.Pass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., predict: _Optional[_Union[_serving_pb2.Predict, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
 
 class Hop(_message.Message):
     __slots__ = ("peer", "accumulator")

@@ -13,7 +13,7 @@ from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.channels import dial, signed
 from swarm.wire.entry import Line
-from swarm.wire.frames import Payload, to_frames
+from swarm.wire.frames import Outgoing, queued_frames
 from swarm.wire.swarm_pb2_grpc import WorkerStub
 
 _PROBE_SECONDS = 10.0
@@ -24,9 +24,9 @@ class _Stream:
     """One call, fed from a queue by gRPC's own thread."""
 
     def __init__(self, start: Callable[[Iterator[pb.Frame]], Any], on_failure: Callable[[], None]) -> None:
-        self.parcels: queue.SimpleQueue[tuple[Any, Payload] | None] = queue.SimpleQueue()
+        self.parcels: queue.SimpleQueue[tuple[Any, Outgoing] | None] = queue.SimpleQueue()
         self._on_failure, self._is_finished = on_failure, False
-        self._call = start(self._frames())
+        self._call = start(queued_frames(self.parcels))
 
     def watch(self) -> None:
         self._call.add_done_callback(self._ended)
@@ -35,11 +35,6 @@ class _Stream:
         """After what is queued."""
         self._is_finished = True
         self.parcels.put(None)
-
-    def _frames(self) -> Iterator[pb.Frame]:
-        while (parcel := self.parcels.get()) is not None:
-            yield from to_frames(*parcel)
-            del parcel  # it may be a view of a buffer that is no longer held
 
     def _ended(self, call: Any) -> None:
         self.parcels.put(None)
@@ -70,7 +65,7 @@ class Links:
         self._lock = threading.RLock()
         self._is_closed = False
 
-    def send(self, peer: access.Peer, parcel: Any, payload: Payload) -> None:
+    def send(self, peer: access.Peer, parcel: Any, payload: Outgoing) -> None:
         key = peer.id, peer.address
         with self._lock:
             if key not in self._links:

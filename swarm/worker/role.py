@@ -7,7 +7,7 @@ from swarm.settings import Timeouts
 from swarm.wire import access_pb2 as access
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.frames import Payload
+from swarm.wire.frames import Outgoing, Payload
 from swarm.wire.trust import Caller, Root
 from swarm.worker.supplies import Supplies
 
@@ -27,7 +27,7 @@ class Host(Protocol):
 
     def report(self, report: Any) -> None: ...
 
-    def send(self, peer: access.Peer, parcel: Any, payload: Payload) -> None: ...
+    def send(self, peer: access.Peer, parcel: Any, payload: Outgoing) -> None: ...
 
     def post(self, job: Callable[[], None]) -> None:
         """Have the compute thread run this."""
@@ -41,6 +41,7 @@ class Role(Protocol):
 
     timeouts: Timeouts
     push_limit: int  # bytes in a parcel from another worker
+    push_backlog: int  # parcels that may wait, whatever their size
 
     @property
     def has_work(self) -> bool: ...

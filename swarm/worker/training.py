@@ -19,6 +19,7 @@ _PIECE_ROWS = 5  # a sum, the weights and two slots, and one for alignment
 class Training:
     """See `Role`."""
 
+    push_backlog = 2
     engine_type: Any = CheckedEngine
 
     def __init__(self, spec: pb.RunSpec, machine: pb.Machine, device: Device, host: Host) -> None:

@@ -21,7 +21,7 @@ from swarm.storage.cache import Cache
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.entry import Line
-from swarm.wire.frames import Payload, TooLarge, from_frames
+from swarm.wire.frames import Outgoing, Payload, TooLarge, from_frames, unbundled
 from swarm.wire.trust import Caller, Root
 from swarm.worker.device import Device, tune_allocator
 from swarm.worker.links import Links
@@ -127,7 +127,7 @@ class Worker:
         if uplink := self._uplink:
             uplink.report(report)
 
-    def send(self, peer: access.Peer, parcel: Any, payload: Payload) -> None:
+    def send(self, peer: access.Peer, parcel: Any, payload: Outgoing) -> None:
         assert self._links
         self._links.send(peer, parcel, payload)
 
@@ -179,6 +179,7 @@ class Worker:
             host=socket.gethostname(),
             node=self._offer.node or socket.gethostname(),
             pid=os.getpid(),
+            is_volunteer=self.membership.is_volunteer,
             device=device.name,
             precision=device.precision,
             memory=device.memory,
@@ -230,11 +231,11 @@ class Worker:
                 self.membership.door.sweep()
 
     def converse(self, caller: Caller, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
-        role = self._role
+        role, frames = self._role, unbundled(frames)
         if role and caller.is_worker:
             self._take_parcels(role, caller, frames)
         elif isinstance(role, SpanServer):
-            return Guest(role, self, self._busy_seconds).converse(frames)
+            return Guest(role, self, self._busy_seconds, caller.invite).converse(frames)
         return iter(())
 
     def _take_parcels(self, role: Role, sender: Caller, frames: Iterable[pb.Frame]) -> None:
@@ -243,7 +244,7 @@ class Worker:
                 self._activity += 1
                 yield frame
 
-        room = threading.Semaphore(max(2, _BACKLOG_BYTES // role.push_limit))
+        room = threading.Semaphore(max(role.push_backlog, _BACKLOG_BYTES // role.push_limit))
 
         def take(parcel: Any, payload: Payload) -> None:
             room.release()

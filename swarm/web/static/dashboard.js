@@ -1,5 +1,6 @@
 // Asks for the swarm's state every second, and draws it.
 import { draw } from "./chart.js";
+import "./chat.js";
 import { $, MARKS, ask, clock, count, element } from "./page.js";
 
 const QUIET_SECONDS = 60; // without news in a run's output
@@ -115,7 +116,9 @@ function workers(swarm) {
     Speed: (worker) => `${count(Math.round(worker.tokens_per_second))} tokens/s · ${percent(worker.busy)} busy`,
     Memory: (worker) => `${gib(worker.memory_used)} of ${gib(worker.memory)} GiB`,
     Contribution: (worker) => `${count(worker.tokens)} tokens · ${percent(worker.share)}`,
-    ...(swarm.kind === "serving" && { Sessions: (worker) => `${worker.sessions}` }),
+    ...(swarm.kind === "serving" && {
+      Sessions: (worker) => `${worker.sessions} · ${percent(worker.cache_used / (worker.cache_size || 1))} of cache`,
+    }),
   };
   const row = (worker) => Object.entries(columns).map(([label, value]) => {
     const cell = element("td", "", value(worker));
@@ -137,6 +140,7 @@ function render() {
   header(swarm);
   $("main").hidden = false;
   for (const part of $("main").children) part.hidden = !swarm.workers && !part.contains($("log"));
+  $("chat").hidden = swarm.kind !== "serving";
   for (const part of swarm.workers ? [tiles, map, charts, workers, log] : [log]) part(swarm);
 }
 

@@ -1,12 +1,13 @@
 """What caches and passes have in common: the blocks, the budget, the clients' adapters and the checks on a request."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from swarm.model.adapter import Adapter
+from swarm.model.batcher import Batcher
 from swarm.model.span import Span
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.requests import KEPT_ADAPTERS, MAX_ROWS, from_adapter, from_placing
@@ -19,13 +20,15 @@ _NO_CONTEXT = 1 << 30
 
 
 class Bench:
-    def __init__(self, span: Span, memory: float) -> None:
-        self.span, self.budget = span, Budget(memory, time.monotonic)
+    def __init__(self, span: Span, memory: float, paged_share: float) -> None:
+        self.span, self.budget = span, Budget(memory * (1 - paged_share), time.monotonic)
+        self.batcher = Batcher(span, memory * paged_share) if paged_share else None
         self.context: int = getattr(span.skeleton.config, "max_position_embeddings", None) or _NO_CONTEXT
         self.held, self.tokens = range(0), 0
         self.gauge: Gauge  # once blocks are held
         self._adapters: dict[Guest, dict[bytes, tuple[Adapter, Lease]]] = defaultdict(dict)
-        self._users: dict[tuple[Guest, object], float] = {}
+        self._users: dict[tuple[Guest, object], float] = {}  # the longest unused first
+        self._counts: Counter[Guest] = Counter()
 
     def blocks(self, span: sv.Span) -> range:
         if not span.first < span.end <= len(self.span.skeleton.blocks):
@@ -41,12 +44,12 @@ class Bench:
             raise ValueError(f"hidden states are [rows, tokens, {width}] in {span.dtype}, not {list(tensor.shape)}")
         if len(tensor) > MAX_ROWS:
             raise ValueError(f"a request has at most {MAX_ROWS} rows")
-        return tensor.to(span.device)
+        return tensor
 
     def placing(self, placing: sv.Placing, hidden: Tensor, past: int) -> tuple[Tensor, Tensor | None]:
         positions, mask = from_placing(placing, len(hidden), hidden.shape[1], past, self.context)
         self.tokens += positions.numel()
-        return positions.to(self.span.device), None if mask is None else mask.to(self.span.device)
+        return positions, mask
 
     def adapter(self, guest: Guest, message: sv.Adapter, rest: Sequence[Tensor]) -> Adapter | None:
         """`rest` is what is left of a request's tensors. Each client sees only the adapters that it sent itself."""
@@ -65,6 +68,9 @@ class Bench:
             raise Declined(sv.Refusal.UNKNOWN, "it does not have the adapter")
         return known[message.hash][0] if message.hash else None
 
+    def remembers(self, guest: Guest, adapter: bytes) -> bool:
+        return adapter in self._adapters[guest]
+
     def check(self, adapter: Adapter | None, blocks: range, rows: int) -> None:
         if adapter:
             self.span.check(adapter, blocks.start, blocks.stop)
@@ -73,17 +79,24 @@ class Bench:
 
     def note_use(self, guest: Guest, user: object) -> int:
         """Returns how many users are other clients'."""
-        now = time.monotonic()
-        self._users = {key: at for key, at in self._users.items() if now - at < _IN_USE_SECONDS} | {(guest, user): now}
-        return sum(owner is not guest for owner, _ in self._users)
+        now, key = time.monotonic(), (guest, user)
+        self._counts[guest] += self._users.pop(key, None) is None
+        self._users[key] = now
+        while now - self._users[oldest := next(iter(self._users))] >= _IN_USE_SECONDS:
+            self.note_end(*oldest)
+        return len(self._users) - self._counts[guest]
 
     def note_end(self, guest: Guest, user: object) -> None:
-        self._users = {key: at for key, at in self._users.items() if key != (guest, user)}
+        if self._users.pop((guest, user), None):
+            self._counts[guest] -= 1
+            if not self._counts[guest]:
+                del self._counts[guest]
 
     @property
     def users(self) -> int:
         """Any thread may ask."""
-        return sum(time.monotonic() - at < _IN_USE_SECONDS for at in self._users.values())
+        horizon = time.monotonic() - _IN_USE_SECONDS
+        return sum(at > horizon for at in list(self._users.values()))
 
     def farewell(self, guest: Guest) -> None:
         for _, lease in self._adapters.pop(guest, {}).values():

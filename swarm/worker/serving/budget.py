@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from swarm.errors import describe
 from swarm.wire import serving_pb2 as sv
+from swarm.worker.device import is_out_of_memory
 
 IDLE_SECONDS = 10.0  # after which a cache gives way to other work; its client can rebuild it
 
@@ -12,6 +14,19 @@ class Declined(Exception):
     def __init__(self, cause: "sv.Refusal.Cause", text: str) -> None:
         super().__init__(text)
         self.cause = cause
+
+
+def refusal(id: bytes, number: int, error: Exception) -> sv.Refusal:
+    if isinstance(error, Declined | ValueError):
+        cause, text = error.cause if isinstance(error, Declined) else sv.Refusal.INVALID, str(error)
+    else:
+        cause, text = sv.Refusal.FULL if is_out_of_memory(error) else sv.Refusal.FAILED, describe(error)
+    return sv.Refusal(id=id, number=number, cause=cause, text=text)
+
+
+def too_large(needed: float, total: float, what: str) -> Declined:
+    text = f"it needs {needed / 2**20:,.1f} MiB, and the worker has {total / 2**20:,.1f} MiB for {what}"
+    return Declined(sv.Refusal.TOO_LARGE, text)
 
 
 @dataclass(eq=False)
@@ -33,12 +48,8 @@ class Budget:
 
     def make_room(self, size: float, growing: Lease | None = None) -> None:
         """For `size` more bytes, or raise. Nothing is taken away unless that is enough."""
-        if size + (growing.size if growing else 0) > self.total:
-            needed = size + (growing.size if growing else 0)
-            text = (
-                f"it needs {needed / 2**20:,.1f} MiB, and the worker has {self.total / 2**20:,.1f} MiB for all its work"
-            )
-            raise Declined(sv.Refusal.TOO_LARGE, text)
+        if (needed := size + (growing.size if growing else 0)) > self.total:
+            raise too_large(needed, self.total, "all its work")
         if self.has_room(size):
             return
         horizon = self._clock() - IDLE_SECONDS
@@ -52,6 +63,13 @@ class Budget:
                 break
             self.release(lease)
             lease.drop()
+
+    def drop_spares(self, size: float) -> None:
+        """As many as it takes to have room for `size` bytes."""
+        for lease in () if self.has_room(size) else [lease for lease in self._leases if lease.is_spare]:
+            if not self.has_room(size):
+                self.release(lease)
+                lease.drop()
 
     def hold(self, lease: Lease, size: float | None = None) -> None:
         """Note a new lease, or the use of one."""

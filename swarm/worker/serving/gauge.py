@@ -4,9 +4,13 @@ import dataclasses
 import statistics
 import time
 
+import numpy as np
 import torch
 
+from swarm.model.batcher import Batcher
 from swarm.model.measure import synchronize
+from swarm.model.pages import PAGE, Row
+from swarm.model.ragged import Run
 from swarm.model.span import Call, Span
 from swarm.model.stage import counting_activations
 
@@ -18,23 +22,31 @@ _COMPARABLE = 512  # cached tokens, beyond which attention would pass for slowne
 
 
 class Gauge:
-    def __init__(self, span: Span, blocks: range, context: int, has_dropout: bool) -> None:
+    def __init__(self, span: Span, batcher: Batcher | None, blocks: range, context: int, has_dropout: bool) -> None:
         prompt, width = min(_PROMPT, context), span.skeleton.config.hidden_size
 
         def call(end: int, tokens: int) -> Call:
             hidden = torch.randn(1, tokens, width, device=span.device, dtype=span.dtype)
             return Call(blocks.start, end, hidden, torch.arange(tokens, device=span.device)[None])
 
+        def run(call: Call) -> None:
+            part, tokens = range(call.first, call.end), call.hidden.shape[1]
+            if batcher is None or batcher.pool.slots_for(len(part), -(-tokens // PAGE)) > batcher.pool.total:
+                span.run(call, span.new_cache(None))
+                return
+            (row := Row(batcher.pool, len(part), b"")).extend([b""] * tokens)
+            batcher.run(part, [Run(row, call.hidden[0], np.arange(tokens), None)])
+            row.cut(0)
+
         def seconds(tokens: int, end: int) -> float:
             times: list[float] = []
             while len(times) < _RUNS or sum(times) - max(times) < _SECONDS * min(1, len(blocks) / 8):
                 start = time.perf_counter()
-                span.run(call(end, tokens), span.new_cache(None))
+                run(call(end, tokens))
                 synchronize(span.device)
                 times.append(time.perf_counter() - start)
-            return statistics.mean(sorted(times)[:-1]) / (
-                end - blocks.start
-            )  # one pause, as for the collector, is spared
+            # One pause, as for the collector, is spared.
+            return statistics.mean(sorted(times)[:-1]) / (end - blocks.start)
 
         with torch.inference_mode():
             span.run(call(blocks.stop, 1), cache := span.new_cache(None))

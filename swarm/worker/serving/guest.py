@@ -13,7 +13,7 @@ import grpc
 
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.frames import BadFrame, Payload, TooLarge, from_frames, tensors_of, to_frames
+from swarm.wire.frames import BadFrame, Outgoing, Payload, TooLarge, from_frames, queued_frames, size_of
 from swarm.wire.requests import MAX_REQUEST_BYTES
 from swarm.worker.role import Host
 
@@ -34,8 +34,8 @@ class Desk(Protocol):
         """Called on the guest's own thread."""
 
 
-def _weigh(message: Any, payload: Payload) -> int:
-    return _MESSAGE_BYTES + message.ByteSize() + sum(tensor.nbytes for tensor in tensors_of(payload))
+def _weigh(message: Any, payload: Outgoing) -> int:
+    return _MESSAGE_BYTES + message.ByteSize() + size_of(payload)
 
 
 def _after_the_tensors(frames: Iterator[pb.Frame], size: int) -> Iterator[pb.Frame]:
@@ -48,9 +48,10 @@ def _after_the_tensors(frames: Iterator[pb.Frame], size: int) -> Iterator[pb.Fra
 
 
 class Guest:
-    def __init__(self, desk: Desk, host: Host, busy_seconds: Callable[[], float]) -> None:
+    def __init__(self, desk: Desk, host: Host, busy_seconds: Callable[[], float], credential: str) -> None:
+        self.credential = credential  # the invite that it came with
         self._desk, self._host, self._busy_seconds = desk, host, busy_seconds
-        self._answers: queue.SimpleQueue[tuple[Any, Payload] | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[Any, Outgoing] | None] = queue.SimpleQueue()
         self._backlog, self._changed = 0, threading.Condition()
         self._pulsed_at = 0.0
         self.is_gone = False
@@ -58,14 +59,11 @@ class Guest:
     def converse(self, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
         threading.Thread(target=self._read, args=(frames,), name="guest", daemon=True).start()
         try:
-            while (answer := self._answers.get()) is not None:
-                yield from to_frames(*answer)
-                self._count(-_weigh(*answer))
-                del answer
+            yield from queued_frames(self._answers, lambda *answer: self._count(-_weigh(*answer)))
         finally:
             self.is_gone = True
 
-    def answer(self, message: Any, payload: Payload = None) -> None:
+    def answer(self, message: Any, payload: Outgoing = None) -> None:
         self._count(_weigh(message, payload))
         self._answers.put((message, payload))
 

@@ -71,12 +71,14 @@ class Passes:
         dropout = Dropout(request.dropout_seed, request.first_row) if request.HasField("dropout_seed") else None
         adapter = adapter.trainable() if adapter and request.trains_adapter else adapter
         reach, is_base = request.placing.reach, request.with_base_dropout
-        return Call(blocks.start, blocks.stop, hidden, positions, mask, reach, adapter, dropout, is_base)
+        return Call(blocks.start, blocks.stop, hidden, positions, mask, reach, adapter, dropout, is_base).to(
+            bench.span.device
+        )
 
     def _gradient(self, call: Call, gradient: Tensor) -> Tensor:
         if gradient.shape != call.hidden.shape:
             raise ValueError("a gradient must have the shape of its pass's output")
-        return self._bench.hidden(gradient)
+        return self._bench.hidden(gradient).to(call.hidden.device)
 
     def finish(self, guest: Guest, request: sv.Gradient, tensors: Sequence[Tensor]) -> None:
         if (kept := self._kept.get((guest, request.id))) is None:

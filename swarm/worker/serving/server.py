@@ -12,19 +12,23 @@ from swarm.model.skeleton import block_part, parse_config
 from swarm.model.span import Span
 from swarm.model.weights import Pretrained
 from swarm.settings import ServeSettings
+from swarm.storage.models import ModelFiles
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import Payload, tensors_of
 from swarm.wire.requests import MAX_REQUEST_BYTES, MAX_ROWS
+from swarm.wire.squeeze import Squeezed, squeeze, unsqueeze
 from swarm.wire.trust import Caller
-from swarm.worker.device import Device, is_out_of_memory
+from swarm.worker.device import Device
 from swarm.worker.role import Holding, Host
 from swarm.worker.serving.bench import Bench
-from swarm.worker.serving.budget import Declined
+from swarm.worker.serving.budget import refusal
 from swarm.worker.serving.caches import Caches
 from swarm.worker.serving.gauge import Gauge
 from swarm.worker.serving.guest import Guest
+from swarm.worker.serving.head import Head
 from swarm.worker.serving.passes import Passes
+from swarm.worker.serving.steps import Job, Steps
 
 _WEIGHTS_SHARE = 0.7  # of the memory; the rest is for caches and passes
 _SOLE_BLOCK_SHARE = 0.9
@@ -33,16 +37,16 @@ _SOLE_BLOCK_SHARE = 0.9
 class SpanServer:
     """See `Role`."""
 
-    has_work = False
+    push_backlog = 16
 
     def __init__(self, spec: pb.RunSpec, machine: pb.Machine, device: Device, host: Host) -> None:
         self._settings = ServeSettings.model_validate_json(spec.settings)
         self.run, self.timeouts, self._machine, self._host = spec.run, self._settings.timeouts, machine, host
         self._has_dropout = spec.served.has_dropout
         device.require(spec.served.precision)
-        span = Span(parse_config(spec.config), device.torch, spec.served.precision)
+        span = Span(parse_config(spec.config), device.torch, spec.served.precision, spec.served.quantize or None)
         blocks = len(span.skeleton.blocks)
-        block_bytes = max(span.skeleton.parts[block_part(n)].size for n in range(blocks)) * span.dtype.itemsize
+        block_bytes = int(max(map(span.block_bytes, range(blocks))))
         fitting = int(_WEIGHTS_SHARE * device.memory / block_bytes) or int(
             block_bytes <= _SOLE_BLOCK_SHARE * device.memory
         )
@@ -50,8 +54,11 @@ class SpanServer:
         self._error = (
             "" if fitting else f"a block takes {block_bytes >> 20:,} MiB, and it has {device.memory >> 20:,} MiB"
         )
-        self.bench = Bench(span, device.memory - machine.capacity * block_bytes)
+        spare = device.memory - machine.capacity * block_bytes
+        self.bench = Bench(span, spare, self._settings.cache_share * spec.served.is_paged)
         self._caches, self._passes = Caches(self.bench), Passes(self.bench)
+        self._steps, self._squeezes = Steps(self.bench, self._caches, self._deliver), spec.served.squeezes
+        self._head = None if machine.is_volunteer else Head(self.bench, host, spec.served, lambda: self._files)
         self.push_limit = MAX_ROWS * span.skeleton.config.hidden_size * span.dtype.itemsize
         self.parcel_limit = min(MAX_REQUEST_BYTES, int(self.bench.budget.total))
         span.on_progress = host.note_progress
@@ -59,8 +66,13 @@ class SpanServer:
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loaded: set[int] = set()  # the loader's
 
+    @property
+    def has_work(self) -> bool:
+        return self._steps.has_work
+
     def work(self) -> None:
-        """Everything arrives through the inbox."""
+        with torch.inference_mode():
+            self._steps.work()
 
     def introduce(self, spec: pb.RunSpec, network: pb.Machine) -> None:
         self.timeouts = ServeSettings.model_validate_json(spec.settings).timeouts
@@ -72,7 +84,10 @@ class SpanServer:
     def occupancy(self) -> sv.Occupancy | None:
         if gauge := getattr(self.bench, "gauge", None):
             speeds = {"block_seconds": gauge.block_seconds, "token_seconds": gauge.token_seconds}
-            return sv.Occupancy(**speeds, sessions=self._caches.sessions, users=self.bench.users)
+            load = sv.Occupancy(**speeds, sessions=self._caches.sessions, users=self.bench.users)
+            if pool := self.bench.batcher and self.bench.batcher.pool:
+                load.cache_used, load.cache_size = pool.used * pool.slot_bytes, pool.total * pool.slot_bytes
+            return load
         return None
 
     def holding(self) -> Holding:
@@ -98,14 +113,18 @@ class SpanServer:
 
         self._caches.evict_if(is_outside, "it moved to other blocks")
         self._passes.close_if(is_outside)
+        if self.bench.batcher:
+            self.bench.batcher.forget_graphs()
         self._target = target
         self._loader.submit(self._load, target)
 
     @functools.cached_property
+    def _files(self) -> ModelFiles:
+        return self._host.supplies.model(self._settings.model, self._settings.revision)
+
+    @functools.cached_property
     def _weights(self) -> Pretrained:
-        return Pretrained(
-            self.bench.span.skeleton, self._host.supplies.model(self._settings.model, self._settings.revision)
-        )
+        return Pretrained(self.bench.span.skeleton, self._files)
 
     def _load(self, target: range) -> None:
         span = self.bench.span
@@ -125,7 +144,9 @@ class SpanServer:
     def _settle(self, target: range) -> None:
         if self._target is target and target:
             if not hasattr(self.bench, "gauge"):
-                self.bench.gauge = Gauge(self.bench.span, target, self.bench.context, self._has_dropout)
+                self.bench.gauge = Gauge(
+                    self.bench.span, self.bench.batcher, target, self.bench.context, self._has_dropout
+                )
             self.bench.held = target
             self._host.report(sv.Serving(span=sv.Span(first=target.start, end=target.stop), load=self.occupancy()))
 
@@ -141,11 +162,13 @@ class SpanServer:
                 text = "it has no such session"
                 guest.answer(sv.Refusal(id=id, number=request.number, cause=sv.Refusal.UNKNOWN, text=text))
             case sv.Open():
-                self._attempt(guest, request.id, 0, lambda: self._caches.open(guest, request, tensors))
+                self._attempt(guest, request.id, lambda: self._caches.open(guest, request, tensors))
             case sv.Pass():
-                self._attempt(guest, request.id, 0, lambda: self._passes.run(guest, request, tensors))
+                self._attempt(guest, request.id, lambda: self._passes.run(guest, request, tensors))
             case sv.Gradient():
-                self._attempt(guest, request.id, 0, lambda: self._passes.finish(guest, request, tensors))
+                self._attempt(guest, request.id, lambda: self._passes.finish(guest, request, tensors))
+            case sv.Predict() if head := self._head:
+                self._attempt(guest, request.id, lambda: head.predict(guest, request, tensors))
             case sv.Close():
                 self._passes.close(guest, request.id)
                 if self._caches.owner(request.id) is guest:
@@ -163,41 +186,29 @@ class SpanServer:
             self._step(parcel, payload, was_pushed=True)
 
     def _step(self, step: sv.Step, payload: Payload, was_pushed: bool) -> None:
-        id = step.legs[0].id
-        guest = self._caches.owner(id)
-        assert guest
+        self._steps.add(step, tensors_of(payload), was_pushed)
 
-        def run() -> None:
-            if (output := self._caches.step(step, tensors_of(payload))) is not None:
-                self._push(step, output)  # first: the client's copy is not on the critical path
-                self._caches.answer(step, output, was_pushed)
-
-        if not self._attempt(guest, id, step.number, run):  # it may be half updated
-            self._caches.close(id)
-
-    def _push(self, step: sv.Step, output: torch.Tensor) -> None:
+    def _deliver(self, job: Job, output: torch.Tensor) -> None:
+        """First to the next worker: the client's copy is not on the critical path."""
+        step, cache, sent = job.step, job.cache, squeeze(output) if self._squeezes else output
         if len(step.legs) > 1:
             onward = sv.Step()
             onward.CopyFrom(step)
             del onward.legs[0]
             if onward.legs[0].peer.id == self._machine.peer.id:
-                self._host.post(functools.partial(self.parcel, None, onward, output))
+                received = unsqueeze(sent) if isinstance(sent, Squeezed) else sent
+                self._host.post(functools.partial(self.parcel, None, onward, received))
             else:
-                self._host.send(onward.legs[0].peer, onward, output)
+                self._host.send(onward.legs[0].peer, onward, sent)
+        others = self.bench.note_use(cache.guest, cache.session)
+        cache.guest.answer(sv.Output(id=cache.id, number=step.number, was_pushed=job.was_pushed, others=others), sent)
 
-    def _attempt(self, guest: Guest, id: bytes, number: int, action: Callable[[], None]) -> bool:
+    def _attempt(self, guest: Guest, id: bytes, action: Callable[[], None]) -> None:
         """Whatever goes wrong concerns this request only."""
         try:
             action()
-            return True
-        except Declined as declined:
-            cause, text = declined.cause, str(declined)
-        except ValueError as error:
-            cause, text = sv.Refusal.INVALID, str(error)
         except Exception as error:
-            cause, text = sv.Refusal.FULL if is_out_of_memory(error) else sv.Refusal.FAILED, describe(error)
-        guest.answer(sv.Refusal(id=id, number=number, cause=cause, text=text))
-        return False
+            guest.answer(refusal(id, 0, error))
 
     def touch(self, guest: Guest, id: bytes) -> None:
         self._caches.touch(guest, id)

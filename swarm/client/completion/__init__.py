@@ -1,0 +1,1 @@
+"""Whole completions from a swarm, for many requests at once: what the OpenAI routes run on."""

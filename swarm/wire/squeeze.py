@@ -1,0 +1,63 @@
+"""Tensors in about a byte a value: int8 with a scale for each 64, and the few largest of each row as they are.
+
+Transformers keep values hundreds of times the rest in a few channels, and one of those would flatten its whole block.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_BLOCK = 64
+_WIDTH_PER_OUTLIER = 192
+
+
+@dataclass(frozen=True)
+class Squeezed:
+    data: Tensor  # bytes
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+def _sizes(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Rows, and the blocks and outliers of each."""
+    return torch.Size(shape[:-1]).numel(), -(-shape[-1] // _BLOCK), -(-shape[-1] // _WIDTH_PER_OUTLIER)
+
+
+def _pieces(shape: tuple[int, ...]) -> list[int]:
+    rows, blocks, outliers = _sizes(shape)
+    return [4 * rows * outliers, 4 * rows * outliers, 2 * rows * blocks, rows * shape[-1]]
+
+
+def squeezed_bytes(shape: tuple[int, ...]) -> int:
+    return sum(_pieces(shape))
+
+
+def squeeze(tensor: Tensor) -> Squeezed:
+    """A row with a value that is not finite comes out not finite."""
+    shape = tuple(tensor.shape)
+    (rows, blocks, outliers), flat = _sizes(shape), tensor.detach().reshape(-1, shape[-1]).float()
+    places = flat.abs().topk(outliers, sorted=False).indices
+    rest = functional.pad(flat.scatter(1, places, 0), (0, -shape[-1] % _BLOCK)).view(rows, blocks, _BLOCK)
+    scales = (rest.abs().amax(2, keepdim=True) / 126.5).clamp_(min=1e-37).bfloat16()
+    values = rest.div_(scales).round_().to(torch.int8).view(rows, -1)[:, : shape[-1]]
+    parts = flat.gather(1, places), places.int(), scales, values
+    return Squeezed(torch.cat([part.reshape(-1).view(torch.uint8) for part in parts]).cpu(), shape, tensor.dtype)
+
+
+def unsqueeze(squeezed: Squeezed) -> Tensor:
+    (rows, _, outliers), width = _sizes(squeezed.shape), squeezed.shape[-1]
+    kinds = torch.float32, torch.int32, torch.bfloat16, torch.int8
+    pieces = squeezed.data.split(_pieces(squeezed.shape))
+    exact, places, scales, values = (piece.view(kind).view(rows, -1) for piece, kind in zip(pieces, kinds, strict=True))
+    flat = values * scales.float().repeat_interleave(_BLOCK, 1)[:, :width]
+    return (
+        flat.scatter_(1, places.view(rows, outliers).long().clamp_(0, width - 1), exact)
+        .view(squeezed.shape)
+        .to(squeezed.dtype)
+    )

@@ -1,0 +1,62 @@
+"""A session's rows in the pool of pages."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swarm.model.pages import PAGE, Pool, Row
+from swarm.model.ragged import kept_output
+
+
+def token_digests(hidden: Tensor, positions: Tensor, mask: Tensor | None, reach: int) -> list[list[bytes]]:
+    """Of all that each new token of each row brings."""
+    facts = np.full((*positions.shape, 3), reach, np.int64)
+    facts[..., 0], facts[..., 1] = positions.numpy(), 1 if mask is None else mask.numpy()[:, -positions.shape[1] :]
+    data = np.concatenate([hidden.view(torch.uint8).numpy(), facts.view(np.uint8)], 2)
+    return [[hashlib.sha256(token).digest() for token in row] for row in data]
+
+
+class PagedKeys:
+    """Its rows are all equally long between calls."""
+
+    prefix = 0
+
+    def __init__(self, pool: Pool, blocks: int, rows: int, scope: bytes) -> None:
+        self._pool, self._blocks = pool, blocks
+        self.rows = [Row(pool, blocks, scope) for _ in range(rows)]
+
+    @property
+    def length(self) -> int:
+        return self.rows[0].length
+
+    @property
+    def slots(self) -> int:
+        return self._pool.slots_for(self._blocks, len({page for row in self.rows for page in row.pages}))
+
+    def slots_for(self, pages: int) -> int:
+        return self._pool.slots_for(self._blocks, len(self.rows) * pages)
+
+    def cut(self, tokens: int) -> None:
+        for row in self.rows:
+            row.cut(tokens)
+
+    def select(self, order: Tensor) -> None:
+        rows = [self.rows[number].fork() for number in order.tolist()]
+        self.cut(0)
+        self.rows = rows
+
+    def reuse(self, digests: Sequence[Sequence[bytes]], hidden_size: int) -> Tensor | None:
+        """The outputs of the leading tokens that the pool knows for every row, which count as computed from now on."""
+        start = self.length
+        if start % PAGE + len(digests[0]) < PAGE:
+            return None
+        self.cut(start + min(row.reuse(own) for row, own in zip(self.rows, digests, strict=True)))
+        if self.length == start:
+            return None
+        return torch.stack([kept_output(self._pool, row, start, hidden_size) for row in self.rows])
+
+    def slots_to_add(self, tokens: int) -> int:
+        return sum(row.slots_to_add(tokens) for row in self.rows)
