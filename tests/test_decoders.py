@@ -53,7 +53,9 @@ def scramble(message, rng, serials=()):
             pools.get(field.type, NUMBERS + [*serials] * 9 * (field.type == Field.TYPE_UINT64)),
             getattr(message, field.name),
         )
-        if hasattr(value, "extend"):
+        if hasattr(value, "keys"):
+            value[rng.randrange(300)] = 1.0
+        elif hasattr(value, "extend"):
             for _ in range(rng.choice([0, 0, 1, 2])):
                 scramble(value.add(), rng, serials) if field.message_type else value.append(rng.choice(pool))
         elif field.message_type:
@@ -69,7 +71,7 @@ def test_scrambled_frames():
     for seed in range(3000):
         rng = random.Random(seed)
         with contextlib.suppress(BadFrame):
-            for _, payload in from_frames([scramble(pb.Frame(), rng) for _ in range(2)], LIMIT):
+            for _, payload in from_frames(frames.unbundled(scramble(pb.Frame(), rng) for _ in range(2)), LIMIT):
                 assert sum(tensor.nbytes for tensor in tensors_of(payload)) <= LIMIT
                 taken += 1
     assert 100 < taken < 3000

@@ -49,9 +49,9 @@ def sent(monkeypatch):
     """The ranges of tokens that chains send to their first block."""
     ranges, send = [], chain.Chain._send
 
-    def spy(self, legs, start, end):
-        ranges.extend([(start, end)] * (legs[0].blocks.start == 0))
-        send(self, legs, start, end)
+    def spy(self, legs, chunk):
+        ranges.extend([chunk[1:]] * (legs[0].blocks.start == 0))
+        send(self, legs, chunk)
 
     monkeypatch.setattr(chain.Chain, "_send", spy)
     return ranges
@@ -99,9 +99,13 @@ def test_generation_equals_the_local_one(serving, model, local, options):
     assert eventually(lambda: serving.sessions() == 0)
 
 
-def test_speculation_rewinds_the_workers_caches(model, local, sent):
+@pytest.mark.parametrize("source", ["lookup", "draft"])
+def test_speculation_rewinds_the_workers_caches(model, local, sent, source):
+    draft = load_local(local.name_or_path, num_hidden_layers=3)
+    draft.generation_config.assistant_confidence_threshold = 0
+    options = {"prompt_lookup_num_tokens": 3} if source == "lookup" else {"assistant_model": draft}
     inputs = {"input_ids": torch.tensor([[5, 6, 7, 8, 9] * 3])}
-    assert torch.equal(generate(model, inputs, prompt_lookup_num_tokens=3), generate(local, inputs))
+    assert torch.equal(generate(model, inputs, **options), generate(local, inputs))
     assert any(later[0] < earlier[1] for earlier, later in itertools.pairwise(sent))
 
 
