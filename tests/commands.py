@@ -5,19 +5,41 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from tests.swarms import DEADLINE, Events
+from swarm.cli.main import main
+from tests.swarms import DEADLINE, PROCESSES, Events
 
 SWARM = [str(Path(sys.executable).with_name("swarm"))]
 
 
-def swarm(*arguments, **options):
-    return subprocess.run([*SWARM, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE, **options)
+def swarm(*arguments, prefix=(), **options):
+    command = [*prefix, *SWARM, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
+
+
+def _main(arguments, environment, folder):
+    os.environ.update(environment)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.argv = ["swarm", *arguments]
+    main()
+
+
+def forked(*arguments):
+    """The same in a process that has already imported torch, for a command that ends at once."""
+    with tempfile.TemporaryDirectory() as folder:
+        process = PROCESSES.Process(target=_main, args=(list(map(str, arguments)), dict(os.environ), folder))
+        process.start()
+        process.join(DEADLINE)
+        return subprocess.CompletedProcess(
+            arguments, process.exitcode, *(Path(folder, n).read_text() for n in ("out", "err"))
+        )
 
 
 def write_run_file(settings):

@@ -70,7 +70,8 @@ def machine():
         (folder / "passwd").write_text(f"root:*:0:0::{folder}/home:/bin/bash\nsshd:*:99:99::/run/sshd:/bin/false\n")
         quiet = {name: value for name, value in quiet_environment(str(folder / "laptop")).items() if "AUTH" not in name}
         quiet |= {"RAY_TMPDIR": scratch, "RAY_GRAFANA_HOST": "DISABLED", "RAY_PROMETHEUS_HOST": "http://127.0.0.1:9"}
-        own = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "false", "PIP_NO_COMPILE": "false"}
+        # With no compiler, too.
+        own = {"CC": "false", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "false", "PIP_NO_COMPILE": "false"}
         own |= {"RAY_OVERRIDE_RESOURCES": '{\\"TPU\\":0}', "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": 80 << 20}
         own |= {"RAY_enable_worker_prestart": "0"}
         variables = " ".join(f"{name}={value}" for name, value in (quiet | own).items() if name != "HOME")

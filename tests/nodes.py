@@ -48,8 +48,6 @@ def _serve():
     def obey(order, argument=None):
         if order == "add":
             cluster.add_node(num_cpus=argument, **options)
-        elif order == "kill":
-            cluster.remove_node(node_of(argument), allow_graceful=False)
         elif order == "drain":
             reason = ray.core.generated.autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
             deadline = int(1000 * (time.time() + 300))

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from swarm.cli.display import Summary
-from tests.commands import swarm, write_run_file
+from tests.commands import forked, swarm, write_run_file
 from tests.reference import make_settings
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -26,7 +26,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 )
 def test_bad_input_exits_with_2_and_one_line(tmp_path, arguments, message):
     run_file = write_run_file(make_settings(tmp_path))
-    result = swarm(*(run_file if argument == "RUN" else argument for argument in arguments))
+    result = forked(*(run_file if argument == "RUN" else argument for argument in arguments))
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
 
@@ -63,7 +63,7 @@ def test_simulate_reports_and_plots(tmp_path):
 @pytest.mark.slow
 def test_the_demo_trains_exports_and_samples(tmp_path):
     pytest.importorskip("ray")
-    short = ["steps=2", "batch_size=2", "microbatch_size=1"]
+    short = ["steps=2", "batch_size=2", "microbatch_size=1", "optimizer.name=sgd"]
     result = subprocess.run(
         [sys.executable, EXAMPLES / "demo.py", *short], cwd=tmp_path, capture_output=True, text=True
     )

@@ -154,7 +154,7 @@ def test_a_git_url_installs_every_file_of_the_package(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", *offline, f"git+{copy.as_uri()}"], check=True)
 
     def files(root):
-        return {path.relative_to(root) for path in root.rglob("*.*") if "__pycache__" not in path.parts}
+        return {path.relative_to(root) for path in root.rglob("*.*") if path.suffix not in (".pyc", ".c")}
 
     assert files(tmp_path / "site/swarm") == files(ROOT / "swarm")
     assert os.access(tmp_path / "site/bin/swarm", os.X_OK)

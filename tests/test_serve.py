@@ -14,11 +14,12 @@ import torch
 from transformers import AutoTokenizer
 
 from swarm import DistributedModelForCausalLM
+from swarm.model.matrix import Matrix
 from swarm.storage.export import export
-from tests.commands import Command, is_running, swarm
+from tests.commands import Command, forked, is_running, swarm
 from tests.models import save_tiny_model
 from tests.reference import make_settings
-from tests.serving import Serving, adapted, assert_close, assert_same_gradients, load_local, lora, prompts
+from tests.serving import Serving, adapted, assert_close, assert_same_gradients, batch, load_local, lora, prompts
 from tests.swarms import DEADLINE, eventually, train
 
 pytestmark = pytest.mark.slow
@@ -64,7 +65,7 @@ def test_serve_chat_status_and_the_examples(tmp_path):
         invite = serve.events.wait("listening")["connect"]
         serve.events.wait("ready")
         assert_as_local(DistributedModelForCausalLM.from_pretrained(SMOL, swarm=invite), SMOL)
-        status = json.loads(swarm("status", invite, "--json").stdout)
+        status = json.loads(forked("status", invite, "--json").stdout)
         fields = ("worker", "state", "host", "pid", "blocks")
         assert [[w[field] for field in fields] for w in status["workers"]] == [
             [event[field] for field in fields] for event in sorted(serve.events.active(), key=lambda e: e["blocks"])
@@ -83,7 +84,7 @@ def test_serve_chat_status_and_the_examples(tmp_path):
         processes = serve.descendants()
         os.killpg(serve.process.pid, signal.SIGINT)
         assert serve.finish() == 0 and eventually(lambda: not any(map(is_running, processes)))
-    gone = swarm("status", invite)
+    gone = forked("status", invite)
     assert gone.returncode == 1 and "cannot reach the swarm" in gone.stderr
 
 
@@ -114,9 +115,28 @@ def test_workers_too_small_for_a_block_end_the_swarm_with_the_cause(tmp_path):
     [
         (["serve", "./nothing"], "there is no config.json"),
         (["serve", "x", "--memory", "plenty"], "memory"),
+        (["serve", "x", "--quantize", "int3"], "quantize: input should be 'int8' or 'int4'"),
+        (["serve", "x", "--adapter", "path"], "NAME=PATH"),
         (["chat", "swarm-abc"], "not a whole invite"),
     ],
 )
 def test_bad_input_is_refused(arguments, message):
-    result = swarm(*arguments)
+    result = forked(*arguments)
     assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_quantized_model_is_tuned_and_with_squeezed_states_outlives_a_worker(tmp_path, quantize):
+    name = save_tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=96)
+    local, config = load_local(name), lora(target_modules="all-linear")
+    for weight in (p for key, p in local.named_parameters() if "_proj" in key):
+        weight.data = Matrix.of(weight.data, None, weight.device, weight.dtype, quantize).dense()
+    with Serving(name, tmp_path, [2, 2, 2, 2], quantize=quantize, activations="int8") as serving:
+        model, ids = serving.model(), prompts(1)["input_ids"]
+        with torch.no_grad(), model.inference_session() as session:
+            logits = model(ids).logits
+            assert 1e-4 < (logits - local(ids).logits).norm() / logits.norm() < 0.03
+            expected = model.generate(ids, max_new_tokens=12)
+            serving.signal(session.route[1][0])
+            assert torch.equal(model.generate(expected[:, :15], max_new_tokens=6), expected)
+        assert_same_gradients(adapted(model, config), adapted(local, config), batch())

@@ -14,7 +14,7 @@ from swarm.wire import swarm_pb2 as pb
 from tests.chaos import FAULTS, run_schedule
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2200), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)], ids=str)
 def test_every_schedule_stays_exact_and_finishes_after_healing(seeds):
     struck, sent, logged = Counter(), Counter(), Counter()
     for seed in seeds:

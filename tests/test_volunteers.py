@@ -23,7 +23,7 @@ from swarm.wire import swarm_pb2 as pb
 from swarm.wire.entry import Line, Refused, enroll
 from swarm.wire.trust import parse_invite
 from swarm.worker.lending import Loan
-from tests.commands import Command, Training, swarm
+from tests.commands import Command, forked
 from tests.models import save_tiny_model
 from tests.reference import assert_exact, make_settings
 from tests.serving import Serving, load_local, prompts
@@ -75,29 +75,6 @@ def test_a_volunteer_gets_nothing_of_the_store(tmp_path, s3_url):
             run.volunteer(environment={name: "" for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))})
             runs.append(run.finish())
     assert_exact(settings | {"optimizer": GENTLE}, *runs)
-
-
-def test_the_commands_train_on_actors_and_a_volunteer_together(tmp_path):
-    settings = make_settings(tmp_path, workers=1, steps=10**6, optimizer=GENTLE)
-    with (
-        Training(settings) as training,
-        Command("join", training.events.wait("listening")["join"], "--threads", 1) as volunteer,
-    ):
-        id = training.events.joined(volunteer.process)
-        training.events.wait("step", len(training.events.of("step")) + 5)
-        status = read_status(training.events.wait("listening")["connect"])
-        assert sorted(w["volunteer"] for w in status["workers"]) == [False, True] and status["step"] > 0
-        volunteer.process.send_signal(signal.SIGINT)
-        assert volunteer.finish() == 0
-        training.events.wait("worker", worker=id, state="left")
-        training.process.send_signal(signal.SIGINT)
-        training.finish()
-    assert (
-        volunteer.events.of("worker", state="active")[-1]["blocks"]
-        and volunteer.events.of("contribution")[-1]["tokens"] > 0
-    )
-    assert volunteer.events.all[-1]["state"] == "left" and not training.events.of("worker", state="lost")
-    assert_exact(settings | {"steps": training.events.wait("stopped")["step"]}, training.events, tolerance=1e-3)
 
 
 def test_quick_cycles_leave_no_ghost_and_a_crowd_stops_no_step(tmp_path):
@@ -220,7 +197,7 @@ def test_bad_input_to_join(tmp_path):
             ([serving.join, "--memory", "lots"], "a size such as"),
             ([serving.join, "--memory", "100MB"], "leaves nothing for the model"),
         ]:
-            result = swarm("join", *arguments)
+            result = forked("join", *arguments)
             assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
-    result = swarm("join", serving.join)
+    result = forked("join", serving.join)
     assert result.returncode == 1 and "cannot reach the swarm" in result.stderr

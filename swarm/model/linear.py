@@ -17,6 +17,7 @@ from torch.nn import functional
 # Weight gradients are computed this many elements at a time, so that the temporary stays small.
 _SLAB = {"cpu": 1 << 20}
 _DEVICE_SLAB = 1 << 26
+_SMALL = 1 << 22  # multiplications, below which oneDNN takes longer to prepare than to compute
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
@@ -39,18 +40,18 @@ def _onednn_is_faster() -> bool:
     return min(ours) < 0.85 * min(default)
 
 
-def _use_onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and _onednn_is_faster()
+def _use_onednn(x: Tensor, outputs: int) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() * outputs > _SMALL and _onednn_is_faster()
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T"""
-    return _onednn(x, weight) if _use_onednn(x) else functional.linear(x, weight)
+    return _onednn(x, weight) if _use_onednn(x, len(weight)) else functional.linear(x, weight)
 
 
 def _add_weight_gradient(accumulator: Tensor, left: Tensor, right: Tensor) -> None:
     """accumulator += left.T @ right"""
-    if left.dtype == accumulator.dtype and not _use_onednn(left):
+    if left.dtype == accumulator.dtype and not _use_onednn(left, right.shape[1]):
         accumulator.addmm_(left.T, right)
         return
     rows = max(1, _SLAB.get(left.device.type, _DEVICE_SLAB) // accumulator.shape[1])
