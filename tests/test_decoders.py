@@ -114,7 +114,11 @@ def test_scrambled_placings_and_adapters():
         rng = random.Random(seed)
         adapter, placing = scramble(sv.Adapter(), rng), scramble(sv.Placing(), rng)
         with contextlib.suppress(ValueError):
-            from_adapter(adapter, torch.zeros(min(LIMIT, sum(math.prod(entry.shape) for entry in adapter.entries))))
+            from_adapter(
+                adapter,
+                torch.zeros(min(LIMIT, sum(math.prod(entry.shape) for entry in adapter.entries))),
+                torch.device("cpu"),
+            )
             taken += 1
         with contextlib.suppress(ValueError):
             assert from_placing(placing, 1, rng.choice([1, 2]), 30, 1 << 30)[0].max() < 1 << 30

@@ -9,8 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from swarm.client.completion.text import Spelling
 from swarm.errors import InputError
 from swarm.model import native
 from swarm.model.adapter import LORA_A, LORA_B, Adapter, Entry
@@ -21,7 +23,7 @@ from swarm.model.skeleton import block_part, parse_config
 from swarm.model.span import Call, Span
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.picks import choose
-from swarm.wire.requests import to_adapter, to_placing
+from swarm.wire.requests import from_adapter, to_adapter, to_placing
 from swarm.wire.squeeze import squeeze, unsqueeze
 from swarm.worker.serving.bench import Bench
 from swarm.worker.serving.caches import Caches
@@ -74,9 +76,9 @@ class Engine:
         self.steps = Steps(self.bench, self.caches, lambda job, output: self.outputs.update({job.cache.id: output}))
         self.bench.batcher.run = lambda *call: (self.rounds.append([len(r.positions) for r in call[1]]), run(*call))[1]
 
-    def open(self, client=None, tokens=1, adapter=None, rows=1):
+    def open(self, client=None, tokens=1, adapter=None, rows=1, **more):
         request = sv.Open(
-            id=secrets.token_bytes(16), session=secrets.randbits(60), span={"end": 4}, rows=rows, tokens=tokens
+            id=secrets.token_bytes(16), session=secrets.randbits(60), span={"end": 4}, rows=rows, tokens=tokens, **more
         )
         if adapter:
             request.adapter.CopyFrom(to_adapter(adapter.entries, adapter.flat))
@@ -202,6 +204,35 @@ def test_under_pressure_the_youngest_gives_way_and_a_newcomer_waits():
     engine.run()
     engine.send(old, torch.randn(1, 1, 64), 48)
     assert engine.run() == 1 and [len(client.refusals) for client in clients] == [0, 1] and engine.caches.sessions == 1
+    engine.open(newcomer := Client(), 32)
+    engine.caches[old].born_at -= 100
+    with pytest.raises(Exception, match="taken by other sessions"):  # the newcomer's pages would not be enough
+        engine.open(tokens=48, age=50)
+    assert not newcomer.refusals
+    engine.open(tokens=96, age=1000)
+    assert engine.caches.sessions == 1 and newcomer.refusals
+
+
+def test_a_replay_of_beams_computes_and_stores_what_they_share_once():
+    engine = Engine(span := held_span(**WIDE), memory=2 * 13 * 5 * 4096)  # 13 pages, not 40
+    hidden = torch.cat([torch.randn(1, 70, 64).expand(8, -1, -1), torch.randn(8, 3, 64)], 1)
+    engine.send(id := engine.open(tokens=73, rows=8, common=70), hidden)
+    assert engine.run() == 70 + 8 * 3
+    assert_close(engine.outputs[id], alone(span, hidden), 1e-5)
+
+
+def test_an_adapter_cannot_go_under_the_hash_of_another():
+    honest, other = random_lora(1), random_lora(2)
+    with pytest.raises(ValueError, match="hash"):
+        from_adapter(to_adapter(honest.entries, honest.flat), other.flat, CPU)
+
+
+def test_stray_bytes_are_spelt_without_harm_to_their_neighbours():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    spelling = Spelling(SimpleNamespace(backend_tokenizer=tokenizer), list("語語".encode())[1:])
+    assert "".join(map(spelling.add, [*"日".encode(), 0xFF, 256, *"本".encode()])) == "日\ufffd a本"
 
 
 @given(

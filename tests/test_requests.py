@@ -1,5 +1,6 @@
 """A request that the SDK would never send gets a clear answer, and harms no other session."""
 
+import hashlib
 import queue
 import secrets
 
@@ -60,8 +61,10 @@ class Raw:
         return self.ask(step, hidden, id=id)
 
     def with_adapter(self, *entries):
-        request = sv.Pass(id=self.id, span=SPAN, placing=PLACING, adapter={"hash": b"x", "entries": entries})
-        return self.ask(request, HIDDEN, torch.zeros(sum(torch.Size(e["shape"]).numel() for e in entries)))
+        flat = torch.zeros(sum(torch.Size(e["shape"]).numel() for e in entries))
+        adapter = sv.Adapter(entries=entries)
+        adapter.hash = hashlib.sha256(adapter.SerializeToString() + flat.numpy().tobytes()).digest()
+        return self.ask(sv.Pass(id=self.id, span=SPAN, placing=PLACING, adapter=adapter), HIDDEN, flat)
 
 
 def pair(name, a, b):

@@ -85,7 +85,7 @@ class Chain:
         self._reordered = self._number = 0
         self._inbox: Inbox = queue.SimpleQueue()
         self._lock = threading.RLock()
-        self._chunk_tokens = CHUNK_TOKENS
+        self._chunk_tokens, self._served_since = CHUNK_TOKENS, 0.0
         self.length = 0  # tokens that count. The history may hold more, which are reused if they come again.
         self.turn = 0  # rises whenever it starts over
         weakref.finalize(self, _release, self._hops, self._session)
@@ -114,7 +114,7 @@ class Chain:
 
     def restart(self, prefix: Snapshot) -> None:
         with self._lock:
-            self.length, self.turn = 0, self.turn + 1
+            self.length, self.turn, self._served_since = 0, self.turn + 1, 0.0
             if not prefix.matches(self.prefix):
                 self.prefix = prefix
                 self._forget_results()
@@ -165,6 +165,7 @@ class Chain:
                 self.length = start
                 _release([hop for hop in self._hops if not hop.filled], self._session)
                 raise
+            self._served_since = self._served_since or time.monotonic()
             seen = min(hop.reorders for hop in self._hops)
             self._reorders = [reorder for reorder in self._reorders if reorder.number > seen]
             return {hop.blocks[-1]: self._history.states[hop.blocks.stop][start : self.length] for hop in self._hops}
@@ -222,7 +223,8 @@ class Chain:
                 hop.id, hop.reorders = secrets.token_bytes(16), self._reordered
                 span = sv.Span(first=hop.blocks.start, end=hop.blocks.stop)
                 request = sv.Open(id=hop.id, session=self._session, span=span, reorders=hop.reorders)
-                request.rows, request.tokens = self.rows, self.length
+                request.rows, request.tokens, request.common = self.rows, self.length, self._history.common()
+                request.age = time.monotonic() - self._served_since if self._served_since else 0
                 hop.connection.expect(hop.id, self._inbox)
                 hop.connection.send(request, adapter=adapter.pack(hop.blocks))
         while waiting := [hop for hop in hops if hop.connection and not hop.is_open]:

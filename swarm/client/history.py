@@ -70,6 +70,11 @@ class History:
         assert self.length == end
         return same
 
+    def common(self) -> int:
+        """Leading tokens that are the same in all rows."""
+        tapes = (*self._inputs(), self.mask) if self.rows > 1 else ()
+        return min((tape.agreement(0, tape[: self.length][:1]) for tape in tapes), default=0)
+
     def cut_results(self, length: int, after: int = 0) -> None:
         """Of all blocks, or of those from `after` on."""
         for block, tape in self.states.items():

@@ -47,10 +47,10 @@ class Lora(NamedTuple):
         return (y + functional.linear(functional.linear(x, self.a), self.b) * entry.scaling).to(y.dtype)
 
 
-def hashes(start: int, count: int, seed: int, device: torch.device) -> Tensor:
+def hashes(places: Tensor, seed: int) -> Tensor:
     """31 random bits for each of some places, which unlike a generator's are the same on every device."""
-    start, low = start + seed % (1 << 31), (1 << 31) - 1
-    mixed = torch.arange(start, start + count, device=device).bitwise_and_(low)
+    low = (1 << 31) - 1
+    mixed = (places + seed % (1 << 31)).bitwise_and_(low)
     for key in (seed >> 31 & low, 0):
         mixed = (mixed ^ mixed >> 15 ^ key).mul_(0x2C1B3C6D).bitwise_and_(low)
     return (mixed ^ mixed >> 13).mul_(0x297A2D39).bitwise_and_(low)
@@ -58,7 +58,8 @@ def hashes(start: int, count: int, seed: int, device: torch.device) -> Tensor:
 
 def keep_mask(x: Tensor, rate: float, seed: int, row: int) -> Tensor:
     """By each element's place in the whole batch."""
-    return (hashes(row * x[0].numel(), x.numel(), seed, x.device) >= rate * (1 << 31)).view(x.shape)
+    places = torch.arange(row * x[0].numel(), (row + len(x)) * x[0].numel(), device=x.device)
+    return (hashes(places, seed) >= rate * (1 << 31)).view(x.shape)
 
 
 class Adapter:

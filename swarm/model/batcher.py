@@ -11,11 +11,12 @@ from transformers import AttentionInterface
 from swarm.model.graphs import Graphs
 from swarm.model.lean import run_lean
 from swarm.model.pages import Pool
-from swarm.model.ragged import Ragged, Run
+from swarm.model.ragged import Ragged, Run, bucket
 from swarm.model.span import Call, Span
 
 _ATTENTION = "swarm_paged"
 _MAX_GRAPH_ROWS = 64
+_FREE_GRAPH_BYTES, _MOST_GRAPH_BYTES = 16 << 20, 256 << 20  # of one block's keys and values
 _current = threading.local()
 
 
@@ -53,10 +54,15 @@ class Batcher:
         """The outputs of all runs' tokens, in order. Runs with the same adapter should stand together."""
         is_lean, graphs = blocks.start in self._span.lean, self.graphs
         is_plain = len(runs) <= _MAX_GRAPH_ROWS and all(len(run.positions) == 1 and not run.adapter for run in runs)
-        batch = Ragged(
-            self.pool, blocks, runs, reach, is_fixed=bool(is_lean and graphs and graphs.is_usable and is_plain)
-        )
+        is_fixed = bool(is_lean and graphs and graphs.is_usable and is_plain and self._pads_little(runs))
+        batch = Ragged(self.pool, blocks, runs, reach, is_fixed)
         return batch.keep(self._run_lean(batch) if is_lean else self._run_family(batch))
+
+    def _pads_little(self, runs: Sequence[Run]) -> bool:
+        """A graph reads as many pages for every row as for the longest, and keeps that memory."""
+        pages = [len(run.row.pages) for run in runs]
+        padded = bucket(len(pages)) * bucket(max(pages)) * self.pool.slot_bytes
+        return padded <= min(_MOST_GRAPH_BYTES, max(_FREE_GRAPH_BYTES, 4 * sum(pages) * self.pool.slot_bytes))
 
     def _run_lean(self, batch: Ragged) -> Tensor:
         span = self._span

@@ -49,7 +49,7 @@ class _Group:
         return self.masks[window]
 
 
-def _bucket(count: int) -> int:
+def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
@@ -60,7 +60,7 @@ class Ragged:
         self.pool, self.blocks, self.reach, self.is_fixed = pool, blocks, reach, is_fixed
         self._device = device = pool.tensor.device
         self.tokens = sum(len(run.positions) for run in runs)
-        runs = [*runs, *[runs[0]] * (_bucket(len(runs)) - len(runs))] if is_fixed else runs
+        runs = [*runs, *[runs[0]] * (bucket(len(runs)) - len(runs))] if is_fixed else runs
         counts = [len(run.positions) for run in runs]
         self._starts = [0, *itertools.accumulate(counts)]
         self.hidden = torch.cat([run.hidden for run in runs]).to(device)
@@ -73,7 +73,7 @@ class Ragged:
 
     def _lay_out(self, runs: Sequence[Run], counts: list[int]) -> None:
         longest, pool = max(len(run.row.pages) for run in runs), self.pool.tensor
-        pages = _bucket(longest) if self.is_fixed else longest
+        pages = bucket(longest) if self.is_fixed else longest
         tables = self._tables = np.empty((len(runs[0].row.table), len(runs), pages), np.int64)
         visible = self._visible = np.ones((len(runs), pages * PAGE), np.bool_)
         places = self._places = np.empty((self._starts[-1], 3), np.int64)  # as in kernels.c
@@ -88,7 +88,7 @@ class Ragged:
             places[start : start + count] = number, 0, is_short
             places[start : start + count, 1] = np.arange(length - count, length)
             if not is_short:
-                groups.setdefault(self.is_fixed or (count, _bucket(table.shape[1])), []).append(number)
+                groups.setdefault(self.is_fixed or (count, bucket(table.shape[1])), []).append(number)
         self._slots = self._tensor(tables[:, places[:, 0], places[:, 1] // PAGE])
         self._offsets = self._tensor(places[:, 1] % PAGE)
         self._groups = [self._group(runs, numbers) for numbers in groups.values()]

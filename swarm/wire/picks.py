@@ -23,8 +23,8 @@ def _floor(scores: Tensor, pick: sv.Pick) -> Tensor | float:
     if pick.top_k or pick.top_p < 1:
         best = scores.topk(min(pick.top_k or _LIKELY, len(scores))).values
         total = (best if pick.top_k else scores).logsumexp(0)
-        if not pick.top_k and (best - total).exp().sum() < pick.top_p:
-            best = scores.sort(descending=True).values
+        while not pick.top_k and len(best) < len(scores) and (best - total).exp().sum() < pick.top_p:
+            best = scores.topk(min(8 * len(best), len(scores))).values
         short = (
             (best - total).exp().cumsum(0) < pick.top_p if pick.top_p < 1 else torch.ones_like(best, dtype=torch.bool)
         )
@@ -40,9 +40,12 @@ def _choose(logits: Tensor, pick: sv.Pick) -> int:
         return int(logits.argmax())
     scores = (logits - logits.max()) / pick.temperature
     # The Gumbel-max trick. A draft that uses the same noise agrees about as often as it can.
-    uniform = (hashes(0, len(scores), pick.seed, scores.device) + 0.5) / -(1 << 31)
-    noisy = scores - uniform.clamp_(min=-1 + 1e-7).log1p_().neg_().log_()
-    return int(noisy.masked_fill_(scores < _floor(scores, pick), -torch.inf).argmax())
+    floor = _floor(scores, pick)
+    ids = (
+        (scores >= floor).nonzero()[:, 0] if isinstance(floor, Tensor) else torch.arange(len(scores)).to(scores.device)
+    )
+    uniform = (hashes(ids, pick.seed) + 0.5) / -(1 << 31)
+    return int(ids[(scores[ids] - uniform.clamp_(min=-1 + 1e-7).log1p_().neg_().log_()).argmax()])
 
 
 def choose(logits: Tensor, picks: Sequence[sv.Pick]) -> list[sv.Choice]:

@@ -43,11 +43,13 @@ def to_adapter(entries: Sequence[Entry], flat: Tensor) -> sv.Adapter:
     return message
 
 
-def from_adapter(message: sv.Adapter, flat: Tensor) -> Adapter:
+def from_adapter(message: sv.Adapter, flat: Tensor, device: torch.device) -> Adapter:
     entries = [Entry(e.kind, e.block, e.name, tuple(e.shape), e.scaling, e.dropout) for e in message.entries]
     for entry in entries:
         if entry.kind not in KINDS or not (0 < len(entry.shape) <= 4 and all(entry.shape) and 0 <= entry.dropout <= 1):
             raise ValueError("an adapter's entry is malformed")
     if flat.dtype != torch.float32 or flat.shape != (sum(math.prod(entry.shape) for entry in entries),):
         raise ValueError("an adapter's values do not match its entries")
-    return Adapter(entries, flat)
+    if to_adapter(entries, flat).hash != message.hash:  # pages are shared under it
+        raise ValueError("an adapter's hash is not that of its values")
+    return Adapter(entries, flat.to(device))

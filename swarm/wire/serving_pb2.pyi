@@ -96,7 +96,7 @@ class Placing(_message.Message):
     def __init__(self, positions: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., reach: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("id", "session", "span", "rows", "tokens", "adapter", "reorders")
+    __slots__ = ("id", "session", "span", "rows", "tokens", "adapter", "reorders", "common", "age")
     ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,8 @@ class Open(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     REORDERS_FIELD_NUMBER: _ClassVar[int]
+    COMMON_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     session: int
     span: Span
@@ -111,7 +113,9 @@ class Open(_message.Message):
     tokens: int
     adapter: Adapter
     reorders: int
-    def __init__(self, id: _Optional[bytes] = ..., session: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., rows: _Optional[int] = ..., tokens: _Optional[int] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., reorders: _Optional[int] = ...) -> None: ...
+    common: int
+    age: float
+    def __init__(self, id: _Optional[bytes] = ..., session: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., rows: _Optional[int] = ..., tokens: _Optional[int] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., reorders: _Optional[int] = ..., common: _Optional[int] = ..., age: _Optional[float] = ...) -> None: ...
 
 class Leg(_message.Message):
     __slots__ = ("peer", "id")

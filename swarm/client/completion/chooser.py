@@ -18,6 +18,7 @@ from swarm.model.ends import Ends
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.picks import MAX_PICKS, choose
 
+_PATIENCE_SECONDS = 1.0  # every request waits meanwhile
 _REST_SECONDS = 1.0  # after a worker has declined
 
 
@@ -35,7 +36,7 @@ class Chooser:
         self._place = "here" if place == "auto" and ends.device.type != "cpu" else place
         self._waiting: deque[_Ask] = deque()
         self._turn = threading.Lock()
-        self._remote_at = 0.0
+        self._remote_at = self._seconds_here = 0.0
         self.counts = {"here": 0, "workers": 0}  # of tokens
 
     def __call__(self, hidden: Tensor, picks: Sequence[sv.Pick]) -> list[sv.Choice]:
@@ -60,7 +61,7 @@ class Chooser:
         try:
             hidden = torch.cat([ask.hidden for ask in asks])
             remote = self._on_a_worker(hidden, picks)
-            choices = iter(remote or choose(self._ends.logits(hidden), picks))
+            choices = iter(remote or self._choose_here(hidden, picks))
             self.counts["workers" if remote else "here"] += len(picks)
             for ask in asks:
                 ask.result = [next(choices) for _ in ask.picks]
@@ -68,19 +69,28 @@ class Chooser:
             for ask in asks:
                 ask.result = error
 
+    def _is_worth(self, round_trip: float) -> bool:
+        return self._place == "workers" or round_trip < self._seconds_here
+
+    def _choose_here(self, hidden: Tensor, picks: list[sv.Pick]) -> list[sv.Choice]:
+        start = time.monotonic()
+        choices = choose(self._ends.logits(hidden), picks)
+        self._seconds_here = time.monotonic() - start
+        return choices
+
     def _on_a_worker(self, hidden: Tensor, picks: list[sv.Pick]) -> Sequence[sv.Choice]:
         """Empty if none does it now. The choices are the same here, so nothing is retried."""
         if self._place == "here" or time.monotonic() < self._remote_at:
             return ()
         connection, choices = self._client.trusted_connection(Attempt(), on_gpu=self._place == "auto"), ()
-        if connection and connection.round_trip is not None:
-            id, inbox = secrets.token_bytes(16), Inbox()
+        if connection and connection.round_trip is not None and self._is_worth(connection.round_trip):
+            id, inbox, deadline = secrets.token_bytes(16), Inbox(), time.monotonic() + _PATIENCE_SECONDS
             connection.expect(id, inbox)
             connection.send(sv.Predict(id=id, picks=picks), hidden[:, None])
-            while (answer := _next(inbox)) is None:
+            while (answer := _next(inbox)) is None and time.monotonic() < deadline:
                 connection.check()
             connection.close_id(id, None, is_held=False)
-            choices = getattr(answer.message, "choices", ())
+            choices = getattr(answer and answer.message, "choices", ())
         if not choices:
             self._remote_at = time.monotonic() + _REST_SECONDS
         return choices

@@ -1,28 +1,34 @@
 """Tokens into text as they come, held back while a character or a stop string may be unfinished."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Spelling:
-    """`context` is the end of the text that this one continues, on which a first space may depend."""
+    """`context` is the end of the text that this one continues, on which a first space may depend.
+
+    The tokenizer's own stream raises when a stray byte respells the bytes before it, as models with byte fallback do.
+    """
 
     def __init__(self, tokenizer: Any, context: Sequence[int] = (), skip_special: bool = True) -> None:
-        self._tokenizer, self._skip = tokenizer.backend_tokenizer, skip_special
-        self._stream = DecodeStream(skip_special_tokens=skip_special)
-        self._unspelt: list[int] = []
-        for token in context:
-            self.add(token)
+        self._decode = functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=skip_special)
+        self._spelt, self._unspelt = list(context), list[int]()
+        while self._decode(self._spelt).startswith(_BROKEN):
+            del self._spelt[0]
 
     def add(self, token: int) -> str:
-        text = self._stream.step(self._tokenizer, token) or ""
-        self._unspelt = [] if text else [*self._unspelt, token]
+        self._unspelt.append(token)
+        if not (text := self.rest()) or text.endswith(_BROKEN):
+            return ""
+        self._spelt, self._unspelt = self._unspelt, []
         return text
 
     def rest(self) -> str:
-        return str(self._tokenizer.decode(self._unspelt, skip_special_tokens=self._skip))
+        before, after = self._decode(self._spelt), self._decode(self._spelt + self._unspelt)
+        return str(after[len(before) :] if after.startswith(before) else self._decode(self._unspelt))
 
 
 class Stops:

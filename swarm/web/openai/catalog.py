@@ -22,6 +22,7 @@ from swarm.wire import serving_pb2 as sv
 
 _NO_CONTEXT = 1 << 16
 _MOST_CHARACTERS = 256  # for a token of context, beyond which a prompt is not even tokenized
+_MOST_REPEATED = 1 << 17  # tokens of a prompt over its n completions, each of which keeps its own history
 _COLD = 1e-5  # a temperature below this is greedy
 
 
@@ -72,6 +73,8 @@ class Catalog:
             if len(body.prompt) * body.n > MAX_CHOICES:
                 raise ApiError(400, f"prompts times n is at most {MAX_CHOICES}", "prompt")
             prompts, asked, alternatives = list(map(self._ids, body.prompt)), body.max_tokens, body.logprobs
+        if body.n > 1 and body.n * max(map(len, prompts)) > _MOST_REPEATED:
+            raise ApiError(400, f"n times the prompt's tokens is at most {_MOST_REPEATED:,}", "n")
         pick = sv.Pick(top_k=max(0, body.top_k), top_p=body.top_p, min_p=body.min_p, bias=body.logit_bias)
         pick.temperature = body.temperature if body.temperature > _COLD else 0
         pick.MergeFrom(sv.Pick(alternatives=alternatives))

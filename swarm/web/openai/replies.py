@@ -47,7 +47,8 @@ class Reply:
             part.text, part.finish = part.text + piece.text, piece.finish
             if piece.choice:
                 self.completion_tokens += 1
-                self._note(index, piece.spelt, piece.choice)
+                if not (self._is_chat and piece.choice.token in self._orders[prompt].end_tokens):
+                    self._note(index, piece.spelt, piece.choice)
 
     def _begin(self, index: int, prompt: int) -> None:
         self._offsets[index], part, ids = 0, self._parts.setdefault(index, _Part()), self._orders[prompt].prompt
@@ -57,6 +58,9 @@ class Reply:
                 self._note(index, spelling.add(token), choice)
             given = getattr(self._body, "prompt", ())[prompt]
             part.text = given if isinstance(given, str) else self._tokenizer.decode(ids)
+            if (unseen := self._offsets[index] - len(part.text)) > 0:  # a start token that the tokenizer added
+                part.tokens = [(spelt, max(0, at - unseen), choice) for spelt, at, choice in part.tokens]
+                self._offsets[index] -= unseen
 
     def _note(self, index: int, spelt: str, choice: sv.Choice | None) -> None:
         if self._has_logprobs:

@@ -115,7 +115,7 @@ class Api:
                 self._first.observe(time.monotonic() - began)
                 if body.stream:
                     await stream.prepare(request)
-                    await stream.write(_events(reply.chunks()))
+                    await stream.write(_events(await asyncio.to_thread(reply.chunks)))  # an echo may be long
                 async for _ in progress:
                     if body.stream and (chunks := reply.chunks()):
                         await stream.write(_events(chunks))

@@ -57,7 +57,7 @@ class Bench:
             raise ValueError("the request has the wrong number of tensors")
         known = self._adapters[guest]
         if message.entries:
-            adapter, key = from_adapter(message, rest[0].to(self.span.device)), message.hash
+            adapter, key = from_adapter(message, rest[0], self.span.device), message.hash
             for stale in {key, *list(known)[: -KEPT_ADAPTERS + 1]} & known.keys():
                 self.budget.release(known.pop(stale)[1])
             if self.budget.has_room(adapter.flat.nbytes):

@@ -33,6 +33,7 @@ class Cache:
     keys: PagedKeys | KeyCache
     lease: Lease  # for all but its pages
     reorders: int
+    born_at: float
     promised: int = 0  # slots that its first tokens have yet to take
     number: int = 0
     is_closed: bool = False
@@ -41,7 +42,7 @@ class Cache:
 class Caches:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
-        self._caches: dict[bytes, Cache] = {}  # the oldest first
+        self._caches: dict[bytes, Cache] = {}
         self._promised = 0
 
     def __getitem__(self, id: bytes) -> Cache:
@@ -73,11 +74,13 @@ class Caches:
         if len(self._caches) >= MAX_CACHES:
             raise Declined(sv.Refusal.FULL, f"it has {MAX_CACHES:,} caches")
         keys: PagedKeys | KeyCache
+        born_at = time.monotonic() - (request.age if request.age > 0 else 0)
         if bench.batcher and (adapter is None or adapter.is_lora):
             scope = hashlib.sha256(repr((guest.credential, blocks, request.adapter.hash, adapter is None)).encode())
             keys = PagedKeys(bench.batcher.pool, len(blocks), rows, scope.digest())
-            slots = bench.batcher.pool.slots_for(len(blocks), rows * -(-request.tokens // PAGE))
-            self._find_slots(slots, None)
+            shared = min(request.common, request.tokens) // PAGE
+            slots = bench.batcher.pool.slots_for(len(blocks), shared + rows * (-(-request.tokens // PAGE) - shared))
+            self._find_slots(slots, born_at)
             # Sessions share one copy of an adapter, unless there was no room to remember it.
             own = None if bench.remembers(guest, request.adapter.hash) else adapter
             bench.budget.make_room(size := self.size(blocks, rows, 0, own))
@@ -87,7 +90,8 @@ class Caches:
             bench.budget.make_room(size + bench.gauge.working_bytes(rows, 1, keys.prefix + request.tokens))
         lease = Lease(size, functools.partial(self.evict, request.id, "it gave way to other work"), is_spare=False)
         bench.budget.hold(lease)
-        cache = Cache(request.id, guest, request.session, blocks, rows, adapter, keys, lease, request.reorders, slots)
+        session, reorders = request.session, request.reorders
+        cache = Cache(request.id, guest, session, blocks, rows, adapter, keys, lease, reorders, born_at, slots)
         self._caches[request.id], self._promised = cache, self._promised + slots
         guest.answer(sv.Output(id=request.id, others=bench.note_use(guest, cache.session)))
 
@@ -99,25 +103,26 @@ class Caches:
     def grow(self, cache: Cache, slots: int) -> None:
         """See to it that a cache can take this many more, or raise."""
         self.keep_promise(cache, slots)
-        self._find_slots(slots, cache)
+        self._find_slots(slots, cache.born_at, cache)
 
     def keep_promise(self, cache: Cache, slots: int) -> None:
         kept = min(slots, cache.promised)
         cache.promised, self._promised = cache.promised - kept, self._promised - kept
 
-    def _find_slots(self, slots: int, growing: Cache | None) -> None:
+    def _find_slots(self, slots: int, born_at: float, growing: Cache | None = None) -> None:
         """Idle caches give way to anybody, and younger ones to an older one, so that the oldest always finishes."""
         pool = self._pool
         if pool.used + self._promised + slots <= pool.total:
             return
         if (needed := slots + (growing.keys.slots if growing else 0)) > pool.total:
             raise too_large(needed * pool.slot_bytes, pool.total * pool.slot_bytes, "all its caches")
-        paged = [cache for cache in self._caches.values() if isinstance(cache.keys, PagedKeys)]
+        paged = [c for c in self._caches.values() if isinstance(c.keys, PagedKeys) and c is not growing]
         horizon = time.monotonic() - IDLE_SECONDS
-        idle = sorted(
-            (c for c in paged if c.lease.used_at < horizon and c is not growing), key=lambda c: c.lease.used_at
-        )
-        for cache in dict.fromkeys([*idle, *(paged[: paged.index(growing) : -1] if growing else ())]):
+        idle = sorted((c for c in paged if c.lease.used_at < horizon), key=lambda c: c.lease.used_at)
+        younger = sorted((c for c in paged if c.born_at > born_at), key=lambda c: -c.born_at)
+        yielding = dict.fromkeys([*idle, *younger])
+        most_freed = sum(c.promised + c.keys.slots for c in yielding if isinstance(c.keys, PagedKeys))
+        for cache in yielding if pool.used + self._promised + slots - most_freed <= pool.total else ():
             self.evict(cache.id, "it gave way to other work")
             if pool.used + self._promised + slots <= pool.total:
                 return

@@ -96,6 +96,8 @@ class SpanServer:
 
     def close(self) -> None:
         self._move(range(0))
+        if self.bench.batcher:  # the next role needs the memory now, and not after a collection
+            self.bench.batcher.pool.tensor = torch.empty(0)
 
     # The span.
 

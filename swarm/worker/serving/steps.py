@@ -142,23 +142,24 @@ class Steps:
 
     # Paged caches.
 
-    def _allowance(self, blocks: range, users: int) -> int:
+    def _allowance(self, blocks: range, users: int, past: int) -> int:
         """Tokens of prompts in one round."""
         gauge, seconds = self._bench.gauge, _SHARED_SECONDS if users > 1 else _ALONE_SECONDS
         tokens = int(min(_MOST_TOKENS, seconds / max(1e-9, gauge.token_seconds * len(blocks))))
         tokens = max(2, tokens // PAGE) * PAGE
-        while tokens > 1 and gauge.working_bytes(1, tokens, 0) > self._bench.budget.total / 2:
+        while tokens > 1 and gauge.working_bytes(1, tokens, past) > self._bench.budget.total / 2:
             tokens //= 2
         return tokens
 
     def _choose(self, first: Job) -> list[tuple[Job, int]]:
         """Jobs that can go with the first, and the tokens of each. Their rows are extended by those."""
-        blocks, reach, users = first.cache.blocks, first.step.placing.reach, self._bench.users
+        blocks, reach, users = first.cache.blocks, first.step.placing.reach, max(self._bench.users, len(self._queues))
         # If all sessions moved as one batch, one span of their chain would work while the rest stood idle.
         most = math.ceil(users / max(1, round(len(self._bench.span.skeleton.blocks) / len(blocks))))
-        allowance, chosen, total = self._allowance(blocks, users), list[tuple[Job, int]](), 0
+        past = max((cache.keys.length for cache, (job, *_) in self._queues.items() if job.left > _SHORT), default=0)
+        allowance, chosen, total = self._allowance(blocks, users, past), list[tuple[Job, int]](), 0
         for cache, (job, *_) in list(self._queues.items()):
-            keys, rows = cache.keys, len(job.hidden)
+            keys = cache.keys
             if len(chosen) >= max(1, most) or total >= _MOST_TOKENS:
                 break
             is_alike = isinstance(keys, PagedKeys) and (cache.blocks, job.step.placing.reach) == (blocks, reach)
@@ -167,10 +168,11 @@ class Steps:
             with self._refusing(cache, job.step):
                 assert isinstance(keys, PagedKeys)
                 if self._reuse(job, keys):
-                    is_prompt = job.left > _SHORT or rows * job.left > _MOST_TOKENS
-                    count = min(job.left, max(1, allowance // rows)) if is_prompt else job.left
+                    left, rows = keys.merge(job.digests, job.done) or job.left, len(keys.rows)
+                    is_prompt = job.left > _SHORT or rows * left > _MOST_TOKENS
+                    count = min(left, max(1, allowance // rows)) if is_prompt else left
                     self._caches.grow(cache, keys.slots_to_add(count))
-                    for row, digests in zip(keys.rows, job.digests, strict=True):
+                    for row, digests in zip(keys.rows, job.digests, strict=False):
                         row.extend(digests[job.done : job.done + count])
                     chosen.append((job, count))
                     allowance, total = allowance - is_prompt * rows * count, total + rows * count
@@ -197,15 +199,15 @@ class Steps:
             return
         bench, (first, _), runs = self._bench, chosen[0], list[Run]()
         for job, count in chosen:
-            assert isinstance(job.cache.keys, PagedKeys) and job.positions is not None
+            assert job.positions is not None
             where, positions = slice(job.done, job.done + count), job.positions.numpy()
-            for number, row in enumerate(job.cache.keys.rows):
+            for number, row in enumerate(_pages(job).rows):
                 visible = None if job.mask is None else job.mask[number].numpy()
                 runs.append(Run(row, job.hidden[number, where], positions[number, where], visible, job.cache.adapter))
-        sizes, start = [len(job.hidden) * count for job, count in chosen], time.perf_counter()
+        sizes, start = [len(_pages(job).rows) * count for job, count in chosen], time.perf_counter()
         try:
             assert bench.batcher
-            bench.budget.drop_spares(bench.gauge.working_bytes(1, sum(sizes), 0))
+            bench.budget.drop_spares(sum(_working_bytes(bench, job, count) for job, count in chosen))
             outputs = bench.batcher.run(first.cache.blocks, runs, first.step.placing.reach).cpu().split(sizes)
         except Exception as error:
             for job, _ in chosen:
@@ -216,7 +218,19 @@ class Steps:
         for run in runs:
             run.row.publish(run.row.length - len(run.positions))
         for (job, count), output in zip(chosen, outputs, strict=True):
-            self._advance(job, output.view(len(job.hidden), count, -1))
+            output = output.view(len(_pages(job).rows), count, -1)
+            _pages(job).unmerge(len(job.hidden))
+            self._advance(job, output.expand(len(job.hidden), -1, -1))
+
+
+def _pages(job: Job) -> PagedKeys:
+    assert isinstance(job.cache.keys, PagedKeys)
+    return job.cache.keys
+
+
+def _working_bytes(bench: Bench, job: Job, count: int) -> float:
+    keys = _pages(job)
+    return bench.gauge.working_bytes(len(keys.rows), count, keys.length - count)
 
 
 def _order(cache: Cache, step: sv.Step) -> Tensor | None:
