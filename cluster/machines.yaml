@@ -34,10 +34,10 @@ setup_commands:
 # a running one alone, and fail if somebody else's has the port. The wait lets `ray job stop` finish a checkpoint.
 head_start_ray_commands:
   - >-
-    PATH=~/swarm-env/bin:$PATH; pgrep -u "$USER" -f "[s]warm-env/.*/gcs_server " > /dev/null ||
+    PATH=~/swarm-env/bin:$PATH; pgrep -u "$USER" -ax gcs_server | grep -q swarm-env/ ||
     RAY_JOB_STOP_WAIT_TIME_S=1800 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - >-
-    PATH=~/swarm-env/bin:$PATH; pgrep -u "$USER" -f "[r]aylet .*--gcs-address=$RAY_HEAD_IP:6379" > /dev/null ||
+    PATH=~/swarm-env/bin:$PATH; pgrep -u "$USER" -ax raylet | grep -q "gcs-address=$RAY_HEAD_IP:6379" ||
     ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

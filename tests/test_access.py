@@ -231,7 +231,7 @@ def test_identity_and_bans_survive_a_restart_in_private_files(tmp_path):
         with pytest.raises(Refused, match="revoked"):
             connect(client)
     files = [tmp_path / "state", *(path for path in (tmp_path / "state").iterdir() if path.name != "lock")]
-    assert len(files) == 7 and all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in files)
+    assert len(files) == 8 and all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in files)
 
 
 def test_addresses_in_invites(tmp_path):

@@ -113,8 +113,10 @@ def test_the_page_follows_a_run_through_a_kill_and_shows_it_afterwards(tmp_path)
             run.release(until=60)
             events.wait_for(lambda: len(events.active()) == 3)
             page.get_by_text("step 59 of 10,000").wait_for()
-            page.wait_for_function("() => document.querySelectorAll('#map .holder.active').length === 3")
-            assert victim["worker"] not in page.inner_text("#map") and "bottleneck" in page.inner_text("#bottleneck")
+            for worker in events.active():
+                page.locator("#map .holder.active", has_text=worker["worker"]).wait_for()
+            page.locator("#bottleneck", has_text="bottleneck").wait_for()
+            assert victim["worker"] not in page.inner_text("#map")
             for chart in ("#first-chart", "#second-chart"):
                 assert victim["worker"] in page.text_content(f"{chart} .mark.lost title")
                 assert page.locator(f"{chart} .mark.join").count() and page.locator(f"{chart} .mark.checkpoint").count()

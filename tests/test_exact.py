@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from swarm.coordinator.events import SECRET_FIELDS
 from swarm.errors import InputError, SwarmError
 from swarm.scheduling import commit
 from tests.models import FAMILIES
@@ -125,7 +126,7 @@ def test_held_out_loss_and_saved_metrics(tmp_path):
     assert events.of("eval")[-1]["loss"] == pytest.approx(expected, rel=1e-5)
     assert events.of("eval")[-1]["perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
     (metrics,) = (tmp_path / "out/metrics").iterdir()
-    assert read_rows(metrics) == [{k: v for k, v in e.items() if k not in ("join", "connect")} for e in events.all]
+    assert read_rows(metrics) == [{k: v for k, v in e.items() if k not in SECRET_FIELDS} for e in events.all]
 
 
 def test_auto_takes_the_fewest_stages_that_fit(tmp_path):

@@ -239,7 +239,6 @@ def test_the_dashboard_chats(serving, client):
         page.fill("#message", "<b>hello</b>")
         with page.expect_response("**/chat/completions") as response:
             page.click("#send")
-        response.value.finished()
         page.get_by_role("button", name="Send").wait_for()
         assert page.inner_text("#turns .user") == "<b>hello</b>" and not page.locator("#turns .failed").count()
         assert response.value.ok and page.locator("#chat-model option").count() == 3 and fits(page, "chat")

@@ -140,7 +140,7 @@ def test_metrics_roll_over_to_new_files(url, monkeypatch):
     output = started(url)
     metrics, folder = Metrics(output), output.folder / "metrics"
     for number in range(8):
-        metrics.add({"step": number})
+        metrics.add({"event": "step", "step": number})
         number in (1, 7) and metrics.flush()
     lines = b"".join(map(folder.read, sorted(folder.sizes()))).splitlines()
     assert [json.loads(line)["step"] for line in lines] == list(range(8)) and len(folder.sizes()) == 3

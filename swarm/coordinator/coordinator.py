@@ -38,6 +38,7 @@ class Coordinator(Hub):
     """`stop` checkpoints the last commit, and makes `train` return."""
 
     _scheduler: Scheduler
+    _microbatch_tokens = 0.0
 
     def __init__(
         self,
@@ -79,9 +80,9 @@ class Coordinator(Hub):
         self._clerk.record({key: value for key, value in event.items() if key not in SECRET_FIELDS})
 
     def _overview(self) -> dict[str, Any]:
-        current = self._course.current
-        tokens = current.work.input_tokens / current.work.microbatches if current else 0
-        stages = [Capacity(*span, rate * tokens) for span, rate in self._scheduler.rates.items()]
+        if current := self._course.current:
+            self._microbatch_tokens = current.work.input_tokens / current.work.microbatches
+        stages = [Capacity(*span, rate * self._microbatch_tokens) for span, rate in self._scheduler.rates.items()]
         name = public_name(self._run.files)
         return {"kind": "training", "model": name, "stages": stages, "flops_per_token": self._flops_per_token}
 
