@@ -27,6 +27,7 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Paths = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)]
+TrueMeansDefaults = BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)
 Column = Literal["text", "messages", "prompt", "completion", "input_ids", "labels"]
 
 
@@ -66,7 +67,7 @@ class Eval(Section):
 
 
 class Optimizer(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: Literal["adamw", "adamw8bit", "lion", "adafactor", "sgd"] = "adamw"
     lr: Annotated[float, Field(ge=0)] = 1e-4
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -75,24 +76,28 @@ class Optimizer(Section):
     clip_norm: Positive | None = 1.0
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: Annotated[int, Field(ge=0)] = 0
+    shard: bool = False
 
     @model_validator(mode="after")
-    def _momentum_is_for_sgd(self) -> Self:
+    def _suits_its_name(self) -> Self:
         if self.momentum and self.name != "sgd":
-            raise ValueError("momentum is for sgd; adamw takes betas")
+            raise ValueError("momentum is for sgd; adamw and lion take betas")
+        if self.name == "lion" and "betas" not in self.model_fields_set:
+            self.betas = 0.9, 0.99
+        if self.shard and (self.name == "adafactor" or not self.slots):
+            raise ValueError(f"{self.name} has too little state to shard")
         return self
 
     @property
     def slots(self) -> tuple[str, ...]:
-        """The state kept beside each weight, under torch.optim's names."""
-        if self.name == "adamw":
-            return ("exp_avg", "exp_avg_sq")
-        return ("momentum_buffer",) if self.momentum else ()
+        """The state kept beside each weight."""
+        others = {"lion": ("exp_avg",), "adafactor": ("factors",), "sgd": ("momentum_buffer",) * bool(self.momentum)}
+        return others.get(self.name, ("exp_avg", "exp_avg_sq"))
 
-    def bytes_per_parameter(self, on_host: bool) -> int:
-        """State, gradient and reduce buffer; and a checkpoint's snapshot, if the device's memory is the host's."""
-        state = 4 * (1 + len(self.slots))
-        return state + 8 + state * on_host
+    @property
+    def slot_bytes(self) -> float:
+        """For a weight."""
+        return {"adamw8bit": 2 * (1 + 4 / 256), "adafactor": 0.01}.get(self.name, 4 * len(self.slots))
 
     def lr_at(self, step: int, steps: int) -> float:
         """The rate of a step counted from 1, as `transformers.get_scheduler` has it."""
@@ -102,6 +107,35 @@ class Optimizer(Section):
         elapsed = (done - self.warmup_steps) / max(1, steps - self.warmup_steps)
         factors = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
         return self.lr * factors[self.schedule]
+
+
+class Lora(Section):
+    r: Annotated[int, Field(gt=0, le=4096)] = 8
+    alpha: Positive = 8.0
+    dropout: Fraction = 0.0
+    target_modules: Name | Annotated[list[Name], Field(min_length=1)] = "all-linear"
+    quantize: Literal["int8", "int4"] | None = None
+
+
+class Offload(Section):
+    optimizer: Annotated[Literal["auto", "none", "host", "disk"], BeforeValidator(lambda v: v or "none")] = "auto"
+    activations: bool | Literal["auto"] = "auto"
+    folder: Name | None = None
+
+
+class Packing(Section):
+    tokens: Count | None = None
+
+
+class Compression(Section):
+    activations: Literal["int8"] | None = None
+    gradients: Literal["int8"] | None = None
+
+
+class LocalSteps(Section):
+    every: Count
+    lr: Positive = 0.7
+    momentum: Fraction = 0.9
 
 
 class Workers(Section):
@@ -150,12 +184,7 @@ class WandB(Section):
 
 class Logging(Section):
     tensorboard: bool | Name = False
-    wandb: WandB | None = None
-
-    @field_validator("wandb", mode="before")
-    @classmethod
-    def _true_means_defaults(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
+    wandb: Annotated[WandB | None, TrueMeansDefaults] = None
 
 
 class Hosts(Section):
@@ -179,8 +208,14 @@ class Settings(Hosts):
     steps: Count | None = None
     epochs: Positive | None = None
     batch_size: Annotated[int, Field(gt=0, le=1 << 20)] = 32
-    microbatch_size: Count = 4
+    microbatch_size: Count | Literal["auto"] = 4
+    packing: Annotated[Packing | None, TrueMeansDefaults] = None
     optimizer: Optimizer = Optimizer()
+    lora: Annotated[Lora | None, TrueMeansDefaults] = None
+    recompute: bool | Literal["auto"] = "auto"
+    offload: Offload = Offload()
+    compression: Compression = Compression()
+    local_steps: LocalSteps | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     workers: Workers | None = None
     stages: Count | Literal["auto"] = "auto"
@@ -199,6 +234,39 @@ class Settings(Hosts):
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either steps or epochs")
         return self
+
+    @model_validator(mode="after")
+    def _options_go_together(self) -> Self:
+        if self.lora and self.init == "random":
+            raise ValueError("lora adapts pretrained weights, so init cannot be random")
+        if self.local_steps and self.optimizer.shard:
+            raise ValueError("with local_steps each replica has optimizer state of its own, so none can be sharded")
+        if self.packing and self.packing.tokens and self.microbatch_size == "auto":
+            raise ValueError("give packing.tokens or microbatch_size: auto, not both")
+        if self.workers and not self.workers.max and self.bars_volunteers:
+            raise ValueError(f"workers: 0 leaves only volunteers, and {self.bars_volunteers}")
+        return self
+
+    @property
+    def bars_volunteers(self) -> str:
+        """Why, if it does: the checks need replicas that hold the same state, and sums that add up."""
+        options = {"optimizer.shard": self.optimizer.shard, "compression.gradients": self.compression.gradients}
+        name = "local_steps" if self.local_steps else next(filter(options.get, options), None)
+        return f"with {name} their results cannot be checked (checks.rate: 0 trusts them)" * bool(
+            name and self.checks.rate
+        )
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The optimizer's, then the outer one's."""
+        return self.optimizer.slots + ("anchor", "outer_momentum") * bool(self.local_steps)
+
+    @property
+    def microbatch_sizes(self) -> list[int]:
+        """That the planner may choose among."""
+        if self.microbatch_size != "auto":
+            return [self.microbatch_size]
+        return [size for size in (1, 2, 4, 8, 16, 32) if size <= self.batch_size]
 
 
 class ServeSettings(Hosts):
@@ -249,12 +317,16 @@ def load_settings(path: str | Path, overrides: Sequence[str] = ()) -> Settings:
         raise InputError(f"cannot read the run file {path}: {error.strerror}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold keys and values, such as 'model: ...'")
+    return parse_settings(values, overrides)
+
+
+def overridden(settings: Settings, overrides: Sequence[str]) -> Settings:
+    return parse_settings(settings.model_dump(exclude_unset=True), overrides)
+
+
+def parse_settings(values: dict[str, Any], overrides: Sequence[str] = ()) -> Settings:
     for override in overrides:
         _override(values, override)
-    return parse_settings(values)
-
-
-def parse_settings(values: dict[str, Any]) -> Settings:
     return parse_section(Settings, values)
 
 
@@ -305,7 +377,7 @@ def _explain(problem: Any) -> str:
 
 def _unknown_key(path: list[str], unknown: _UnknownKey) -> str:
     sections: dict[str, type[Section]] = {"data": Data, "optimizer": Optimizer, "checkpoint": Checkpoint}
-    sections |= {"logging": Logging}
+    sections |= {"logging": Logging, "lora": Lora, "offload": Offload, "compression": Compression}
     known = {key: f"{name}.{key}" for name, section in sections.items() for key in section.model_fields}
     known |= {key: key for key in Settings.model_fields}
     known |= {key: ".".join([*path, key]) for key in unknown.siblings}

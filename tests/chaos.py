@@ -3,11 +3,13 @@
 import random
 from collections import Counter
 
+from swarm.scheduling.costs import ModelCosts, ParameterBytes, Part
 from swarm.scheduling.decisions import Policy
-from swarm.scheduling.layout import Layout, ModelCosts, Part
+from swarm.scheduling.layout import Layout
 from swarm.simulation.engine import Job
 from swarm.simulation.node import Hardware
 from swarm.simulation.world import Weather, World
+from swarm.wire import swarm_pb2 as pb
 
 FAULTS = (
     "crash",
@@ -28,10 +30,12 @@ OPERATIONS = ("forward", "backward", "reduce", "apply", "transfer", "save", "loa
 STORM_SECONDS = 25.0
 
 
-def small_job(stages=2, microbatches=6, tied=True, precision="fp32", seconds=0.3):
+def small_job(stages=2, microbatches=6, tied=True, precision="fp32", seconds=0.3, is_sharded=False):
     blocks = tuple(Part(f"block-{n}", 1000) for n in range(stages))
-    model = ModelCosts((), blocks, (), (Part("tied", 500),) * tied, (seconds,) * stages, 0.0, (0,) * stages, 0, 20)
-    layout = Layout(model, range(stages + 1), precision)
+    each, ends = ParameterBytes(12, 8), (Part("tied", 500),) * tied
+    model = ModelCosts((), blocks, (), ends, (seconds,) * stages, 0.0, (0,) * stages, 0, each, boundary_bytes=1000)
+    layout = Layout(model, range(stages + 1), pb.Cut(precision=precision, shards=[1] * is_sharded))
+    layout.cut.shards[:] = [6] * len(layout.cut.shards)
     return Job(layout, microbatches, microbatches * 8, 1000, memory_bytes_per_second=1e7, store_bytes_per_second=5e4)
 
 
@@ -42,11 +46,13 @@ def small_world(workers, job=None, steps=8, hardware=None, seed=0, **policy):
     return world
 
 
-def run_schedule(seed, **mutations):
+def run_schedule(seed, is_sharded=False, local_steps=0, **mutations):
     """A storm of faults, then calm. Returns the world and the count of each fault that struck."""
     rng = random.Random(seed)
-    job = small_job(rng.randint(1, 4), rng.randint(1, 7), rng.random() < 0.5, "fp16", rng.choice([0.1, 0.3, 0.6]))
-    policy = Policy(grace=6, pause=3, save_every=rng.choice([1, 3, 5]), piece_size=rng.choice([400, 2000]))
+    shape = rng.randint(1, 2 if is_sharded or local_steps else 4), rng.randint(1, 7), rng.random() < 0.5
+    job = small_job(*shape, "fp16", rng.choice([0.1, 0.3, 0.6]), is_sharded)
+    sizes = {"save_every": rng.choice([1, 3, 5]), "piece_size": rng.choice([400, 2000])}
+    policy = Policy(grace=6, pause=3, local_steps=local_steps, **sizes)
     world = World(job, policy, seed, steps=12, eval_every=rng.choice([None, 3]), **mutations)
     world.weather = Weather(0.3, rng.choice([0, 0, 0.01]), rng.choice([0, 0.1]), rng.choice([0, 0.02, 0.1]))
     struck = Counter()

@@ -69,7 +69,7 @@ class Cheat:
         def spoilt(engine, *arguments):
             apply(engine, *arguments)
             for group in engine._groups.values():
-                group.state[0] = spoil(group.state[0])
+                group.rows[0].write(group.whole, spoil(group.rows[0].read(group.whole)))
 
         TorchEngine.apply = spoilt
 

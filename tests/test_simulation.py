@@ -14,12 +14,13 @@ from swarm.wire import swarm_pb2 as pb
 from tests.chaos import FAULTS, run_schedule
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)], ids=str)
-def test_every_schedule_stays_exact_and_finishes_after_healing(seeds):
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"is_sharded": True}, {"local_steps": 4}], ids=["plain", "sharded", "local"])
+def test_every_schedule_stays_exact_and_finishes_after_healing(seeds, options):
     struck, sent, logged = Counter(), Counter(), Counter()
     for seed in seeds:
         try:
-            world, faults = run_schedule(seed)
+            world, faults = run_schedule(seed, **options)
         except Violation as violation:
             pytest.fail(f"seed {seed}: {violation}")
         assert world.outcome == out.Finished(), f"seed {seed}"
@@ -28,7 +29,8 @@ def test_every_schedule_stays_exact_and_finishes_after_healing(seeds):
         struck, sent = struck + faults, sent + world.sent
         logged.update(type(decision) for _, decision in world.log)
     assert set(struck) == set(FAULTS)
-    assert all(sent[command] for command in ("Release", "Receive", "Leave")) and logged[out.RollBack]
+    assert sent["Receive"] and sent["Leave"] and logged[out.RollBack]
+    assert bool(sent["Preview"]) == ("is_sharded" in options) and bool(sent["Release"]) != ("local_steps" in options)
 
 
 def test_a_seed_replays_identically():

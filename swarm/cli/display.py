@@ -84,6 +84,7 @@ class Summary:
                 text = (
                     f"{event['steps']} steps in {event['precision']}; stages hold blocks {name_ranges(event['stages'])}"
                 )
+                text += f"; {savings(event)}; {event['reason']}" if "reason" in event else ""
             case "step":
                 loss, norm = _number(event["loss"], ".4f"), _number(event["grad_norm"], ".3f")
                 text = f"step {event['step']}/{self.steps}  loss {loss}  grad norm {norm}  {self.pace}"
@@ -191,3 +192,8 @@ def display(as_json: bool, is_volunteer: bool = False) -> Iterator[Callable[[Eve
                 live.update(summary.panel())
 
             yield update
+
+
+def savings(plan: Event) -> str:
+    offload = f", optimizer state on the {plan['offload']}" * (plan["offload"] != "none")
+    return f"microbatches of {plan['microbatch_size']}{', blocks recomputed' * plan['recompute']}{offload}"

@@ -18,6 +18,7 @@ from swarm.coordinator.service import Connection
 from swarm.coordinator.state import State
 from swarm.coordinator.vitals import Capacity
 from swarm.errors import SwarmError, describe
+from swarm.model.lora import trained_parts
 from swarm.scheduling import decisions as out
 from swarm.scheduling.scheduler import Scheduler
 from swarm.settings import Logging
@@ -30,8 +31,9 @@ _SHARD_EXTRA_BYTES = 16 << 20  # for its header and stored buffers
 
 
 def _shard_sizes(run: Run) -> dict[str, int]:
-    rows = 1 + len(run.settings.optimizer.slots)
-    return {name: 4 * rows * part.size + _SHARD_EXTRA_BYTES for name, part in run.skeleton.parts.items()}
+    rows = 1 + len(run.settings.slots)
+    parts = trained_parts(run.skeleton, run.settings.lora)
+    return {name: 4 * rows * part.size + _SHARD_EXTRA_BYTES for name, part in parts.items()}
 
 
 class Coordinator(Hub):
@@ -60,7 +62,7 @@ class Coordinator(Hub):
         self._scheduler = Scheduler(run.output.generation, policy_of(run, fleet.maximum), run.settings.seed)
         self._clerk = Clerk(run, cast(Listener, self._mail))
         self._report = Reporter(show, self._record, audience.add)
-        self._flops_per_token = run.skeleton.training_flops(run.settings.data.seq_len or 0)
+        self._flops_per_token = run.skeleton.training_flops(run.settings.data.seq_len or 0, bool(run.settings.lora))
         self._feed = Feed(run, lambda: self._inbox.put(lambda: None))
         workers = fleet.minimum, fleet.maximum
         self._course = Course(run, self._scheduler, self._clerk, self._feed, self._report, workers)
@@ -69,7 +71,7 @@ class Coordinator(Hub):
         run, settings = self._run, self._run.settings.model_copy(deep=True)
         if caller.role != FLEET:  # nobody else learns where the data and the output lie
             settings.model, settings.eval = public_name(run.files), None
-            settings.logging = Logging()
+            settings.logging, settings.offload.folder = Logging(), None
             settings.output, settings.data.path, settings.data.chat_template = _HIDDEN, [_HIDDEN], None
         config = json.dumps(run.config)
         return pb.RunSpec(

@@ -1,11 +1,12 @@
 """The course of a run: where its weights come from, which work is next, and when it is over."""
 
 import time
+from typing import Any
 
 from swarm.coordinator.clerk import Clerk, Origin
 from swarm.coordinator.events import Reporter
 from swarm.coordinator.feed import Feed, Prepared, prepare_batch
-from swarm.coordinator.planning import existing_layout, new_layout
+from swarm.coordinator.planning import Planner, summary
 from swarm.coordinator.run import Run
 from swarm.errors import InputError, SwarmError, describe
 from swarm.scheduling import decisions as out
@@ -26,7 +27,8 @@ class Course:
         """`workers` is the least number to start with, and the most that may come."""
         self._run, self._scheduler, self._clerk, self._feed, self._report = run, scheduler, clerk, feed, report
         self._least_workers, self._most_workers = workers
-        self._held_out = prepare_batch(run, run.held_out, None) if run.held_out else None
+        self._held_out: Prepared | None = None
+        self._refusal: tuple[set[str], InputError] | None = None  # of these workers
         self._started_at = time.monotonic()
         self._wait: tuple[str, float, bool] = "", 0.0, False  # for what, since when, and whether that was said
         self._origin: Origin | None = None  # found, and not yet restored
@@ -142,7 +144,7 @@ class Course:
         survivors = self._scheduler.survivors
         if not survivors or survivors.state.progress.step < max(1, origin.progress.step):
             return False
-        layout, is_allowed = existing_layout(self._run, self._scheduler.machines, survivors.cut)
+        layout, is_allowed = self._planner().existing(survivors.cut)
         self._use(layout)
         self._is_recutting = not is_allowed
         self._scheduler.adopt(layout, survivors.state, origin.progress.step)
@@ -155,17 +157,27 @@ class Course:
         if not machines or (sum(not m.is_volunteer for m in machines) < self._least_workers and not is_overdue):
             wanted = f"{self._least_workers} worker(s); after {start:.0f} s the run starts with any number"
             return wanted if self._least_workers and not is_overdue else "a first worker"
-        try:
-            self._use(new_layout(self._run, machines))
-        except InputError as error:
-            if 0 < self._most_workers <= sum(not machine.is_volunteer for machine in machines):
-                self.fail(error)
-            return f"more workers, as {error}"
-        return ""
+        ids = {machine.peer.id for machine in machines}
+        if not self._refusal or self._refusal[0] != ids:
+            try:
+                found = self._planner().plan()
+                self._use(found[0].layout, **summary(found))
+                return ""
+            except InputError as error:
+                self._refusal = ids, error
+        if 0 < self._most_workers <= sum(not machine.is_volunteer for machine in machines):
+            self.fail(self._refusal[1])
+        return f"more workers, as {self._refusal[1]}"
 
-    def _use(self, layout: Layout) -> None:
+    def _planner(self) -> Planner:
+        return Planner(self._run.settings, self._run.skeleton, self._scheduler.machines)
+
+    def _use(self, layout: Layout, **fields: Any) -> None:
+        run, size = self._run, layout.cut.microbatch_size or self._run.settings.microbatch_sizes[0]
         self._layout, spans = layout, [list(span) for span in layout.spans]
-        self._report.emit("plan", steps=self._run.steps, stages=spans, precision=layout.cut.precision)
+        self._feed.resize(size)
+        self._held_out = prepare_batch(run, run.held_out, None, size) if run.held_out else None
+        self._report.emit("plan", steps=run.steps, stages=spans, precision=layout.cut.precision, **fields)
 
     def _supply(self, progress: pb.Progress) -> str:
         run, step = self._run, progress.step

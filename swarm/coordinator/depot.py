@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from swarm.errors import without_secrets
+from swarm.scheduling.shards import part_of
 from swarm.storage.checkpoints import Checkpoints, Name
 from swarm.storage.fetching import STRETCH_BYTES, is_public_kind
 from swarm.storage.folder import Folder
@@ -99,7 +100,10 @@ class ShardDepot:
         first, errand = next(uploads, pb.Upload()), self._saves.get(worker)
         if not errand or errand.save.save != first.save or first.part not in errand.save.parts:
             raise ValueError("that is no shard that this worker was told to save")
-        folder, limit = self._checkpoints.folder(Name.of(first.save, errand.save.step)), self._most_bytes[first.part]
+        folder, limit = (
+            self._checkpoints.folder(Name.of(first.save, errand.save.step)),
+            self._most_bytes[part_of(first.part)],
+        )
         errand.written.pop(first.part, None)
         with folder.stream(f"{first.part}.safetensors", limit) as file:
             hashing = Hashing(file)

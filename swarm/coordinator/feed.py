@@ -1,11 +1,14 @@
 """Batches prepared a little ahead, on a thread of their own."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from swarm.coordinator.run import Run
 from swarm.data.batches import Batch
+from swarm.model.labels import IGNORED
 from swarm.scheduling.decisions import Work
 from swarm.wire import swarm_pb2 as pb
 
@@ -19,15 +22,19 @@ class Prepared:
     tokens: list[pb.Tokens]
 
 
-def prepare_batch(run: Run, batch: Batch, step: int | None) -> Prepared:
+def prepare_batch(run: Run, batch: Batch, step: int | None, size: int) -> Prepared:
     """Held-out data has no step."""
-    # This kind of rotary scaling depends on the length that a row is padded to.
-    same_length = "longrope" in str(getattr(run.skeleton.config, "rope_parameters", ""))
-    split = batch.split(run.settings.microbatch_size, same_length)
-    tokens = [pb.Tokens(rows=len(ids), ids=ids.tobytes(), labels=labels.tobytes()) for ids, labels in split]
+    split: Sequence[tuple[Any, ...]]
+    if packing := run.settings.packing:  # without a budget of its own, as many microbatches as there would have been
+        least = 1 if packing.tokens else math.ceil(len(batch.examples) / size)
+        split = batch.pack(packing.tokens or size * (run.settings.data.seq_len or 0), least)
+    else:
+        split = [(*pair, ()) for pair in batch.split(size, same_length=run.scales_by_length)]
+    tokens = [pb.Tokens(rows=len(ids), ids=ids.tobytes(), labels=y.tobytes(), lengths=n) for ids, y, n in split]
     lr = 0.0 if step is None else run.settings.optimizer.lr_at(step, run.steps)
     inputs = sum(len(example.ids) for example in batch.examples)
-    return Prepared(batch, Work(len(tokens), batch.targets, lr, batch.cursor, step is None, inputs), tokens)
+    each = tuple(int((labels[:, 1:] != IGNORED).sum()) for _, labels, _ in split)
+    return Prepared(batch, Work(len(tokens), batch.targets, lr, batch.cursor, step is None, inputs, each), tokens)
 
 
 class Feed:
@@ -37,8 +44,15 @@ class Feed:
         self._ready: dict[int, Prepared | Exception] = {}
         self._wanted = self._next = 0  # steps: the one last asked for, and the one to prepare
         self._batches: Iterator[Batch] | None = None
+        self._size = 0  # of a microbatch
         self._is_closed = False
         threading.Thread(target=self._produce, name="feed", daemon=True).start()
+
+    def resize(self, size: int) -> None:
+        """Call before `after`."""
+        with self._changed:
+            if size != self._size:
+                self._size, self._ready, self._next, self._batches = size, {}, 0, None
 
     def after(self, progress: pb.Progress) -> Prepared | None:
         """The batch of the next step, or None for now: `wake` is called when there is more."""
@@ -62,13 +76,13 @@ class Feed:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closed or self._has_room())
-                batches, step = self._batches, self._next
+                batches, step, size = self._batches, self._next, self._size
             if self._is_closed or batches is None:
                 self._run.corpus.close()
                 return
             prepared: Prepared | Exception
             try:
-                prepared = prepare_batch(self._run, next(batches), step)
+                prepared = prepare_batch(self._run, next(batches), step, size)
             except Exception as error:
                 prepared = error
             with self._changed:

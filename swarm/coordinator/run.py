@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import json
+import math
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -16,8 +17,10 @@ from swarm.data.files import find_files
 from swarm.data.formats import BadRow
 from swarm.data.rows import RowReader
 from swarm.errors import InputError, without_secrets
+from swarm.model.lora import trained_parts
 from swarm.model.proof import prove_cut
 from swarm.model.skeleton import Skeleton, parse_config
+from swarm.model.span import rope_threshold
 from swarm.model.weights import Pretrained
 from swarm.settings import Settings
 from swarm.storage.folder import Folder
@@ -42,6 +45,11 @@ class Run:
     record: RunRecord
     assets: dict[str, bytes]
 
+    @property
+    def scales_by_length(self) -> bool:
+        """This kind of rotary scaling depends on the length that a row is padded to."""
+        return rope_threshold(self.skeleton.config) is not None
+
 
 def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     """Raises InputError for whatever the user must change. Writes nothing."""
@@ -54,10 +62,12 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     is_pinned = earlier and (earlier.model, earlier.asked_revision) == (without_secrets(settings.model), asked)
     model = ModelFiles(settings.model, earlier.revision if earlier and is_pinned else asked)
     settings.model, settings.revision, settings.output = model.name, model.revision, output.folder.url
-    config = _config(model, settings)
-    skeleton = Skeleton(parse_config(config))
-    settings.data.seq_len = _check_sizes(settings, skeleton)
-    proof = prove_cut(skeleton.config)
+    config, skeleton = shape_up(model, settings)
+    proof = prove_cut(skeleton.config, bool(settings.packing), settings.lora)
+    has_dropout = proof.has_dropout or bool(settings.lora and settings.lora.dropout)
+    if has_dropout and settings.microbatch_size == "auto":
+        raise InputError("dropout is drawn for each microbatch, so its size must not change with the workers: give one")
+    assert settings.data.seq_len
     if settings.init == "pretrained":
         Pretrained(skeleton, model).check(model.known_shapes())
 
@@ -97,7 +107,16 @@ def prepare(settings: Settings, notify: Callable[[str], None]) -> Run:
     except BaseException:
         corpus.close()
         raise
-    return Run(settings, model, config, skeleton, proof.has_dropout, corpus, evaluation, steps, output, record, assets)
+    return Run(settings, model, config, skeleton, has_dropout, corpus, evaluation, steps, output, record, assets)
+
+
+def shape_up(model: ModelFiles, settings: Settings) -> tuple[dict[str, Any], Skeleton]:
+    """The model's config and skeleton. Fills in the settings that follow from them."""
+    config = _config(model, settings)
+    skeleton = Skeleton(parse_config(config))
+    settings.data.seq_len = _check_sizes(settings, skeleton)
+    trained_parts(skeleton, settings.lora)
+    return config, skeleton
 
 
 def _config(model: ModelFiles, settings: Settings) -> dict[str, Any]:
@@ -117,8 +136,15 @@ def _check_sizes(settings: Settings, skeleton: Skeleton) -> int:
     length = settings.data.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)
     if context and length > context:
         raise InputError(f"data.seq_len: {length} is longer than the model's context of {context}")
-    settings.microbatch_size = min(settings.microbatch_size, settings.batch_size)
-    if settings.microbatch_size * length > MAX_MICROBATCH_TOKENS:
+    if settings.packing and length > (rope_threshold(skeleton.config) or length):
+        raise InputError("packing: this model rotates a whole microbatch by its longest row; shorten data.seq_len")
+    if settings.packing and settings.packing.tokens:
+        if settings.packing.tokens < length:
+            raise InputError(f"packing.tokens must hold the longest row, which is data.seq_len: {length}")
+        settings.microbatch_size = math.ceil(settings.packing.tokens / length)
+    if settings.microbatch_size != "auto":
+        settings.microbatch_size = min(settings.microbatch_size, settings.batch_size)
+    if max(settings.microbatch_sizes) * length > MAX_MICROBATCH_TOKENS:
         raise InputError(f"microbatch_size times data.seq_len is above the limit of {MAX_MICROBATCH_TOKENS:,} tokens")
     return length
 
@@ -164,6 +190,8 @@ def _identity(
         "batch_size": settings.batch_size,
         "optimizer.name": settings.optimizer.name,
         "optimizer.momentum": bool(settings.optimizer.momentum),
+        "lora": settings.lora and settings.lora.model_dump(exclude={"dropout"}),
+        "local_steps": bool(settings.local_steps),
     }
 
 

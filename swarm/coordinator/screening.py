@@ -13,6 +13,7 @@ MAX_REPORT_BYTES = 8 << 20
 _NAME, _TEXT = 100, 700  # characters
 _PRECISIONS = "fp32", "bf16", "fp16"
 _MAX_SECONDS = 1e7
+_MAX_SHARDS = 1 << 20
 
 
 def _require(is_met: object, what: str) -> None:
@@ -48,10 +49,15 @@ def _screen_hello(hello: pb.Hello, blocks: int) -> None:
     machine.host, machine.device, machine.node = machine.host[:_NAME], machine.device[:_NAME], machine.node[:_NAME]
     _require(profile.flops == 0 or 1 <= profile.flops < 1e20, "a speed out of range")
     _require(machine.precision in _PRECISIONS, "an unknown precision")
-    _seconds(*profile.block_seconds, profile.head_seconds, machine.relay_round_trip, machine.relay_byte_seconds)
+    _seconds(*profile.block_seconds, profile.head_seconds, machine.round_trip, machine.byte_seconds)
     sizes = {len(profile.block_seconds), len(profile.block_activation_bytes)}
     _require(sizes in ({0}, {blocks}) and all(profile.block_seconds), "a profile of another model")
+    _require(bool(profile.tokens) == bool(profile.block_seconds), "a profile of no tokens")
+    _require(0 <= profile.forward_share <= 1 and 0 <= profile.fixed_share < 1, "a share out of range")
     if hello.stages:
+        cut = hello.cut
+        is_plausible = cut.offload in ("", "host", "disk") and max([cut.microbatch_size, *cut.shards]) <= _MAX_SHARDS
+        _require(is_plausible and len(cut.shards) in (0, stage_count(cut) + cut.tied), "options that no run has")
         bounds = list(hello.cut.bounds)
         is_rising = all(a < b for a, b in itertools.pairwise(bounds))
         _require(

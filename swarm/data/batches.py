@@ -1,5 +1,6 @@
 """Batches as a function of the data, the seed and the step. A cursor only saves replaying the steps before."""
 
+import heapq
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,24 @@ class Batch:
             for index, row in enumerate(rows):
                 ids[index, : len(row.ids)], labels[index, : len(row.ids)] = row
             microbatches.append((ids, labels))
+        return microbatches
+
+    def pack(self, budget: int, least: int = 1) -> list[tuple[np.ndarray, np.ndarray, list[int]]]:
+        """Microbatches of about equal size, each one row of ids and labels, with the lengths of its sequences."""
+        longest_first = sorted(self.examples, key=lambda example: -len(example.ids))
+        count = max(least, math.ceil(sum(len(example.ids) for example in longest_first) / budget))
+        bins: list[tuple[int, int, list[Example]]] = [(0, number, []) for number in range(count)]
+        for example in longest_first:
+            fits = bins[0][0] + len(example.ids) <= budget
+            size, number, rows = heapq.heappop(bins) if fits else (0, len(bins), [])
+            rows.append(example)
+            heapq.heappush(bins, (size + len(example.ids), number, rows))
+        microbatches = []
+        for rows in filter(None, (rows for *_, rows in bins)):
+            ids, labels = (np.concatenate(column).astype("<i4")[None] for column in zip(*rows, strict=True))
+            lengths = [len(row.ids) for row in rows]
+            labels[0, np.cumsum([0, *lengths[:-1]])] = IGNORED  # nothing is predicted from the sequence before
+            microbatches.append((ids, labels, lengths))
         return microbatches
 
 

@@ -68,7 +68,7 @@ class Adding:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, adding: Adding) -> Tensor:
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.transposed, ctx.adding = weight, transposed, adding
         return product(x, (weight.T if transposed else weight).to(x.dtype))
 
@@ -81,7 +81,7 @@ class _Linear(torch.autograd.Function):
             _add_weight_gradient(ctx.weight.grad, *((inputs, rows) if ctx.transposed else (rows, inputs)))
         if not ctx.needs_input_grad[0]:
             return None, None, None, None
-        return product(gradient, (weight if ctx.transposed else weight.T).to(x.dtype)), None, None, None
+        return product(gradient, (weight if ctx.transposed else weight.T).to(gradient.dtype)), None, None, None
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from swarm.model.linear import product
+from swarm.model.lora import freeze, trained_parts
 from swarm.model.skeleton import Skeleton, block_part
-from swarm.model.stage import DTYPES, Inputs, Stage, counting_activations, trainable
+from swarm.model.stage import DTYPES, Inputs, Stage, Style, counting_activations, trainable
 
 _MAX_VOCABULARY = 16384  # the head's cost is proportional to it
 _CPU_TOKENS = 512
@@ -20,6 +21,8 @@ class Measurement(NamedTuple):
     block_seconds: list[float]
     head_seconds: float
     block_activation_bytes: list[int]
+    tokens: int
+    forward_share: float
 
 
 def synchronize(device: torch.device) -> None:
@@ -38,7 +41,20 @@ def peak_flops(device: torch.device, precision: str) -> float:
     return 2 * size**3 / min(times)
 
 
-def measure(config: Any, rows: int, length: int, device: torch.device, precision: str) -> Measurement:
+def random_tensors(skeleton: Skeleton, first: int, end: int, device: torch.device, style: Style) -> dict[str, Any]:
+    """For a stage of blocks [first, end)."""
+    tensors, trained, lora = dict[str, Any](), trained_parts(skeleton, style.lora), style.lora
+    for part in skeleton.parts_of(first, end):
+        for name, shape in (skeleton.parts[part].shapes | (trained[part].shapes if part in trained else {})).items():
+            weight = torch.empty(shape, device=device).uniform_(-0.03, 0.03)
+            if lora and name in skeleton.aliases:
+                tensors[name] = freeze(skeleton, name, weight, device, DTYPES[style.precision], lora.quantize)
+            else:
+                tensors[name] = trainable(weight, torch.zeros_like(weight))
+    return tensors
+
+
+def measure(config: Any, rows: int, length: int, device: torch.device, style: Style, runs: int = _RUNS) -> Measurement:
     """Blocks of equal size are taken to cost the same."""
     small = copy.deepcopy(config)
     small.vocab_size, small.pad_token_id = min(config.vocab_size, _MAX_VOCABULARY), None
@@ -49,7 +65,7 @@ def measure(config: Any, rows: int, length: int, device: torch.device, precision
 
     def fastest(run: Callable[[], Any]) -> float:
         times = []
-        for _ in range(_RUNS):
+        for _ in range(runs):
             start = time.perf_counter()
             run()
             synchronize(device)
@@ -57,16 +73,12 @@ def measure(config: Any, rows: int, length: int, device: torch.device, precision
         return min(times) * rows / timed_rows
 
     def build(index: int) -> tuple[Stage, Callable[[], Inputs]]:
-        tensors: dict[str, torch.Tensor] = {}
-        for name in skeleton.parts_of(index, index + 1):
-            for key, shape in skeleton.parts[name].shapes.items():
-                weight = torch.empty(shape, device=device).uniform_(-0.03, 0.03)
-                tensors[key] = trainable(weight, torch.zeros_like(weight))
+        tensors = random_tensors(skeleton, index, index + 1, device, style)
         hidden = torch.randn(timed_rows, length, small.hidden_size, device=device) if index else None
-        stage = Stage(small, index, index + 1, tensors, device, precision)
+        stage = Stage(small, index, index + 1, tensors, device, style)
         return stage, lambda: Inputs(ids, ids, None if hidden is None else hidden.detach(), (0,))
 
-    def block(index: int) -> tuple[float, int]:
+    def block(index: int) -> tuple[float, int, float]:
         stage, make_inputs = build(index)
 
         def run() -> None:
@@ -76,9 +88,9 @@ def measure(config: Any, rows: int, length: int, device: torch.device, precision
 
         with counting_activations() as sizes:
             stage.forward(make_inputs())
-        seconds = fastest(run)
+        seconds, forward = fastest(run), fastest(lambda: stage.forward(make_inputs()))
         stage.release()
-        return seconds, sum(sizes.values()) * rows // timed_rows
+        return seconds, sum(sizes.values()) * rows // timed_rows, min(0.5, forward / seconds)
 
     sizes = [skeleton.parts[block_part(index)].size for index in range(count)]
     # A block from the middle stands for its size where there is one, as the ends carry more.
@@ -88,4 +100,5 @@ def measure(config: Any, rows: int, length: int, device: torch.device, precision
     head = fastest(lambda: last.loss(make_inputs(), 1.0, add=True)) - costs[sizes[-1]][0]
     last.release()
     scaled_head = max(0.0, head) * config.vocab_size / small.vocab_size
-    return Measurement([costs[size][0] for size in sizes], scaled_head, [costs[size][1] for size in sizes])
+    seconds, activations, forward_shares = zip(*map(costs.__getitem__, sizes), strict=True)
+    return Measurement(list(seconds), scaled_head, list(activations), rows * length, forward_shares[-1])

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,11 +12,14 @@ from torch import Tensor
 from swarm.errors import InputError, describe
 from swarm.model.batcher import Batcher
 from swarm.model.labels import IGNORED
+from swarm.model.lora import ALL_LINEAR, B
+from swarm.model.measure import random_tensors
 from swarm.model.pages import Row
 from swarm.model.ragged import Run
 from swarm.model.skeleton import Skeleton, block_part, build
 from swarm.model.span import Call, Span
-from swarm.model.stage import Inputs, Stage, trainable
+from swarm.model.stage import Inputs, Stage, Style, trainable
+from swarm.settings import Lora
 
 _MAX_BLOCKS = 6  # enough to meet both kinds of attention in families that alternate them
 _MAX_PARAMETERS = 100_000_000
@@ -41,8 +44,13 @@ class Proof:
     is_paged: bool = False
 
 
-def prove_cut(config: Any) -> Proof:
-    return _prove(_compare, config, "cut into stages")
+def prove_cut(config: Any, is_packed: bool = False, lora: Lora | None = None) -> Proof:
+    proof = _prove(_compare, config, "cut into stages")
+    if is_packed:
+        _prove(functools.partial(_compare, is_packed=True), config, "packed")
+    if lora:
+        _prove(functools.partial(_try_lora, lora), config, "adapted" + " once quantized" * bool(lora.quantize))
+    return proof
 
 
 def prove_serving(config: Any, quantize: str | None = None) -> Proof:
@@ -101,7 +109,7 @@ def _has_dropout(whole: Any, ids: Tensor) -> bool:
     return not torch.equal(*(whole.train()(input_ids=ids, use_cache=False).logits for _ in range(2)))
 
 
-def _compare(config: Any) -> Proof:
+def _compare(config: Any, is_packed: bool = False) -> Proof:
     whole = _random_model(config)
     ids = torch.randint(config.vocab_size, (2, _LENGTH))
     real = torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [_LENGTH - 4]])
@@ -112,7 +120,11 @@ def _compare(config: Any) -> Proof:
 
     gradients = {name: torch.zeros_like(value) for name, value in whole.named_parameters()}
     parameters = {name: trainable(value.detach(), gradients[name]) for name, value in whole.named_parameters()}
-    loss = _run_cut(config, config.num_hidden_layers, whole.state_dict() | parameters, ids, labels)
+    inputs = Inputs(ids, labels, None, None)
+    if is_packed:
+        labels[:, 0] = IGNORED
+        inputs = Inputs(ids[real][None], labels[real][None], None, None, real.sum(1).tolist())
+    loss = _run_cut(config, whole.state_dict() | parameters, inputs, Style(is_packed=is_packed))
     if not abs(loss - expected.item()) <= 1e-4 * expected.item():
         raise InputError(f"the loss of a small copy is {expected.item():.4f} whole and {loss:.4f} cut")
     wanted = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in whole.named_parameters()}
@@ -123,17 +135,30 @@ def _compare(config: Any) -> Proof:
     return Proof(_has_dropout(whole, ids))
 
 
-def _run_cut(config: Any, blocks: int, tensors: dict[str, Tensor], ids: Tensor, labels: Tensor) -> float:
+def _try_lora(lora: Lora, config: Any) -> Proof:
+    """Some families reach past a layer to its weight, where they would miss the factors."""
+    style = Style(lora=lora.model_copy(update={"target_modules": ALL_LINEAR}))
+    skeleton, ids = Skeleton(config), torch.randint(config.vocab_size, (2, _LENGTH))
+    tensors = _random_model(config).state_dict()
+    tensors |= random_tensors(skeleton, 0, len(skeleton.blocks), torch.device("cpu"), style)
+    _run_cut(config, tensors, Inputs(ids, ids, None, None), style)
+    for name, factor in tensors.items():
+        if name.endswith(B) and "expert" not in name and not factor.grad.any():
+            raise InputError(f"{name.removesuffix(B)} of a small copy gets no gradient")
+    return Proof(False)
+
+
+def _run_cut(config: Any, tensors: dict[str, Any], inputs: Inputs, style: Style) -> float:
     """Forward and backward with every block a stage of its own."""
-    cpu = torch.device("cpu")
-    *stages, last = (Stage(config, *span, tensors, cpu, "fp32") for span in itertools.pairwise(range(blocks + 1)))
+    spans = itertools.pairwise(range(config.num_hidden_layers + 1))
+    *stages, last = (Stage(config, *span, tensors, torch.device("cpu"), style) for span in spans)
     hidden: Tensor | None = None
     trail = []
     for stage in stages:
-        output = stage.forward(Inputs(ids, labels, hidden, None))
+        output = stage.forward(replace(inputs, hidden=hidden))
         trail.append((stage, output, hidden))
         hidden = output.detach()
-    loss, gradient = last.loss(Inputs(ids, labels, hidden, None), 1.0, add=True)
+    loss, gradient = last.loss(replace(inputs, hidden=hidden), 1.0, add=True)
     for stage, output, hidden in reversed(trail):
         gradient = stage.backward(output, gradient, hidden, add=True)
     return loss

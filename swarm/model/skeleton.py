@@ -12,9 +12,11 @@ from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from swarm.errors import InputError, describe
+from swarm.model.linear import is_linear
 
 # A part is the unit of checkpoints: a block, or one of these.
 EMBEDDING, HEAD, TIED = "embedding", "head", "tied"
+_ROUTERS = ".gate", ".router", "_expert_gate"  # small, and a rounded one picks other experts
 
 
 def block_part(index: int) -> str:
@@ -98,16 +100,30 @@ class Skeleton:
     def has_experts(self) -> bool:
         return any(".experts." in name for name in self.aliases)
 
-    def training_flops(self, length: int) -> float:
-        """For a token, forward and backward: six for each parameter that multiplies it, and causal attention."""
+    def module_of(self, name: str) -> nn.Module:
+        return self.model.get_submodule(name.rpartition(".")[0])
+
+    def is_matrix(self, name: str) -> bool:
+        """The weight of a block's linear layer."""
+        return name.startswith(self.blocks_name + ".") and name.endswith(".weight") and is_linear(self.module_of(name))
+
+    def is_stack(self, name: str) -> bool:
+        """Of experts' matrices."""
+        return ".experts." in name and name in self.aliases and self.model.get_parameter(name).ndim == 3
+
+    def is_quantizable(self, name: str) -> bool:
+        return self.is_stack(name) or (self.is_matrix(name) and not name.removesuffix(".weight").endswith(_ROUTERS))
+
+    def training_flops(self, length: int, is_frozen: bool = False) -> float:
+        """For a token: six for each parameter that multiplies it, or four if it is frozen, and causal attention."""
         config, head, active = self.config, self.model.get_output_embeddings().weight.numel(), 0.0
         for index in range(len(self.blocks)):
             for name, shape in self.parts[block_part(index)].shapes.items():
-                is_stacked = ".experts." in name and len(shape) == 3
-                active += shape.numel() * (getattr(config, "num_experts_per_tok", 1) / shape[0] if is_stacked else 1)
+                share = getattr(config, "num_experts_per_tok", 1) / shape[0] if self.is_stack(name) else 1
+                active += shape.numel() * share
         heads = config.num_attention_heads
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        return 6 * (active + head + len(self.blocks) * width * length)
+        return (4 if is_frozen else 6) * (active + head) + 6 * len(self.blocks) * width * length
 
     def place_of(self, name: str) -> str:
         """Where the forward pass uses a tensor. Outside the blocks this is a guess, which `prove_cut` checks."""

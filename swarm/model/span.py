@@ -21,8 +21,6 @@ from swarm.model.skeleton import EMBEDDING, Skeleton, block_part
 from swarm.model.stage import DTYPES, seed_device
 from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
 
-_ROUTERS = ".gate", ".router", "_expert_gate"  # small, and a rounded one picks other experts
-
 
 @dataclass(frozen=True)
 class Call:
@@ -44,10 +42,6 @@ class Call:
 
 class _EndOfCall(Exception):
     pass
-
-
-def _is_stack(name: str, shape: torch.Size) -> bool:
-    return ".experts." in name and len(shape) == 3
 
 
 def rope_threshold(config: Any) -> int | None:
@@ -90,7 +84,7 @@ class Span:
             owner, _, attribute = name.rpartition(".")
             if is_linear(module := block.get_submodule(owner)):
                 linears[name] = tensor.T if is_transposed(module) and attribute == "weight" else tensor
-            elif self._quantize and _is_stack(name, tensor.shape):
+            elif self._quantize and self.skeleton.is_stack(prefix + name):
                 module._parameters.pop(attribute, None)
                 setattr(module, attribute, Experts(tensor, self.device, self.dtype, self._quantize))
             elif prefix + name in self.skeleton.aliases:
@@ -107,7 +101,8 @@ class Span:
         """As one matrix, of which each layer gets a view. Its own parameters stay on the meta device."""
         weights = [tensors.pop(f"{name}.weight") for name in names]
         biases = [tensors.pop(key) for name in names if (key := f"{name}.bias") in tensors]
-        quantize = None if names[0].endswith(_ROUTERS) else self._quantize
+        is_quantizable = self.skeleton.is_quantizable(f"{self.skeleton.blocks_name}.{index}.{names[0]}.weight")
+        quantize = self._quantize if is_quantizable else None
         matrix = Matrix.of(torch.cat(weights), torch.cat(biases) if biases else None, self.device, self.dtype, quantize)
         for name, view in zip(names, matrix.split(list(map(len, weights))), strict=True):
             self._matrices[module := self.skeleton.blocks[index].get_submodule(name)] = view
@@ -128,9 +123,7 @@ class Span:
         """At most."""
         total = 0.0
         for name, shape in self.skeleton.parts[block_part(index)].shapes.items():
-            owner = name.rpartition(".")[0]
-            is_matrix = len(shape) == 2 and is_linear(self._model.get_submodule(owner)) and not owner.endswith(_ROUTERS)
-            is_quantized = self._quantize and (is_matrix or _is_stack(name, shape))
+            is_quantized = self._quantize and self.skeleton.is_quantizable(name)
             total += shape.numel() * (QUANTIZED_BYTES[self._quantize or ""] if is_quantized else self.dtype.itemsize)
         return total
 

@@ -6,19 +6,24 @@ the range do nothing, the first held block is handed the stage's input, and the 
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
+from swarm.model import packed
 from swarm.model.labels import IGNORED
 from swarm.model.linear import Adding, accumulate_in_place, cast_for_each_call
+from swarm.model.lora import adapt, set_frozen
+from swarm.model.matrix import Experts
 from swarm.model.skeleton import EMBEDDING, HEAD, Skeleton, block_part
 from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
+from swarm.settings import Lora
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The head sees as many tokens at a time as keep the logits below this many elements.
@@ -34,6 +39,15 @@ class Inputs:
     labels: Tensor
     hidden: Tensor | None  # the previous stage's output
     dropout_key: tuple[int, ...] | None  # None when evaluating
+    lengths: Sequence[int] = ()  # if packed: of the sequences in the one row
+
+
+@dataclass(frozen=True)
+class Style:
+    precision: str = "fp32"
+    recompute: bool = False
+    is_packed: bool = False
+    lora: Lora | None = None
 
 
 class _EndOfStage(Exception):
@@ -49,18 +63,24 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 class Stage:
     def __init__(
-        self, config: Any, first: int, end: int, tensors: Mapping[str, Tensor], device: torch.device, precision: str
+        self, config: Any, first: int, end: int, tensors: Mapping[str, Any], device: torch.device, style: Style
     ) -> None:
-        """`tensors` has the stage's parameters, whose `.grad` is the accumulator, and its stored buffers."""
+        """`tensors` has the stage's parameters, whose `.grad` is the accumulator, and whatever is frozen or constant."""
         skeleton = Skeleton(config)
         self._model, self._trunk = skeleton.model, skeleton.trunk
         self.is_first, self.is_last = first == 0, end == len(skeleton.blocks)
-        self._device, self._dtype = device, DTYPES[precision]
+        self._device, self._dtype = device, DTYPES[style.precision]
         self._adding = Adding()
         self._inputs: Inputs | None = None
         self._output: Tensor | None = None
         rebuild_buffers(self._model, device)
         self._bind(skeleton, tensors, first, end)
+        for name, module in self._model.named_modules() if style.lora else ():
+            adapt(module, name, tensors, style.lora)  # type: ignore[arg-type]
+        if style.is_packed:
+            self._model.config._attn_implementation = packed.ATTENTION
+        for block in skeleton.blocks[first:end] if style.recompute else ():
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         for block in skeleton.blocks[:first]:
             block.forward = self._skip_block
         for index in range(first, end):
@@ -70,7 +90,7 @@ class Stage:
         if not self.is_last:
             skeleton.blocks[end - 1].register_forward_hook(self._leave)
 
-    def _bind(self, skeleton: Skeleton, tensors: Mapping[str, Tensor], first: int, end: int) -> None:
+    def _bind(self, skeleton: Skeleton, tensors: Mapping[str, Any], first: int, end: int) -> None:
         places = {block_part(index) for index in range(first, end)}
         places |= {EMBEDDING} if self.is_first else set()
         places |= {HEAD} if self.is_last else set()
@@ -78,7 +98,7 @@ class Stage:
         for name, blank in self._model.state_dict(keep_vars=True).items():
             place, source = skeleton.place_of(name), skeleton.aliases.get(name, name)
             if place in places and (name in skeleton.aliases or name in tensors):
-                set_tensor(self._model, name, tensors[source])
+                set_frozen(self._model, name, tensors[source])
             elif place == EMBEDDING and name in skeleton.aliases and blank is not token_table:
                 # Position tables and the like still run before the blocks, and their result is discarded.
                 set_tensor(self._model, name, nn.Parameter(torch.zeros_like(blank, device=self._device), False))
@@ -92,6 +112,8 @@ class Stage:
         for module in self._model.modules():
             vars(module).pop("forward", None)
             module._parameters.clear()
+            for name in [name for name, value in vars(module).items() if isinstance(value, Experts)]:
+                delattr(module, name)
 
     def _skip_block(self, *_args: Any, **_kwargs: Any) -> Tensor | None:
         assert self._inputs
@@ -122,13 +144,14 @@ class Stage:
             inputs.hidden.requires_grad_(torch.is_grad_enabled())
         self._inputs = inputs
         self._enter_block(-1)  # the embedding's dropout
+        options = packed.packed_options(inputs.lengths, self._device) if inputs.lengths else {}
         try:
             with self._autocast():
                 if inputs.hidden is None:
-                    return self._trunk(input_ids=inputs.ids, use_cache=False)
+                    return self._trunk(input_ids=inputs.ids, use_cache=False, **options)
                 width = self._model.get_input_embeddings().embedding_dim
                 blank = torch.zeros((*inputs.ids.shape, width), device=self._device)
-                return self._trunk(inputs_embeds=blank, use_cache=False)
+                return self._trunk(inputs_embeds=blank, use_cache=False, **options)
         except _EndOfStage:
             return self._output
         finally:
@@ -182,6 +205,21 @@ class Stage:
             del self._trunk.forward
 
 
+def _is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+
+
+def keeping_on_host(device: torch.device) -> AbstractContextManager[None]:
+    """Graphs built inside keep their activations in the host's memory. PyTorch's own hooks would copy weights too."""
+
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        if _is_parameter(tensor) or tensor.device.type != device.type:
+            return tensor.detach(), tensor.device
+        return tensor.detach().to("cpu", non_blocking=device.type == "cuda", copy=True), tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[0].to(kept[1], non_blocking=True))
+
+
 @contextmanager
 def counting_activations() -> Iterator[dict[int, int]]:
     """Collects the bytes that the graphs built inside keep alive, by storage. Parameters are left out."""
@@ -189,8 +227,7 @@ def counting_activations() -> Iterator[dict[int, int]]:
     alive: list[Tensor] = []
 
     def pack(tensor: Tensor) -> Tensor:
-        base = tensor if tensor._base is None else tensor._base
-        if not isinstance(base, nn.Parameter):
+        if not _is_parameter(tensor):
             alive.append(tensor.detach())  # or a freed address would be counted once for two tensors
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
@@ -201,5 +238,6 @@ def counting_activations() -> Iterator[dict[int, int]]:
 
 def trainable(value: Tensor, accumulator: Tensor) -> nn.Parameter:
     parameter = nn.Parameter(value)
+    parameter.grad_dtype = accumulator.dtype
     parameter.grad = accumulator
     return parameter

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
+from swarm.scheduling.layout import PIECE_SIZE
 from swarm.scheduling.sketches import default_tolerance
 from swarm.wire import swarm_pb2 as pb
 
@@ -25,16 +26,20 @@ class Policy:
     milestone_every: int | None = None
     same_device: bool = False  # dropout masks differ between kinds of device
     rebalance: bool = True
-    piece_size: int = 1 << 19  # parameters in one message of a reduce or transfer
-    activation_bytes: int = 0  # of a microbatch between two stages
+    piece_size: int = PIECE_SIZE
+    local_steps: int = 0  # between two outer steps
+    bars_volunteers: str = ""  # why
 
     check_rate: float = 0.05  # the share of each volunteer's microbatches that is run again
     check_tolerance: float | None = None
     has_experts: bool = False
+    rounds_activations: bool = False
     dice: random.Random = field(default_factory=lambda: random.Random(0))  # for checks: no volunteer may foresee it
 
     def tolerance(self, precision: str) -> float:
-        return self.check_tolerance or default_tolerance(precision, self.has_experts)
+        return self.check_tolerance or default_tolerance(
+            "bf16" if self.rounds_activations else precision, self.has_experts
+        )
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,10 @@ class Work:
     cursor: str = ""
     is_eval: bool = False
     input_tokens: int = 0
+    each_targets: tuple[int, ...] = ()  # by microbatch
+
+
+SYNC = Work(0, 0)  # of the replicas, after local steps
 
 
 @dataclass(frozen=True, slots=True)

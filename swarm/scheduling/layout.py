@@ -4,48 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from swarm.errors import InputError
+from swarm.scheduling.costs import ModelCosts
 from swarm.wire import swarm_pb2 as pb
 
-
-class Part(NamedTuple):
-    name: str
-    size: int  # parameters
-
-
-@dataclass(frozen=True)
-class ModelCosts:
-    """A model as the scheduler sees it. Seconds and activations are those of one microbatch."""
-
-    front: tuple[Part, ...]
-    blocks: tuple[Part, ...]
-    back: tuple[Part, ...]
-    tied: tuple[Part, ...]
-    block_seconds: tuple[float, ...]
-    head_seconds: float
-    block_activation_bytes: tuple[int, ...]
-    head_activation_bytes: int
-    bytes_per_parameter: int
-
-    def parts(self, first: int, end: int) -> tuple[Part, ...]:
-        """Those of blocks [first, end), without the tied ones."""
-        return self.front * (first == 0) + self.blocks[first:end] + self.back * (end == len(self.blocks))
-
-    def seconds(self, first: int, end: int) -> float:
-        return sum(self.block_seconds[first:end]) + self.head_seconds * (end == len(self.blocks))
-
-    def memory(self, spans: Sequence[tuple[int, int]]) -> int:
-        """The least with which one worker can hold these spans: their state, and one microbatch in one of them."""
-        last = len(self.blocks)
-        tied = self.tied if any(first == 0 or end == last for first, end in spans) else ()
-        size = sum(part.size for span in spans for part in self.parts(*span)) + sum(part.size for part in tied)
-        activations = (
-            sum(self.block_activation_bytes[a:b]) + self.head_activation_bytes * (b == last) for a, b in spans
-        )
-        return size * self.bytes_per_parameter + max(activations, default=0)
+PIECE_SIZE = 1 << 19  # parameters in one message of a reduce or transfer
+_EVEN_SHARDS = 24  # a multiple of this deals out evenly among most numbers of replicas
 
 
 def stage_count(cut: pb.Cut) -> int:
@@ -59,11 +23,14 @@ def groups_of(cut: pb.Cut, stages: Iterable[int]) -> list[int]:
 
 
 class Layout:
-    def __init__(self, model: ModelCosts, bounds: Sequence[int], precision: str) -> None:
+    def __init__(self, model: ModelCosts, bounds: Sequence[int], options: pb.Cut) -> None:
+        """`options` has the precision and the savings; any shards in it mean that the state is sharded."""
         self.model = model
         self.spans = list(itertools.pairwise(bounds))
         self.stages = range(len(self.spans))
-        self.cut = pb.Cut(bounds=bounds, tied=bool(model.tied) and len(self.spans) > 1, precision=precision)
+        self.cut = pb.Cut()
+        self.cut.CopyFrom(options)
+        self.cut.bounds[:], self.cut.tied = bounds, bool(model.tied) and len(self.spans) > 1
         self.seconds = [model.seconds(*span) for span in self.spans]
         self.group_parts = [model.parts(*span) for span in self.spans]
         if self.cut.tied:
@@ -71,6 +38,8 @@ class Layout:
         else:
             self.group_parts[0] += model.tied
         self.group_sizes = [sum(part.size for part in parts) for parts in self.group_parts]
+        if options.shards:
+            self.cut.shards[:] = [_EVEN_SHARDS * math.ceil(n / _EVEN_SHARDS / PIECE_SIZE) for n in self.group_sizes]
         self._memory: dict[tuple[int, ...], int] = {}
 
     def memory(self, stages: Iterable[int]) -> int:
@@ -78,6 +47,16 @@ class Layout:
         if key not in self._memory:
             self._memory[key] = self.model.memory([self.spans[stage] for stage in key])
         return self._memory[key]
+
+    def link_seconds(self, stages: Sequence[int], byte_seconds: float) -> float:
+        """That a microbatch takes on the link of a worker with these stages, each way."""
+        crossings = sum(other in self.stages and other not in stages for s in stages for other in (s - 1, s + 1))
+        return crossings * self.model.boundary_bytes * byte_seconds
+
+    def shard_room(self, stages: Sequence[int], memory: int) -> float:
+        """The share of these stages' optimizer state that a worker can keep."""
+        whole = self.model.size([self.spans[stage] for stage in stages]) * self.model.parameter_bytes.shardable
+        return min(1.0, self.model.shard_share + (memory - self.memory(stages)) / whole) if whole else 1.0
 
     def cover(self, memories: Sequence[int]) -> list[tuple[int, ...]] | None:
         """The stages of each worker such that every stage is held once, or None. Spare workers get none."""
@@ -108,45 +87,47 @@ def _best_bounds(blocks: int, stages: int, cost: Callable[[int, int, int], float
         reached: dict[int, tuple[float, float, list[int]]] = {}
         for first, (worst, squares, bounds) in best.items():
             for end in range(first + 1, blocks - (stages - 1 - stage) + 1):
-                own = cost(stage, first, end)
+                if (own := cost(stage, first, end)) == math.inf:
+                    break
                 option = max(worst, own), squares + own * own, [*bounds, end]
                 reached[end] = min(option, reached.get(end, option))
         best = reached
-    return best[blocks][0], best[blocks][2]
+    worst, _, bounds = best.get(blocks, (math.inf, 0.0, []))
+    return worst, bounds
 
 
-def plan_layout(model: ModelCosts, stages: int | None, memories: Sequence[int], precision: str) -> Layout:
-    """The fastest cut that fits these workers: into `stages`, or else into the fewest."""
+def best_cut(model: ModelCosts, stages: int, memories: Sequence[int], options: pb.Cut) -> Layout | None:
+    """The fastest that fits these workers."""
     blocks, largest_first = len(model.blocks), sorted(memories, reverse=True)
     memory = functools.cache(lambda first, end: model.memory([(first, end)]))
-    seconds = functools.cache(model.seconds)
+    own_limits = (largest_first + largest_first[:1] * stages)[:stages]
+    # Best of all, any worker can take any stage; failing that, stages are sized to particular workers.
+    for limits in dict.fromkeys([(largest_first[-1],) * stages, tuple(own_limits), tuple(own_limits[::-1])]):
 
-    def fitting(count: int) -> Layout | None:
-        own_limits = (largest_first + largest_first[:1] * count)[:count]
-        # Best of all, any worker can take any stage; failing that, stages are sized to particular workers.
-        for limits in dict.fromkeys([(largest_first[-1],) * count, tuple(own_limits), tuple(own_limits[::-1])]):
+        def cost(stage: int, first: int, end: int, limits: tuple[int, ...] = limits) -> float:
+            return model.seconds(first, end) if memory(first, end) <= limits[stage] else math.inf
 
-            def cost(stage: int, first: int, end: int, limits: tuple[int, ...] = limits) -> float:
-                return seconds(first, end) if memory(first, end) <= limits[stage] else math.inf
-
-            worst, bounds = _best_bounds(blocks, count, cost)
-            if worst < math.inf and (layout := Layout(model, bounds, precision)).cover(memories):
-                return layout
-        return None
-
-    counts = [stages] if stages else range(1, min(blocks, len(memories)) + 1)
-    if layout := next(filter(None, map(fitting, counts)), None):
-        return layout
-    raise InputError(_what_would_fit(blocks, counts[-1], largest_first, memory))
+        worst, bounds = _best_bounds(blocks, stages, cost)
+        if worst < math.inf and (layout := Layout(model, bounds, options)).cover(memories):
+            return layout
+    return None
 
 
-def _what_would_fit(blocks: int, stages: int, memories: Sequence[int], memory: Callable[[int, int], int]) -> str:
+def fewest_stages(model: ModelCosts, memory: int) -> int:
+    """For workers of this size, if each block fits one."""
+    count, first = 1, 0
+    for end in range(2, len(model.blocks) + 1):
+        if model.memory([(first, end)]) > memory:
+            count, first = count + 1, end - 1
+    return count
+
+
+def what_would_fit(model: ModelCosts, stages: int, memories: Sequence[int]) -> str:
+    blocks, memories = len(model.blocks), sorted(memories, reverse=True)
+    memory = functools.cache(lambda first, end: model.memory([(first, end)]))
     need, bounds = _best_bounds(blocks, stages, lambda _, first, end: memory(first, end))
     need *= math.ceil(stages / len(memories))
-    count, first = 1, 0
-    for end in range(2, blocks + 1):
-        if memory(first, end) > memories[0]:
-            count, first = count + 1, end - 1
+    count = fewest_stages(model, memories[0])
     smallest = max(memory(block, block + 1) for block in range(blocks))
     remedy = (
         f"It would fit with stages: {count} and {count} workers of {in_units(memories[0])}"
@@ -156,7 +137,7 @@ def _what_would_fit(blocks: int, stages: int, memories: Sequence[int], memory: C
     have = " to ".join(dict.fromkeys(map(in_units, (memories[-1], memories[0]))))
     return (
         f"the model does not fit: {len(bounds) - 1} stage(s) on {len(memories)} worker(s) need {in_units(need)} "
-        f"a worker, and they have {have}. {remedy}; a smaller microbatch_size or data.seq_len also helps"
+        f"a worker, and they have {have}. {remedy}"
     )
 
 

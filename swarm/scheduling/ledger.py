@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from swarm.errors import DamagedCheckpoint, describe
-from swarm.scheduling.exchange import Arrival, Donation, Reducer
+from swarm.scheduling.donation import Arrival, Donation
 from swarm.scheduling.layout import groups_of
 from swarm.scheduling.ports import BadParcel, Engine, Payload, Post, Result
+from swarm.scheduling.reducer import Reducer
 from swarm.scheduling.roster import generation_of
+from swarm.scheduling.shards import from_bytes, numbers_in, to_bytes
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 
@@ -36,6 +38,8 @@ class Ledger:
         self._state = pb.Update()
         self._accumulator = 0
         self._summed = 0
+        self._shards: dict[int, int] = {}  # by group, a bit for each whose optimizer state it has
+        self._summed_shards: dict[int, int] = {}  # once that sum is applied
         self._reduced_at = 0  # the newest attempt, whose buffer an older check must not write to
         self._added: set[Pair] = set()
         self._seen: dict[Pair, int] = {}  # routes up to this number are refused
@@ -60,6 +64,7 @@ class Ledger:
         hello = pb.Hello(machine=self._machine, generation=self._generation, error=describe(error) if error else "")
         if self._stages:
             hello.MergeFrom(pb.Hello(cut=self._cut, stages=self._stages, state=self._state, summed=self._summed))
+            hello.MergeFrom(pb.Hello(kept=to_bytes(self._shards), kept_next=to_bytes(self._summed_shards)))
         if isinstance(error, DamagedCheckpoint):
             hello.damaged_shard = f"{error.folder}/{error.file}"
         self._post.report(hello)
@@ -94,6 +99,7 @@ class Ledger:
         return groups_of(self._cut, self._stages)
 
     def _retain(self) -> None:
+        self._shards = {group: mask for group, mask in self._shards.items() if group in self._groups()}
         self._engine.retain(self._stages, self._groups() + (self._arrival.groups if self._arrival else []))
 
     # Commands.
@@ -110,7 +116,11 @@ class Ledger:
                 self._newest, self._summed, self._reducer = command.attempt, 0, None
                 self._reduced_at = command.attempt
                 self._reducer = Reducer(self._me, command, self._engine, self._post)
-                self._note_sum()
+                for group, mask in self._reducer.kept.items():
+                    self._engine.keep_shards(group, numbers_in(mask | self._shards.get(group, 0)))
+                self._contribute()
+            case pb.Preview() if self._reducer and self._reducer.attempt == command.update.commit:
+                self._reducer.preview(command.update)
             case pb.Update():
                 self._apply(command)
             case pb.Hold():
@@ -141,6 +151,7 @@ class Ledger:
         self._hold(pb.Hold())
         self._engine.load(load)
         self._cut, self._stages, self._state = load.cut, list(load.stages), load.state
+        self._shards = from_bytes(load.kept)
         self._post.report(pb.Loaded(commit=load.state.commit))
 
     def _hold(self, hold: pb.Hold) -> None:
@@ -168,14 +179,29 @@ class Ledger:
         if (update.base, update.commit) != (self._state.commit, self._summed):
             raise RuntimeError("told to apply a sum that it does not have")
         self._post.report(pb.Applied(commit=update.commit))
-        for donation in self._donations.values():
-            donation.pass_on(update)
+        own = self._own_update(update)
+        for donation in () if self._cut.shards else self._donations.values():
+            donation.pass_on(own)
         self._forget_step()
         groups, stages, self._stages = self._groups(), self._stages, []  # an error halfway spoils the weights
-        self._engine.apply(groups, update)
+        self._shards = self._summed_shards
+        for group in groups if self._cut.shards else ():
+            self._engine.keep_shards(group, numbers_in(self._shards[group]))
+        self._engine.apply(groups, own)
         self._stages, self._state, self._summed = stages, update, 0
+        for donation in self._donations.values() if self._cut.shards else ():
+            donation.pass_on(own)
         for donation in self._donations.values():
             donation.attest(update.commit)
+
+    def _own_update(self, update: pb.Update) -> pb.Update:
+        if update.kind != pb.Update.LOCAL:
+            return update
+        own = pb.Update()
+        own.CopyFrom(update)
+        own.gradient_scale, own.skip = update.scales.get(self._me, 0.0), self._me not in update.scales
+        own.ClearField("scales")
+        return own
 
     def _release(self, release: pb.Release) -> None:
         pair = release.microbatch, release.stage
@@ -208,7 +234,7 @@ class Ledger:
             case pb.Backward():
                 self._turn_back(parcel, payload)
                 is_early = False
-            case pb.Contribution() | pb.Sum():
+            case pb.Contribution() | pb.Sum() | pb.Weights():
                 is_early = parcel.attempt > self._newest
                 if self._reducer and self._reducer.attempt == parcel.attempt:
                     self._reducer.receive(parcel, payload)
@@ -219,9 +245,14 @@ class Ledger:
                     self._arrival.receive(parcel, payload)
         return is_early
 
+    def _contribute(self) -> None:
+        if self._reducer:
+            self._reducer.contribute(lambda group: sum(group in groups_of(self._cut, [s]) for _, s in self._added))
+            self._note_sum()
+
     def _note_sum(self) -> None:
         if self._reducer and self._reducer.is_done:
-            self._summed = self._reducer.attempt
+            self._summed, self._summed_shards = self._reducer.attempt, self._reducer.kept
 
     def _accept(self, route: pb.Forward, hidden: Payload) -> bool:
         """Queue a forward pass if it is meant for this accumulator and these weights. True if it is early."""
@@ -288,8 +319,11 @@ class Ledger:
             )
             added.seconds = result.seconds + (forward.seconds if forward else 0.0) if add else 0.0
             self._post.report(added)
+        if add:
+            self._contribute()
 
     def _pass(self, peer: access.Peer, parcel: Any, payload: Payload) -> None:
+        payload = self._engine.for_link(payload, is_local=peer.id == self._me)
         if peer.id == self._me:
             self._receive(parcel, payload)
         else:

@@ -94,7 +94,8 @@ class Placer:
         return [member for member in available if not (member.loading or self._transfers.involves(member))]
 
     def _is_spare(self, member: Member) -> bool:
-        return all(len(self._roster.staying(stage)) > 1 for stage in member.stages)
+        is_replicated = all(len(self._roster.staying(stage)) > 1 for stage in member.stages)
+        return is_replicated and self._roster.can_drop(member, member.stages)
 
     def review(self, between_steps: bool, disputed: Sequence[int] = ()) -> None:
         """`disputed` stages need one more holder, to settle which of the others is wrong."""
@@ -139,7 +140,13 @@ class Placer:
             target = self._moving.pop(member, None)
             for stage in sorted(member.stages, key=lambda stage: stage == target):
                 others = [other for other in roster.staying(stage) if other is not member]
-                if len(member.stages) > 1 and any(len(other.stages) <= len(member.stages) for other in others):
+                is_spare = any(len(other.stages) <= len(member.stages) for other in others)
+                if is_spare and not roster.can_drop(
+                    member, [stage]
+                ):  # the next commit gives its shards a second keeper
+                    self._moving |= {} if target is None else {member: target}
+                    break
+                if len(member.stages) > 1 and is_spare:
                     reason = f"others hold stage {stage}" if target is None else f"moves to stage {target}, the slowest"
                     self._hold(member, [kept for kept in member.stages if kept != stage], reason)
             if len(member.stages) > 2 and not any(self._transfers):

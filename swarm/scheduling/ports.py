@@ -1,6 +1,6 @@
 """What a worker's ledger acts through. Tensors are opaque to it: the simulator passes numbers instead."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from swarm.wire import access_pb2 as access
@@ -38,6 +38,8 @@ class Post(Protocol):
 class Engine(Protocol):
     """Holds the tensors. Each group has weights, optimizer state, an accumulator and a buffer for the reduced sum."""
 
+    is_elementwise: bool  # the optimizer, so that a piece can be updated by itself
+
     def load(self, load: pb.Load) -> None: ...
 
     def allocate(self, cut: pb.Cut, groups: Sequence[int]) -> None:
@@ -45,6 +47,9 @@ class Engine(Protocol):
 
     def retain(self, stages: Sequence[int], groups: Sequence[int]) -> None:
         """Be ready to run these stages, and free every other group."""
+
+    def keep_shards(self, group: int, shards: Collection[int]) -> None:
+        """Have room for these shards of the optimizer state, and free the rest."""
 
     def empty_accumulators(self) -> None: ...
 
@@ -54,18 +59,26 @@ class Engine(Protocol):
 
     def last_stage(self, route: pb.Forward, hidden: Payload, backward: bool, add: bool) -> Result: ...
 
+    def for_link(self, payload: Payload, is_local: bool) -> Payload:
+        """An activation or its gradient, as it travels."""
+
+    def begin_reduce(self, shares: Mapping[int, float]) -> None:
+        """In a synchronisation a group contributes its distance from the anchor, times its share."""
+
     def sum_alone(self, group: int) -> float:
         """The accumulator is the sum. Returns its squared norm."""
 
     def contribution(self, piece: Piece) -> Payload: ...
 
-    def add_to_sum(self, piece: Piece, contribution: Payload, is_first: bool) -> None:
-        """The first call adds the worker's own contribution too."""
+    def add_to_sum(self, piece: Piece, contribution: Payload, is_first: bool) -> None: ...
 
     def finish_sum(self, piece: Piece, with_state: bool) -> tuple[Payload, float]:
-        """What the other members need, and the piece's squared norm."""
+        """Adds its own contribution. Returns what the other members need, and the piece's squared norm."""
 
     def put_sum(self, piece: Piece, payload: Payload, with_state: bool) -> None: ...
+
+    def preview(self, piece: Piece, update: pb.Update) -> Payload:
+        """The weights that a shard would get. Those who do not keep it take them through `put_sum`."""
 
     def apply(self, groups: Sequence[int], update: pb.Update) -> None:
         """Also empties their accumulators."""
@@ -74,7 +87,8 @@ class Engine(Protocol):
 
     def put_state(self, piece: Piece, payload: Payload) -> None: ...
 
-    def copy_sum(self, piece: Piece) -> Payload: ...
+    def copy_sum(self, piece: Piece) -> Payload:
+        """With shards, the weights instead."""
 
     def apply_piece(self, piece: Piece, update: pb.Update, gradient: Payload) -> None: ...
 

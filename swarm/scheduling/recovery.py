@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from swarm.scheduling.layout import in_units, stage_count
 from swarm.scheduling.placement import first_placement
-from swarm.scheduling.roster import Member, Roster
+from swarm.scheduling.roster import Member, Roster, are_all
+from swarm.scheduling.shards import deal, from_bytes, to_bytes
 from swarm.wire import swarm_pb2 as pb
 
 
@@ -22,12 +23,19 @@ def can_reach(hello: pb.Hello, state: pb.Update) -> bool:
     return bool(hello.stages) and (hello.state.commit == state.commit or has_sum)
 
 
+def kept_at(hello: pb.Hello, state: pb.Update) -> Mapping[int, bytes]:
+    """Its shards, at a commit that it can reach."""
+    return hello.kept if hello.state.commit == state.commit else hello.kept_next
+
+
 def find_survivors(hellos: Iterable[pb.Hello]) -> Survivors | None:
     """The newest commit that some worker applied, and that a holder of every stage can reach."""
     holding = [hello for hello in hellos if hello.stages]
     for _, witness in sorted({hello.state.commit: hello for hello in holding}.items(), reverse=True):
-        covered = {stage for hello in holding if can_reach(hello, witness.state) for stage in hello.stages}
-        if len(covered) == stage_count(witness.cut):
+        able = [hello for hello in holding if can_reach(hello, witness.state)]
+        kept = [from_bytes(kept_at(hello, witness.state)) for hello in able]
+        has_shards = all(are_all((own.get(n, 0) for own in kept), count) for n, count in enumerate(witness.cut.shards))
+        if has_shards and len({stage for hello in able for stage in hello.stages}) == stage_count(witness.cut):
             return Survivors(witness.cut, witness.state)
     return None
 
@@ -74,20 +82,30 @@ class Recovery:
             return
         members = list(roster.members.values())
         placed = first_placement(roster, [member for member in members if roster.is_available(member)])
-        if placed is None:
+        if placed is None or (kept := self._deal_shards(placed)) is None:
             return
         for member in members:
             if member in placed:
-                member.loading = placed[member]
-                load = pb.Load(stages=member.loading)
+                member.loading, member.kept, member.local_targets = placed[member], kept[member], 0
+                load = pb.Load(stages=member.loading, kept=to_bytes(member.kept))
                 load.MergeFrom(self._load)
                 roster.send(member, load)
             else:
                 roster.send(member, pb.Hold())
         self._load = None
 
+    def _deal_shards(self, placed: Mapping[Member, tuple[int, ...]]) -> dict[Member, dict[int, int]] | None:
+        roster, kept = self._roster, {member: dict[int, int]() for member in placed}
+        for group in range(len(roster.layout.cut.shards)):
+            holders = {member: stages for member, stages in placed.items() if group in roster.groups(stages)}
+            if (dealt := deal(roster, group, holders)) is None:
+                return None
+            for member, mask in dealt.masks().items():
+                kept[member][group] = mask
+        return kept
+
     def _missing(self) -> list[int]:
-        return [stage for stage, holders in enumerate(self._roster.holders) if not holders]
+        return list(filter(self._roster.lacks, range(len(self._roster.holders))))
 
     def lost_stage(self) -> int | None:
         """A stage that nobody holds, loads or may bring back."""
@@ -97,6 +115,8 @@ class Recovery:
             return None
         hoped = {stage for stages, _ in self._absent.values() for stage in stages}
         hoped |= {stage for member in roster.members.values() for stage in member.loading}
+        if roster.layout.cut.tied and roster.layout.cut.shards and hoped & (ends := {0, len(roster.holders) - 1}):
+            hoped |= {stage for stage in ends if roster.holders[stage]}  # they may lack only shards of the tied tensors
         return next((stage for stage in self._missing() if stage not in hoped), None)
 
     def waiting_for(self) -> str | None:

@@ -1,6 +1,8 @@
 """Who is in the swarm and what each holds: the state that the scheduler's parts share."""
 
+import functools
 import math
+import operator
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,10 @@ _ERRORS_BEFORE_REPLACEMENT = 3
 
 def generation_of(serial: int) -> int:
     return serial >> 32
+
+
+def are_all(masks: Iterable[int], count: int) -> bool:
+    return not ~functools.reduce(operator.or_, masks, 0) & (1 << count) - 1
 
 
 @dataclass(slots=True)
@@ -53,6 +59,8 @@ class Member:
         self.stages: tuple[int, ...] = ()
         self.loading: tuple[int, ...] = ()  # from a checkpoint
         self.hop = pb.Hop()
+        self.kept: dict[int, int] = {}  # by group, a bit for each shard of the optimizer state
+        self.local_targets = 0  # that its team has trained on since the last synchronisation
 
 
 class Roster:
@@ -91,6 +99,7 @@ class Roster:
         member.stages, member.loading = tuple(sorted(stages)), ()
         for stage in member.stages:
             self.holders[stage][member.id] = member
+        member.kept = {group: mask for group, mask in member.kept.items() if group in self.groups(stages)}
 
     def group_holders(self, group: int) -> list[Member]:
         is_tied = group == len(self.holders)
@@ -99,13 +108,34 @@ class Roster:
     def groups(self, stages: Iterable[int]) -> list[int]:
         return groups_of(self.layout.cut, stages)
 
-    def split(self, group: int, members: Sequence[Member]) -> pb.Split:
+    def split(self, group: int, members: Sequence[Member], pieces: int = 0) -> pb.Split:
         each = math.ceil(self.layout.group_sizes[group] / len(members) / self.policy.piece_size)
-        return pb.Split(group=group, pieces=max(1, each) * len(members), members=[member.peer for member in members])
+        pieces = pieces or max(1, each) * len(members)
+        return pb.Split(group=group, pieces=pieces, members=[member.peer for member in members])
+
+    def has_shards(self, group: int, holders: Iterable[Member]) -> bool:
+        """All of them, between these holders."""
+        masks, counts = (member.kept.get(group, 0) for member in holders), self.layout.cut.shards
+        return not counts or are_all(masks, counts[group])
+
+    def lacks(self, stage: int) -> bool:
+        """A holder, or a keeper of some shard."""
+        groups = self.groups([stage]) if self.layout.cut.shards else ()
+        return not (self.holders[stage] and all(self.has_shards(group, self.group_holders(group)) for group in groups))
+
+    def can_drop(self, member: Member, stages: Sequence[int]) -> bool:
+        """Whether holders that stay have every shard that would go with these stages."""
+        dropped = set(self.groups(member.stages)) - set(self.groups(set(member.stages) - set(stages)))
+        return all(
+            self.has_shards(
+                group, (m for m in self.group_holders(group) if m is not member and not m.record.is_draining)
+            )
+            for group in dropped
+        )
 
     @property
     def is_covered(self) -> bool:
-        return bool(self.holders) and all(self.holders)
+        return bool(self.holders) and not any(map(self.lacks, range(len(self.holders))))
 
     def staying(self, stage: int) -> list[Member]:
         return [member for member in self.holders[stage].values() if not member.record.is_draining]
@@ -127,18 +157,18 @@ class Roster:
     def pace(self, member: Member) -> float:
         record = member.record
         if not record.pace:
-            own = sum(member.machine.profile.block_seconds)
-            record.pace = own / sum(self.layout.model.block_seconds) if own else 1.0
+            own, typical = sum(member.machine.profile.block_seconds), self.layout.model.profiled_seconds
+            record.pace = own / typical if own and typical else 1.0
         return record.pace
 
-    def seconds(self, member: Member, stages: Iterable[int] | None = None) -> float:
+    def seconds(self, member: Member, stages: Sequence[int] | None = None) -> float:
         """What a microbatch takes a worker over all that it holds, or would over other stages."""
-        seconds, machine = self.layout.seconds, member.machine
-        own = self.pace(member) * sum([seconds[stage] for stage in (member.stages if stages is None else stages)])
-        if member.peer.address or len(seconds) == 1:
+        layout, machine, stages = self.layout, member.machine, member.stages if stages is None else stages
+        own = self.pace(member) * sum([layout.seconds[stage] for stage in stages])
+        if not machine.byte_seconds or not (link := layout.link_seconds(stages, machine.byte_seconds)):
             return own
         # Relayed, an activation and a gradient each take a detour through the coordinator.
-        return own + machine.relay_round_trip + 2 * self.policy.activation_bytes * machine.relay_byte_seconds
+        return max(own, link) if member.peer.address else own + machine.round_trip + 2 * link
 
     def observe(self, member: Member, stage: int, seconds: float) -> None:
         record = member.record

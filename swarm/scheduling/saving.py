@@ -1,11 +1,12 @@
 """When to take a checkpoint, and who writes which part. One is written at a time, while training goes on."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from swarm.scheduling.decisions import Failed, Publish
 from swarm.scheduling.roster import Member, Roster
+from swarm.scheduling.shards import Deal, deal, state_file, to_bytes
 from swarm.wire import swarm_pb2 as pb
 
 # Training waits for a write that is younger than this, so that a quick store gets exactly the steps asked for.
@@ -78,26 +79,35 @@ class Saver:
         """From now on, only a few more failures are put up with."""
         self._tries_left, self._failures, self._retry_at = _FINAL_TRIES, 0, 0.0
 
-    def review(self, is_urgent: bool) -> None:
-        roster = self._roster
+    def would_start(self, is_urgent: bool) -> bool:
         is_wanted = (is_urgent or self._due_step is not None) and not self.is_current
-        if is_wanted and not self._current and roster.now >= self._retry_at and roster.is_covered:
+        return is_wanted and not self._current and self._roster.now >= self._retry_at and self._roster.is_covered
+
+    def review(self, is_urgent: bool) -> None:
+        if self.would_start(is_urgent) and not self._roster.state.progress.is_apart:
             self._start()
 
     def _start(self) -> None:
         roster = self._roster
-        parts: dict[Member, list[str]] = {}
+        parts: dict[Member, list[str]] = defaultdict(list)
+        kept: dict[Member, dict[int, int]] = defaultdict(dict)
         load: Counter[Member] = Counter()
         for group, group_parts in enumerate(roster.layout.group_parts):
             holders = roster.group_holders(group)
             for part in sorted(group_parts, key=lambda part: -part.size):
                 writer = min(holders, key=lambda m: (m.is_volunteer, m.record.is_draining, load[m]))
-                parts.setdefault(writer, []).append(part.name)
+                parts[writer].append(part.name)
                 load[writer] += part.size
+            if dealt := roster.layout.cut.shards and deal(roster, group, {member: member.stages for member in holders}):
+                for number, (writer, mask) in enumerate(Deal(dealt.owners, dealt.owners).masks().items()):
+                    kept[writer][group] = mask
+                    parts[writer] += [state_file(part.name, number) for part in group_parts]
         save = self._current = _Save(roster.serial(), roster.state.progress, roster.now, set(parts))
         self._due_step, self._started_at = None, roster.now
         for writer, names in parts.items():
-            roster.send(writer, pb.Save(save=save.id, step=save.progress.step, parts=names))
+            roster.send(
+                writer, pb.Save(save=save.id, step=save.progress.step, parts=names, kept=to_bytes(kept[writer]))
+            )
 
     def saved(self, member: Member, report: pb.Saved) -> None:
         save = self._current

@@ -5,13 +5,14 @@ from typing import Any
 
 from swarm.scheduling import decisions as out
 from swarm.scheduling.court import Court
-from swarm.scheduling.decisions import Decision, Policy, Work
+from swarm.scheduling.decisions import SYNC, Decision, Policy, Work
 from swarm.scheduling.health import Health
 from swarm.scheduling.layout import Layout
 from swarm.scheduling.placement import Placer
-from swarm.scheduling.recovery import Recovery, Survivors, can_reach, find_survivors
+from swarm.scheduling.recovery import Recovery, Survivors, can_reach, find_survivors, kept_at
 from swarm.scheduling.roster import Member, Record, Roster
 from swarm.scheduling.saving import Saver
+from swarm.scheduling.shards import from_bytes
 from swarm.scheduling.stepper import Stepper
 from swarm.scheduling.transfers import Transfers
 from swarm.wire import swarm_pb2 as pb
@@ -87,11 +88,14 @@ class Scheduler:
         self._review()
 
     def supply(self, work: Work) -> None:
-        self._stepper.begin(work)
+        """Held-out data waits for the replicas to be synchronised, and must then be supplied again."""
+        self._stepper.begin(SYNC if work.is_eval and self._roster.state.progress.is_apart else work)
+        self._advance()
 
     def finish(self) -> None:
         """Abandon the step in progress and checkpoint the last commit."""
-        self._stepper.abandon()
+        if not self._stepper.is_syncing:
+            self._stepper.abandon()
         if not self._is_finishing:
             self._is_finishing = True
             self._transfers.abort()
@@ -184,6 +188,10 @@ class Scheduler:
             leave = out.Send(worker, pb.Leave(reason="it has obeyed a newer coordinator", is_error=True))
             roster.decisions.append(leave if hello.machine.is_volunteer else out.Outranked())
             return
+        if hello.machine.is_volunteer and (why := roster.policy.bars_volunteers):
+            roster.notice(f"volunteer {worker} is turned away: {why}")
+            roster.decisions.append(out.Send(worker, pb.Leave(reason=f"it takes no volunteers: {why}", is_error=True)))
+            return
         record = self._records[worker] = self._records.pop(worker, Record())
         if len(self._records) > _MAX_RECORDS:
             del self._records[next(iter(self._records))]
@@ -219,13 +227,14 @@ class Scheduler:
     def _admit(self, member: Member) -> None:
         """Take a worker back with the weights that it has, if they are the run's."""
         roster, hello = self._roster, member.hello
-        is_needed = any(stage < len(roster.holders) and not roster.holders[stage] for stage in hello.stages)
+        is_needed = any(stage < len(roster.holders) and roster.lacks(stage) for stage in hello.stages)
         if (
             can_reach(hello, roster.state)
             and hello.cut == roster.layout.cut
             and (is_needed or roster.is_available(member))
         ):
             roster.send(member, roster.state)  # applied only if it is behind, and answered either way
+            member.kept = from_bytes(kept_at(hello, roster.state))
             self._hold(member, hello.stages)
         else:
             roster.send(member, pb.Hold())
@@ -298,7 +307,7 @@ class Scheduler:
 
     def _drop_weights(self, announce: bool = True) -> None:
         self._stepper.abandon()
-        self._stepper.unreported = None
+        self._stepper.unreported = self._stepper.teams = None
         self._is_ready = False
         self._transfers.abort()
         for member in self._roster.members.values():
@@ -315,11 +324,11 @@ class Scheduler:
             return
         self._recovery.send_loads()
         for transfer in self._transfers:
-            if self._transfers.is_caught_up(transfer) and not self._stepper.reduction:
+            if self._transfers.is_caught_up(transfer) and not self._stepper.is_reducing:
                 self._hold(transfer.joiner, (*transfer.joiner.stages, transfer.stage))
                 self._transfers.end(transfer)
                 self._placer.move_seconds = roster.now - transfer.started_at
-        self._saver.review(is_urgent=self._is_finishing or bool(roster.endangered()))
+        self._saver.review(self._is_saving_urgent)
         if self._is_finishing and self._saver.is_current:
             self._stepper.report_step()
             self._drop_weights(announce=False)
@@ -330,8 +339,10 @@ class Scheduler:
         self._release_leavers()
         if (stage := self._recovery.lost_stage()) is not None and not self._saver.is_writing:
             first, end = roster.layout.spans[stage]
-            self._roll_back(f"no worker holds blocks {first} to {end - 1}")
+            what = "all of the optimizer state of " * bool(roster.holders[stage])
+            self._roll_back(f"no worker holds {what}blocks {first} to {end - 1}")
             return
+        self._synchronise()
         awaited = self._recovery.waiting_for()
         self._is_ready = awaited is None
         if disputed := self._stepper.disputed:
@@ -339,6 +350,27 @@ class Scheduler:
         saving = "the last checkpoint to be written" if self._is_finishing else None
         self._health.waiting_for(awaited or saving or self._holding_up(), has_deadline=awaited is not None)
         self._advance()
+
+    @property
+    def _is_saving_urgent(self) -> bool:
+        return self._is_finishing or bool(self._roster.endangered())
+
+    def _synchronise(self) -> None:
+        """With local steps: when a round is over, before a checkpoint, and before the teams change."""
+        roster, stepper, progress = self._roster, self._stepper, self._roster.state.progress
+        if progress.is_apart and not stepper.is_syncing:
+            is_due = progress.step % roster.policy.local_steps == 0
+            if is_due or not stepper.teams or self._saver.would_start(self._is_saving_urgent):
+                stepper.begin(SYNC)
+        elif stepper.has_lost_its_teams:
+            stepper.abandon()
+            self._empty_accumulators()
+
+    def _empty_accumulators(self) -> None:
+        roster = self._roster
+        for member in [member for member in roster.members.values() if member.stages]:
+            member.hop = pb.Hop(peer=member.peer, accumulator=roster.serial())
+            roster.send(member, pb.Hold(stages=member.stages, accumulator=member.hop.accumulator, state=roster.state))
 
     def _roll_back(self, reason: str) -> None:
         self._drop_weights()
@@ -351,9 +383,11 @@ class Scheduler:
         for member in [member for member in roster.members.values() if member.record.is_draining]:
             if self._saver.involves(member) or self._transfers.involves(member):
                 continue
-            is_working = member.stages and self._stepper.involves(member)
+            is_working = member.stages and (
+                self._stepper.involves(member) or not roster.can_drop(member, member.stages)
+            )
             is_replaced = all(roster.staying(stage) for stage in member.stages)
-            if (not is_working) if is_replaced else (self._saver.is_current and not self._stepper.reduction):
+            if (not is_working) if is_replaced else (self._saver.is_current and not self._stepper.is_reducing):
                 self._let_go(member)
 
     # The step.
@@ -361,7 +395,12 @@ class Scheduler:
     def _holding_up(self) -> str | None:
         """What a step whose gradients are all added must wait for before its reduce."""
         stepper = self._stepper
-        if not (stepper.step and stepper.is_added) or stepper.step.work.is_eval or stepper.reduction:
+        if (
+            not (stepper.step and stepper.is_added)
+            or stepper.step.work.is_eval
+            or stepper.reduction
+            or stepper.is_syncing
+        ):
             return None
         if endangered := self._roster.endangered():
             return f"stage {endangered[0]} to be handed over or checkpointed"
@@ -371,8 +410,17 @@ class Scheduler:
     def _advance(self) -> None:
         roster, stepper = self._roster, self._stepper
         stepper.dispatch()
-        if stepper.is_added and not stepper.reduction and roster.is_covered and not self._holding_up():
+        if stepper.reduction and not stepper.is_added and self._may_hold_up():
+            stepper.reduction = None
+        if stepper.is_added:
+            is_ready = not (stepper.reduction or self._holding_up())
+        else:
+            is_ready = stepper.may_reduce_early and not self._may_hold_up()
+        if is_ready and roster.is_covered and not stepper.has_lost_its_teams:
             stepper.conclude(self._saver.is_due(roster.state.progress.step + 1))
+
+    def _may_hold_up(self) -> bool:
+        return bool(self._roster.endangered() or self._transfers.is_log_full or self._saver.holding_up())
 
     def _commit(self) -> None:
         if self._stepper.commit():
@@ -398,10 +446,6 @@ class Scheduler:
             roster.decisions.append(out.Failed(f"results keep differing, and nobody is clearly wrong: {doubt}", True))
         if step:
             roster.notice(f"step {roster.state.progress.step + 1} starts again: {doubt}")
-            for member in [member for member in roster.members.values() if member.stages]:
-                member.hop = pb.Hop(peer=member.peer, accumulator=roster.serial())
-                roster.send(
-                    member, pb.Hold(stages=member.stages, accumulator=member.hop.accumulator, state=roster.state)
-                )
+            self._empty_accumulators()
             self._stepper.begin(step.work)
         self._review()

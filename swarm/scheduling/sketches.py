@@ -3,6 +3,7 @@
 They are linear, so that of a sum is the sum of theirs, and the distance between two is about that between the tensors.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -33,3 +34,7 @@ def are_close(a: Sketch, b: Sketch, tolerance: float, scale: float = 0.0) -> boo
 def default_tolerance(precision: str, has_experts: bool) -> float:
     """What honest devices may differ by. Among experts, rounding can send a token to another one."""
     return {"fp32": (0.002, 0.1), "fp16": (0.05, 0.3), "bf16": (0.2, 0.4)}[precision][has_experts]
+
+
+def plus(a: Sketch, b: Sketch) -> list[float]:
+    return [x + y for x, y in itertools.zip_longest(a, b, fillvalue=0.0)]

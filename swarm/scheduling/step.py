@@ -5,7 +5,7 @@ that goes wrong is repaired by sending the microbatch to the same owners again, 
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from swarm.scheduling.decisions import Work
 from swarm.scheduling.roster import Member, Roster
 from swarm.scheduling.routing import Router
 from swarm.scheduling.sketches import WIDTH, Sketch
+from swarm.scheduling.teams import Teams
 from swarm.wire import swarm_pb2 as pb
 
-_IN_FLIGHT_PER_HOLDER = 4
+IN_FLIGHT_PER_HOLDER = 4
 _WORTH_MOVING = 1.2  # how much later its owner must finish a microbatch than another would
 
 
@@ -41,8 +42,9 @@ class _Microbatch:
 
 
 class Step:
-    def __init__(self, roster: Roster, work: Work) -> None:
-        self._roster, self.work = roster, work
+    def __init__(self, roster: Roster, work: Work, teams: Teams | None = None) -> None:
+        self._roster, self.work, self.teams = roster, work, teams
+        self.team_of = teams.share_out(work.microbatches) if teams else []  # by microbatch
         self.started_at = roster.now
         self._first_route = roster.serial()
         self._stages = len(roster.holders)
@@ -62,6 +64,17 @@ class Step:
         return not self._waiting and not self._in_flight
 
     @property
+    def is_ending(self) -> bool:
+        """Whether all is sent, and the holders are at about their last passes."""
+        return not self._waiting and 2 * len(self._in_flight) <= self._window
+
+    def owed(self) -> Counter[tuple[Member | None, int]]:
+        """How many microbatches each worker's accumulators will have, by group."""
+        groups = [self._roster.groups([stage]) for stage in range(self._stages)]
+        owners = (pair for batch in self._microbatches for pair in zip(batch.owners, groups, strict=True))
+        return Counter((owner, group) for owner, own in owners for group in own)
+
+    @property
     def mean_loss(self) -> float:
         return sum(batch.loss for batch in self._microbatches) / self.work.targets if self.work.targets else math.nan
 
@@ -71,14 +84,14 @@ class Step:
     def enlist(self, member: Member) -> None:
         """Call when a worker gains a stage or starts to drain."""
         for stage in member.stages:
-            self._window += _IN_FLIGHT_PER_HOLDER * (member not in self._routers[stage].queues)
+            self._window += IN_FLIGHT_PER_HOLDER * (member not in self._routers[stage].queues)
             self._routers[stage].add(member)
 
     def evict(self, member: Member) -> None:
         """Its accumulators are gone, so all that it owned is to be done again, added or not."""
         for stage in member.stages:
             self._routers[stage].remove(member)
-            self._window -= _IN_FLIGHT_PER_HOLDER
+            self._window -= IN_FLIGHT_PER_HOLDER
         for index in self._owned.pop(member, ()):
             batch = self._microbatches[index]
             if member in batch.owners and not (self.work.is_eval and all(batch.added)):
@@ -107,10 +120,10 @@ class Step:
         return all(router.queues and not router.soonest.member.record.is_failing for router in self._routers)
 
     def _send(self, batch: _Microbatch) -> None:
-        roster, owners = self._roster, []
+        roster, owners, route = self._roster, [], self.teams and self.teams.routes[self.team_of[batch.index]]
         for stage, router in enumerate(self._routers):
             if (owner := batch.owners[stage]) is None:
-                queue = router.soonest
+                queue = router.queues[route[stage]] if route else router.soonest
                 queue.since = queue.since if queue.microbatches else roster.now
                 queue.microbatches[batch.index] = None
                 router.refresh(queue)
@@ -197,16 +210,18 @@ class Step:
         self._completed += [batch.index] * (bool(batch.traced) and all(batch.added))
         if all(batch.added) and self._in_flight.pop(batch.index, None) is None:
             self._waiting.remove(batch)
-        if not self._waiting:
+        if not self._waiting and not self.teams:
             self._relieve_straggler(stage)
 
-    def released(self, member: Member, report: pb.Released) -> None:
-        batch = self._pending(member, report)
-        if batch is not None and batch.route == report.route:
-            self._dequeue(batch, report.stage)
-            batch.owners[report.stage] = None
-            if batch.index in self._in_flight:
-                self._requeue(batch)
+    def released(self, member: Member, report: pb.Released) -> bool:
+        """Whether it counts."""
+        if (batch := self._pending(member, report)) is None or batch.route != report.route:
+            return False
+        self._dequeue(batch, report.stage)
+        batch.owners[report.stage] = None
+        if batch.index in self._in_flight:
+            self._requeue(batch)
+        return True
 
     def _relieve_straggler(self, stage: int) -> None:
         """Ask the replica that will finish last for the work that another would finish clearly sooner."""

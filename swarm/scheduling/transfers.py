@@ -38,12 +38,17 @@ class Transfers:
     def __iter__(self) -> Iterator[Transfer]:
         return iter(list(self._by_joiner.values()))
 
+    @property
+    def is_log_full(self) -> bool:
+        return any(transfer.log_room <= 0 for transfer in self._by_joiner.values())
+
     def involves(self, member: Member) -> bool:
         return member in self._by_joiner or member in self._donations
 
     def start(self, joiner: Member, stage: int) -> bool:
         """False if the donors are all busy."""
         roster, chosen, witnesses = self._roster, {}, {}
+        most = 1 if roster.policy.local_steps else _DONORS_PER_GROUP  # after local steps no two are alike
         for group in sorted(set(roster.groups([stage])) - set(roster.groups(joiner.stages))):
             holders = roster.group_holders(group)
             holders = [member for member in holders if not member.record.is_draining] or holders
@@ -51,7 +56,7 @@ class Transfers:
             if not free:
                 return False
             roster.random.shuffle(free)
-            chosen[group] = sorted(free, key=lambda member: self._donations[member])[:_DONORS_PER_GROUP]
+            chosen[group] = sorted(free, key=lambda member: self._donations[member])[:most]
             if roster.policy.check_rate and any(donor.is_volunteer for donor in chosen[group]):
                 # Donors vouch for each other. One more holder settles a tie, and a trusted one everything.
                 others = [member for member in roster.group_holders(group) if member not in chosen[group]]

@@ -7,15 +7,17 @@ an accumulator a sum of tags, so one comparison at each update shows that every 
 import functools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from swarm.scheduling.layout import Layout, groups_of
 from swarm.scheduling.ports import Piece, Result
+from swarm.scheduling.shards import numbers_in
 from swarm.wire import swarm_pb2 as pb
 
 _FORWARD_SHARE = 1 / 3
+_WHOLE = 10**9  # what the shares of a synchronisation add up to
 
 
 class Violation(BaseException):
@@ -39,6 +41,7 @@ class Job:
 class Blob(NamedTuple):
     value: Any
     size: float  # on a link
+    state: int | None = None  # a shard's, beside its sum
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -49,6 +52,17 @@ def _tag(microbatch: int, stage: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def _all_tags(microbatches: int, stage: int) -> int:
     return sum(_tag(microbatch, stage) for microbatch in range(microbatches))
+
+
+def _sums_of_some(microbatches: int, stages: Sequence[int], step: int) -> set[int]:
+    sums = {0}
+    for microbatch in range(microbatches):
+        sums |= {total + step * sum(_tag(microbatch, stage) for stage in stages) for total in sums}
+    return sums - {0}
+
+
+def _lineage(before: float, update: pb.Update) -> float:
+    return hash((before, update.gradient_scale)) if update.kind == pb.Update.LOCAL else 0
 
 
 def loss_of(microbatch: int) -> float:
@@ -62,9 +76,13 @@ class _Group:
     accumulator: int = 0
     sums: dict[tuple[int, int], int] = field(default_factory=dict)  # like a buffer, never cleared
     sum_pieces: int = 0
+    shards: dict[int, int | None] = field(default_factory=dict)  # the step of each one's optimizer state
+    lineage: float = 0  # with local steps: a digest of those since the last synchronisation
 
 
 class SymbolicEngine:
+    is_elementwise = True
+
     def __init__(self, job: Job, pace: Callable[[], float], write: Callable[[pb.Saved, float], None]) -> None:
         self._job, self._pace, self._write = job, pace, write
         self._layout = job.layout
@@ -72,6 +90,7 @@ class SymbolicEngine:
         self.spent = 0.0  # virtual seconds, which the caller collects
         self.fail_in: set[str] = set()  # operations whose next call raises
         self.overflow = False
+        self._shares: Mapping[int, float] = {}
 
     def _maybe_fail(self, operation: str) -> None:
         if operation in self.fail_in:
@@ -87,6 +106,8 @@ class SymbolicEngine:
         if versions != {load.state.progress.step}:
             raise Violation(f"the checkpoint of step {load.state.progress.step} holds steps {versions}")
         self._groups = {group: _Group(min(versions)) for group in groups_of(load.cut, load.stages)}
+        for group, mask in load.kept.items():
+            self._groups[group].shards = dict.fromkeys(numbers_in(mask), min(versions))
         size = sum(self._layout.group_sizes[group] for group in self._groups) * self._job.state_bytes_per_parameter
         self.spent += size / self._job.store_bytes_per_second
 
@@ -102,6 +123,9 @@ class SymbolicEngine:
                     raise Violation(f"a joiner holds pieces of steps {set(group.pieces.values())}")
                 group.weights = group.pieces[0]
 
+    def keep_shards(self, group: int, shards: Collection[int]) -> None:
+        self._groups[group].shards = {shard: self._groups[group].shards.get(shard) for shard in shards}
+
     def empty_accumulators(self) -> None:
         for group in self._groups.values():
             group.accumulator = 0
@@ -111,9 +135,9 @@ class SymbolicEngine:
         self.spent += seconds
         return seconds
 
-    def _trace(self, route: pb.Forward, hidden: Blob | None) -> tuple[int, int]:
+    def _trace(self, route: pb.Forward, hidden: Blob | None) -> tuple[int, int, float]:
         """The microbatch and the weights that it met, which must be the same all along."""
-        trace = route.microbatch, route.step - 1
+        trace = route.microbatch, route.step - 1, self._groups[route.stage].lineage
         for group in groups_of(self._layout.cut, [route.stage]):
             if self._groups[group].weights != trace[1] or (hidden and hidden.value != trace):
                 raise Violation(f"step {route.step} met the weights of step {self._groups[group].weights}")
@@ -126,8 +150,8 @@ class SymbolicEngine:
             Blob(trace, self._job.activation_bytes), self._compute(route.stage, _FORWARD_SHARE), (route.stage, trace)
         )
 
-    def backward(self, kept: tuple[int, tuple[int, int]], gradient: Blob, add: bool) -> Result:
-        stage, (microbatch, weights) = kept
+    def backward(self, kept: tuple[int, tuple[int, int, float]], gradient: Blob, add: bool) -> Result:
+        stage, (microbatch, weights, _) = kept
         if gradient.value != kept[1]:
             raise Violation(f"the gradient of {gradient.value} met the activations of {kept[1]}")
         for group in groups_of(self._layout.cut, [stage]) if add else ():
@@ -144,24 +168,47 @@ class SymbolicEngine:
         is_overflow, self.overflow = self.overflow, False
         return math.inf if is_overflow else 1.0
 
+    def for_link(self, payload: Blob, is_local: bool) -> Blob:
+        return payload
+
+    def begin_reduce(self, shares: Mapping[int, float]) -> None:
+        self._shares = shares
+
+    def _own(self, group: int) -> int:
+        return round(_WHOLE * self._shares[group]) if self._shares else self._groups[group].accumulator
+
     def sum_alone(self, group: int) -> float:
-        self.put_sum(Piece(group, 0, 1), Blob(self._groups[group].accumulator, 0))
+        pieces = self._layout.cut.shards[group] if self._layout.cut.shards else 1
+        for number in range(pieces):
+            self.put_sum(Piece(group, number, pieces), Blob(self._own(group), 0))
         return self._squared_norm()
 
     def contribution(self, piece: Piece) -> Blob:
-        return Blob(self._groups[piece.group].accumulator, self._bytes(piece))
+        return Blob(self._own(piece.group), self._bytes(piece))
 
     def add_to_sum(self, piece: Piece, contribution: Blob, is_first: bool) -> None:
-        group = self._groups[piece.group]
-        self.put_sum(piece, Blob((group.accumulator if is_first else group.sums[piece[1:]]) + contribution.value, 0))
+        self.put_sum(
+            piece, Blob((0 if is_first else self._groups[piece.group].sums[piece[1:]]) + contribution.value, 0)
+        )
 
     def finish_sum(self, piece: Piece, with_state: bool) -> tuple[Blob, float]:
-        return Blob(self._groups[piece.group].sums[piece[1:]], self._bytes(piece)), self._squared_norm()
+        group = self._groups[piece.group]
+        self.add_to_sum(piece, self.contribution(piece), is_first=False)
+        total = Blob(group.sums[piece[1:]], self._bytes(piece), group.shards.get(piece.number) if with_state else None)
+        return total, self._squared_norm()
 
     def put_sum(self, piece: Piece, payload: Blob, with_state: bool = False) -> None:
         self._maybe_fail("reduce")
         group = self._groups[piece.group]
         group.sums[piece[1:]], group.sum_pieces = payload.value, piece.total
+        if with_state and self._layout.cut.shards:
+            group.shards[piece.number] = payload.state
+
+    def preview(self, piece: Piece, update: pb.Update) -> Blob:
+        """Weights are negative in the buffer."""
+        group = self._groups[piece.group]
+        self._check(piece.group, group.shards[piece.number], group.sums[piece[1:]], update)
+        return Blob(-update.commit, self._bytes(piece))
 
     def _sum(self, number: int) -> int | None:
         group = self._groups[number]
@@ -171,21 +218,39 @@ class SymbolicEngine:
     def _check(self, group: int, weights: int | None, total: int | None, update: pb.Update) -> None:
         last, step = len(self._layout.stages) - 1, update.progress.step
         stages = (0, last) if group > last else (group,)
+        if update.kind in (pb.Update.AVERAGE, pb.Update.OUTER):
+            if weights != step or total is None or abs(total - _WHOLE) > 1000:
+                raise Violation(f"the synchronisation after step {step} is no mean of the replicas")
+            return
         if weights != step - 1:
             raise Violation(f"step {step} was applied to the weights of step {weights}")
-        if total != step * sum(_all_tags(self._job.microbatches, stage) for stage in stages):
+        if update.kind == pb.Update.LOCAL:
+            if not update.skip and total not in _sums_of_some(self._job.microbatches, stages, step):
+                raise Violation(f"local step {step} counts a microbatch twice, or in one stage only, in group {group}")
+        elif total != step * sum(_all_tags(self._job.microbatches, stage) for stage in stages):
             raise Violation(f"step {step} does not count each microbatch once in group {group}")
 
     def apply(self, groups: Sequence[int], update: pb.Update) -> None:
         for number in groups:
             group = self._groups[number]
-            if not update.skip:
+            if not update.skip and self._layout.cut.shards:
+                self._apply_shards(number, update)
+            elif not update.skip or update.kind == pb.Update.LOCAL:
                 self._check(number, group.weights, self._sum(number), update)
-                group.weights = update.progress.step
+                group.weights, group.lineage = update.progress.step, _lineage(group.lineage, update)
             group.accumulator = 0
             self.spent += 32 * self._layout.group_sizes[number] / self._job.memory_bytes_per_second
             self._maybe_fail("apply")
         self.spent += self._job.update_seconds
+
+    def _apply_shards(self, number: int, update: pb.Update) -> None:
+        group, count, step = self._groups[number], self._layout.cut.shards[number], update.progress.step
+        for shard in range(count):
+            if shard in group.shards:
+                self._check(number, group.shards[shard], group.sums.get((shard, count)), update)
+            elif group.sums.get((shard, count)) != -update.commit:
+                raise Violation(f"step {step} lacks the weights of a shard")
+        group.weights, group.shards = step, dict.fromkeys(group.shards, step)
 
     def copy_state(self, piece: Piece) -> Blob:
         self._maybe_fail("transfer")
@@ -195,13 +260,16 @@ class SymbolicEngine:
         self._groups[piece.group].pieces[piece.number] = payload.value
 
     def copy_sum(self, piece: Piece) -> Blob:
-        return Blob(self._sum(piece.group), self._bytes(piece))
+        value = self._groups[piece.group].weights if self._layout.cut.shards else self._sum(piece.group)
+        return Blob(value, self._bytes(piece))
 
     def apply_piece(self, piece: Piece, update: pb.Update, gradient: Blob | None) -> None:
-        if gradient is not None:
-            pieces = self._groups[piece.group].pieces
-            self._check(piece.group, pieces[piece.number], gradient.value, update)
-            pieces[piece.number] += 1
+        pieces = self._groups[piece.group].pieces
+        if gradient is not None and self._layout.cut.shards:
+            pieces[piece.number] = gradient.value
+        elif gradient is not None or update.kind == pb.Update.LOCAL:
+            self._check(piece.group, pieces[piece.number], gradient and gradient.value, update)
+            pieces[piece.number] = update.progress.step
 
     def save(self, save: pb.Save) -> None:
         self._maybe_fail("save")
@@ -211,6 +279,11 @@ class SymbolicEngine:
             for part in self._layout.group_parts[number]
             if part.name in save.parts
         ]
+        for number, mask in save.kept.items():
+            if {self._groups[number].shards.get(shard) for shard in numbers_in(mask)} != {save.step}:
+                raise Violation(f"the checkpoint of step {save.step} has other optimizer state")
+        if any(group.lineage for group in self._groups.values()):
+            raise Violation(f"the checkpoint of step {save.step} has weights that were not synchronised")
         self._write(
             pb.Saved(save=save.save, shards=shards), sum(s.size for s in shards) / self._job.store_bytes_per_second
         )

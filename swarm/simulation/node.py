@@ -42,6 +42,7 @@ class Node:
         self.id, self.hardware = name, hardware
         self.engine = SymbolicEngine(world.job, self._pace, self._write)
         machine = pb.Machine(peer=access.Peer(id=name), memory=hardware.memory, device=hardware.device)
+        machine.peer.address, machine.byte_seconds = name, 1 / hardware.bytes_per_second
         self._ledger = ledger(machine, self.engine, self)
         self._inbox: deque[tuple[Any, ...]] = deque()
         self._outbox: list[tuple[Any, ...]] = []

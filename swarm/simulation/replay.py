@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from swarm.errors import SwarmError
 from swarm.scheduling import decisions as out
+from swarm.scheduling.costs import ModelCosts, ParameterBytes, Part
 from swarm.scheduling.decisions import Policy
-from swarm.scheduling.layout import Layout, ModelCosts, Part
+from swarm.scheduling.layout import Layout
 from swarm.simulation.engine import Job
 from swarm.simulation.node import Hardware
 from swarm.simulation.trace import Change
 from swarm.simulation.world import World
+from swarm.wire import swarm_pb2 as pb
 
 _FLOPS_PER_PARAMETER = 6  # and token, forward and backward
 _PIECES = 24  # of a stage in a reduce: real ones are smaller, but these keep the links as busy
@@ -40,10 +42,10 @@ class Scenario:
         size = int(self.parameters / self.stages)
         seconds = _FLOPS_PER_PARAMETER * size * self.tokens_per_microbatch / self.flops
         blocks = tuple(Part(f"stage-{stage}", size) for stage in range(self.stages))
-        model = ModelCosts((), blocks, (), (), (seconds,) * self.stages, 0.0, (0,) * self.stages, 0, 20)
+        model = ModelCosts((), blocks, (), (), (seconds,) * self.stages, 0.0, (0,) * self.stages, 0, ParameterBytes(20))
         microbatches = math.ceil(self.tokens_per_step / self.tokens_per_microbatch)
         return Job(
-            Layout(model, range(self.stages + 1), "bf16"),
+            Layout(model, range(self.stages + 1), pb.Cut(precision="bf16")),
             microbatches,
             microbatches * self.tokens_per_microbatch,
             activation_bytes=2 * self.hidden_size * self.tokens_per_microbatch,

@@ -56,6 +56,7 @@ class World:
         self._checkpoint = with_precision(pb.Progress(), job.layout.cut.precision), list[pb.Shard]()
         self._generation = self._started = self._evaluated = 0
         self._loss = sum(map(loss_of, range(job.microbatches))) / job.tokens
+        self._each = tuple(1 << n for n in range(job.microbatches if policy.local_steps else 0))  # tells teams apart
         self.start_coordinator()
         self._tick()
 
@@ -170,7 +171,7 @@ class World:
                 is_eval = bool(
                     self._eval_every and progress.step % self._eval_every == 0 and progress.step > self._evaluated
                 )
-                scheduler.supply(Work(self.job.microbatches, self.job.tokens, is_eval=is_eval))
+                scheduler.supply(Work(self.job.microbatches, self.job.tokens, is_eval=is_eval, each_targets=self._each))
             self._carry_out(scheduler)
 
     def _carry_out(self, scheduler: Scheduler) -> None:

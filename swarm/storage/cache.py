@@ -16,13 +16,16 @@ _DIGEST = 32
 _SPARE_BYTES = 1 << 30  # of the disk, that stay free
 
 
+def default_folder() -> Path:
+    return Path(os.environ.get("SWARM_CACHE") or platformdirs.user_cache_path("swarm"))
+
+
 class Cache:
     """Several processes may share a folder. The least recently used entries make room for new ones."""
 
     def __init__(self, folder: Path | None = None, limit: int = DEFAULT_BYTES) -> None:
-        self._folder = (
-            Path(folder or os.environ.get("SWARM_CACHE") or platformdirs.user_cache_path("swarm")) / "stretches"
-        )
+        self.root = folder or default_folder()
+        self._folder = self.root / "stretches"
         self._limit, self._unswept = limit, limit
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)

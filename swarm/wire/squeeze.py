@@ -3,6 +3,7 @@
 Transformers keep values hundreds of times the rest in a few channels, and one of those would flatten its whole block.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 _BLOCK = 64
 _WIDTH_PER_OUTLIER = 192
+_FLAT_WIDTH = 256  # a long flat tensor counts as rows of this
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,19 @@ class Squeezed:
         return self.data.nbytes
 
 
+def _width(shape: tuple[int, ...]) -> int:
+    return _FLAT_WIDTH if len(shape) < 3 and shape[-1] % _FLAT_WIDTH == 0 else shape[-1]
+
+
 def _sizes(shape: tuple[int, ...]) -> tuple[int, int, int]:
     """Rows, and the blocks and outliers of each."""
-    return torch.Size(shape[:-1]).numel(), -(-shape[-1] // _BLOCK), -(-shape[-1] // _WIDTH_PER_OUTLIER)
+    width = _width(shape)
+    return math.prod(shape) // width, -(-width // _BLOCK), -(-width // _WIDTH_PER_OUTLIER)
 
 
 def _pieces(shape: tuple[int, ...]) -> list[int]:
     rows, blocks, outliers = _sizes(shape)
-    return [4 * rows * outliers, 4 * rows * outliers, 2 * rows * blocks, rows * shape[-1]]
+    return [4 * rows * outliers, 4 * rows * outliers, 2 * rows * blocks, math.prod(shape)]
 
 
 def squeezed_bytes(shape: tuple[int, ...]) -> int:
@@ -40,18 +47,18 @@ def squeezed_bytes(shape: tuple[int, ...]) -> int:
 
 def squeeze(tensor: Tensor) -> Squeezed:
     """A row with a value that is not finite comes out not finite."""
-    shape = tuple(tensor.shape)
-    (rows, blocks, outliers), flat = _sizes(shape), tensor.detach().reshape(-1, shape[-1]).float()
+    width = _width(shape := tuple(tensor.shape))
+    (rows, blocks, outliers), flat = _sizes(shape), tensor.detach().reshape(-1, width).float()
     places = flat.abs().topk(outliers, sorted=False).indices
-    rest = functional.pad(flat.scatter(1, places, 0), (0, -shape[-1] % _BLOCK)).view(rows, blocks, _BLOCK)
+    rest = functional.pad(flat.scatter(1, places, 0), (0, -width % _BLOCK)).view(rows, blocks, _BLOCK)
     scales = (rest.abs().amax(2, keepdim=True) / 126.5).clamp_(min=1e-37).bfloat16()
-    values = rest.div_(scales).round_().to(torch.int8).view(rows, -1)[:, : shape[-1]]
+    values = rest.div_(scales).round_().to(torch.int8).view(rows, -1)[:, :width]
     parts = flat.gather(1, places), places.int(), scales, values
     return Squeezed(torch.cat([part.reshape(-1).view(torch.uint8) for part in parts]).cpu(), shape, tensor.dtype)
 
 
 def unsqueeze(squeezed: Squeezed) -> Tensor:
-    (rows, _, outliers), width = _sizes(squeezed.shape), squeezed.shape[-1]
+    (rows, _, outliers), width = _sizes(squeezed.shape), _width(squeezed.shape)
     kinds = torch.float32, torch.int32, torch.bfloat16, torch.int8
     pieces = squeezed.data.split(_pieces(squeezed.shape))
     exact, places, scales, values = (piece.view(kind).view(rows, -1) for piece, kind in zip(pieces, kinds, strict=True))

@@ -1,6 +1,7 @@
 from swarm.wire import access_pb2 as _access_pb2
 from swarm.wire import serving_pb2 as _serving_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -102,44 +103,77 @@ class Map(_message.Message):
     def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., blocks: _Optional[int] = ..., banned: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., loss: _Optional[float] = ..., run: _Optional[str] = ...) -> None: ...
 
 class Cut(_message.Message):
-    __slots__ = ("bounds", "tied", "precision")
+    __slots__ = ("bounds", "tied", "precision", "shards", "offload", "recompute", "is_packed", "microbatch_size")
     BOUNDS_FIELD_NUMBER: _ClassVar[int]
     TIED_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    OFFLOAD_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
+    IS_PACKED_FIELD_NUMBER: _ClassVar[int]
+    MICROBATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     bounds: _containers.RepeatedScalarFieldContainer[int]
     tied: bool
     precision: str
-    def __init__(self, bounds: _Optional[_Iterable[int]] = ..., tied: bool = ..., precision: _Optional[str] = ...) -> None: ...
+    shards: _containers.RepeatedScalarFieldContainer[int]
+    offload: str
+    recompute: bool
+    is_packed: bool
+    microbatch_size: int
+    def __init__(self, bounds: _Optional[_Iterable[int]] = ..., tied: bool = ..., precision: _Optional[str] = ..., shards: _Optional[_Iterable[int]] = ..., offload: _Optional[str] = ..., recompute: bool = ..., is_packed: bool = ..., microbatch_size: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("step", "updates", "loss_scale", "clean_steps", "cursor")
+    __slots__ = ("step", "updates", "loss_scale", "clean_steps", "cursor", "is_apart")
     STEP_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     LOSS_SCALE_FIELD_NUMBER: _ClassVar[int]
     CLEAN_STEPS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
+    IS_APART_FIELD_NUMBER: _ClassVar[int]
     step: int
     updates: int
     loss_scale: float
     clean_steps: int
     cursor: str
-    def __init__(self, step: _Optional[int] = ..., updates: _Optional[int] = ..., loss_scale: _Optional[float] = ..., clean_steps: _Optional[int] = ..., cursor: _Optional[str] = ...) -> None: ...
+    is_apart: bool
+    def __init__(self, step: _Optional[int] = ..., updates: _Optional[int] = ..., loss_scale: _Optional[float] = ..., clean_steps: _Optional[int] = ..., cursor: _Optional[str] = ..., is_apart: bool = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale")
+    __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale", "kind", "scales")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STEP: _ClassVar[Update.Kind]
+        LOCAL: _ClassVar[Update.Kind]
+        AVERAGE: _ClassVar[Update.Kind]
+        OUTER: _ClassVar[Update.Kind]
+    STEP: Update.Kind
+    LOCAL: Update.Kind
+    AVERAGE: Update.Kind
+    OUTER: Update.Kind
+    class ScalesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_SCALE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
     commit: int
     base: int
     progress: Progress
     skip: bool
     lr: float
     gradient_scale: float
-    def __init__(self, commit: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., skip: bool = ..., lr: _Optional[float] = ..., gradient_scale: _Optional[float] = ...) -> None: ...
+    kind: Update.Kind
+    scales: _containers.ScalarMap[str, float]
+    def __init__(self, commit: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., skip: bool = ..., lr: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., kind: _Optional[_Union[Update.Kind, str]] = ..., scales: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("part", "size", "sha256")
@@ -152,7 +186,7 @@ class Shard(_message.Message):
     def __init__(self, part: _Optional[str] = ..., size: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("welcome", "load", "hold", "forward", "release", "reduce", "update", "save", "receive", "donate", "end_transfer", "leave", "bans", "span")
+    __slots__ = ("welcome", "load", "hold", "forward", "release", "reduce", "update", "save", "receive", "donate", "end_transfer", "leave", "bans", "span", "preview")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
@@ -167,6 +201,7 @@ class Command(_message.Message):
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     BANS_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
+    PREVIEW_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     load: Load
     hold: Hold
@@ -181,7 +216,8 @@ class Command(_message.Message):
     leave: Leave
     bans: _access_pb2.Bans
     span: _serving_pb2.Span
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., receive: _Optional[_Union[Receive, _Mapping]] = ..., donate: _Optional[_Union[Donate, _Mapping]] = ..., end_transfer: _Optional[_Union[EndTransfer, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., bans: _Optional[_Union[_access_pb2.Bans, _Mapping]] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ...) -> None: ...
+    preview: Preview
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., receive: _Optional[_Union[Receive, _Mapping]] = ..., donate: _Optional[_Union[Donate, _Mapping]] = ..., end_transfer: _Optional[_Union[EndTransfer, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., bans: _Optional[_Union[_access_pb2.Bans, _Mapping]] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("generation",)
@@ -190,18 +226,27 @@ class Welcome(_message.Message):
     def __init__(self, generation: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("cut", "stages", "state", "checkpoint", "shards")
+    __slots__ = ("cut", "stages", "state", "checkpoint", "shards", "kept")
+    class KeptEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     CUT_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     cut: Cut
     stages: _containers.RepeatedScalarFieldContainer[int]
     state: Update
     checkpoint: str
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
-    def __init__(self, cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., checkpoint: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ...) -> None: ...
+    kept: _containers.ScalarMap[int, bytes]
+    def __init__(self, cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., checkpoint: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., kept: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Hold(_message.Message):
     __slots__ = ("stages", "accumulator", "state")
@@ -224,14 +269,24 @@ class Release(_message.Message):
     def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("group", "pieces", "members")
+    __slots__ = ("group", "pieces", "members", "owners", "owed", "shares", "seconds", "moving")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    OWED_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MOVING_FIELD_NUMBER: _ClassVar[int]
     group: int
     pieces: int
     members: _containers.RepeatedCompositeFieldContainer[_access_pb2.Peer]
-    def __init__(self, group: _Optional[int] = ..., pieces: _Optional[int] = ..., members: _Optional[_Iterable[_Union[_access_pb2.Peer, _Mapping]]] = ...) -> None: ...
+    owners: _containers.RepeatedScalarFieldContainer[int]
+    owed: _containers.RepeatedScalarFieldContainer[int]
+    shares: _containers.RepeatedScalarFieldContainer[float]
+    seconds: _containers.RepeatedScalarFieldContainer[int]
+    moving: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[int] = ..., pieces: _Optional[int] = ..., members: _Optional[_Iterable[_Union[_access_pb2.Peer, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., owed: _Optional[_Iterable[int]] = ..., shares: _Optional[_Iterable[float]] = ..., seconds: _Optional[_Iterable[int]] = ..., moving: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Reduce(_message.Message):
     __slots__ = ("attempt", "splits", "resync", "is_traced")
@@ -245,15 +300,30 @@ class Reduce(_message.Message):
     is_traced: bool
     def __init__(self, attempt: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., resync: bool = ..., is_traced: bool = ...) -> None: ...
 
+class Preview(_message.Message):
+    __slots__ = ("update",)
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    update: Update
+    def __init__(self, update: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
+
 class Save(_message.Message):
-    __slots__ = ("save", "step", "parts")
+    __slots__ = ("save", "step", "parts", "kept")
+    class KeptEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     SAVE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     save: int
     step: int
     parts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, save: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ...) -> None: ...
+    kept: _containers.ScalarMap[int, bytes]
+    def __init__(self, save: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[str]] = ..., kept: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Receive(_message.Message):
     __slots__ = ("transfer", "cut", "splits", "commit", "seed")
@@ -326,19 +396,25 @@ class Report(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., added: _Optional[_Union[Added, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., reduced: _Optional[_Union[Reduced, _Mapping]] = ..., applied: _Optional[_Union[Applied, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., unreachable: _Optional[_Union[Unreachable, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., serving: _Optional[_Union[_serving_pb2.Serving, _Mapping]] = ..., attested: _Optional[_Union[Attested, _Mapping]] = ..., complaint: _Optional[_Union[Complaint, _Mapping]] = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("block_seconds", "head_seconds", "block_activation_bytes", "flops")
+    __slots__ = ("block_seconds", "head_seconds", "block_activation_bytes", "flops", "tokens", "forward_share", "fixed_share")
     BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     HEAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ACTIVATION_BYTES_FIELD_NUMBER: _ClassVar[int]
     FLOPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_SHARE_FIELD_NUMBER: _ClassVar[int]
+    FIXED_SHARE_FIELD_NUMBER: _ClassVar[int]
     block_seconds: _containers.RepeatedScalarFieldContainer[float]
     head_seconds: float
     block_activation_bytes: _containers.RepeatedScalarFieldContainer[int]
     flops: float
-    def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ..., flops: _Optional[float] = ...) -> None: ...
+    tokens: int
+    forward_share: float
+    fixed_share: float
+    def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ..., flops: _Optional[float] = ..., tokens: _Optional[int] = ..., forward_share: _Optional[float] = ..., fixed_share: _Optional[float] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "relay_round_trip", "relay_byte_seconds", "node")
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "round_trip", "byte_seconds", "node", "host_memory")
     PEER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -349,9 +425,10 @@ class Machine(_message.Message):
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     IS_VOLUNTEER_FIELD_NUMBER: _ClassVar[int]
     INVITE_FIELD_NUMBER: _ClassVar[int]
-    RELAY_ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
-    RELAY_BYTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
+    BYTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     peer: _access_pb2.Peer
     host: str
     pid: int
@@ -362,13 +439,28 @@ class Machine(_message.Message):
     capacity: int
     is_volunteer: bool
     invite: str
-    relay_round_trip: float
-    relay_byte_seconds: float
+    round_trip: float
+    byte_seconds: float
     node: str
-    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., relay_round_trip: _Optional[float] = ..., relay_byte_seconds: _Optional[float] = ..., node: _Optional[str] = ...) -> None: ...
+    host_memory: int
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., round_trip: _Optional[float] = ..., byte_seconds: _Optional[float] = ..., node: _Optional[str] = ..., host_memory: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard", "span")
+    __slots__ = ("machine", "generation", "cut", "stages", "state", "summed", "error", "damaged_shard", "span", "kept", "kept_next")
+    class KeptEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class KeptNextEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
@@ -378,6 +470,8 @@ class Hello(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_SHARD_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_NEXT_FIELD_NUMBER: _ClassVar[int]
     machine: Machine
     generation: int
     cut: Cut
@@ -387,7 +481,9 @@ class Hello(_message.Message):
     error: str
     damaged_shard: str
     span: _serving_pb2.Span
-    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_shard: _Optional[str] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ...) -> None: ...
+    kept: _containers.ScalarMap[int, bytes]
+    kept_next: _containers.ScalarMap[int, bytes]
+    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., generation: _Optional[int] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., stages: _Optional[_Iterable[int]] = ..., state: _Optional[_Union[Update, _Mapping]] = ..., summed: _Optional[int] = ..., error: _Optional[str] = ..., damaged_shard: _Optional[str] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ..., kept: _Optional[_Mapping[int, bytes]] = ..., kept_next: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("activity", "busy_seconds", "load", "tokens", "worked_seconds", "memory_used")
@@ -496,14 +592,16 @@ class Complaint(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., what: _Optional[str] = ...) -> None: ...
 
 class Reduced(_message.Message):
-    __slots__ = ("attempt", "squared_norm", "receipts")
+    __slots__ = ("attempt", "squared_norm", "receipts", "is_preview")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+    IS_PREVIEW_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     squared_norm: float
     receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
-    def __init__(self, attempt: _Optional[int] = ..., squared_norm: _Optional[float] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ...) -> None: ...
+    is_preview: bool
+    def __init__(self, attempt: _Optional[int] = ..., squared_norm: _Optional[float] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., is_preview: bool = ...) -> None: ...
 
 class Applied(_message.Message):
     __slots__ = ("commit",)
@@ -552,7 +650,7 @@ class TensorType(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_squeezed: bool = ...) -> None: ...
 
 class Parcel(_message.Message):
-    __slots__ = ("forward", "backward", "contribution", "sum", "state_piece", "update_piece", "open", "step", "whole_pass", "gradient", "close", "output", "refusal", "ping", "pong", "predict", "tensors")
+    __slots__ = ("forward", "backward", "contribution", "sum", "state_piece", "update_piece", "open", "step", "whole_pass", "gradient", "close", "output", "refusal", "ping", "pong", "predict", "weights", "tensors")
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
@@ -569,6 +667,7 @@ class Parcel(_message.Message):
     PING_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
     PREDICT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     forward: Forward
     backward: Backward
@@ -586,8 +685,9 @@ class Parcel(_message.Message):
     ping: _serving_pb2.Ping
     pong: _serving_pb2.Pong
     predict: _serving_pb2.Predict
+    weights: Weights
     tensors: _containers.RepeatedCompositeFieldContainer[TensorType]
-    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_piece: _Optional[_Union[StatePiece, _Mapping]] = ..., update_piece: _Optional[_Union[UpdatePiece, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.Open, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.Step, _Mapping]] = ..., whole_pass: _Optional[_Union[_serving_pb2.Pass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., predict: _Optional[_Union[_serving_pb2.Predict, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
+    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_piece: _Optional[_Union[StatePiece, _Mapping]] = ..., update_piece: _Optional[_Union[UpdatePiece, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.Open, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.Step, _Mapping]] = ..., whole_pass: _Optional[_Union[_serving_pb2.Pass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., predict: _Optional[_Union[_serving_pb2.Predict, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
 
 class Hop(_message.Message):
     __slots__ = ("peer", "accumulator")
@@ -598,14 +698,16 @@ class Hop(_message.Message):
     def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., accumulator: _Optional[int] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("rows", "ids", "labels")
+    __slots__ = ("rows", "ids", "labels", "lengths")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     ids: bytes
     labels: bytes
-    def __init__(self, rows: _Optional[int] = ..., ids: _Optional[bytes] = ..., labels: _Optional[bytes] = ...) -> None: ...
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rows: _Optional[int] = ..., ids: _Optional[bytes] = ..., labels: _Optional[bytes] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Forward(_message.Message):
     __slots__ = ("commit", "step", "microbatch", "route", "hops", "stage", "first_backward", "loss_weight", "tokens", "is_traced", "is_check", "seal")
@@ -660,6 +762,18 @@ class Contribution(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class Sum(_message.Message):
+    __slots__ = ("attempt", "group", "piece", "sender")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    group: int
+    piece: int
+    sender: str
+    def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., piece: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
+
+class Weights(_message.Message):
     __slots__ = ("attempt", "group", "piece", "sender")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]

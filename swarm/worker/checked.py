@@ -13,6 +13,7 @@ from swarm.scheduling.sketches import ROUNDING
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.engine import TorchEngine
 from swarm.worker.sketching import sketch
+from swarm.worker.state.keeper import squared_norm
 
 
 def _expect(payload: Any, shape: tuple[int, ...], dtype: torch.dtype | None = torch.float32) -> None:
@@ -65,41 +66,43 @@ class CheckedEngine(TorchEngine):
         trace.input_gradient.extend(_values(result.payload))
         return result._replace(trace=trace)
 
-    def _sizes(self, piece: Piece) -> tuple[int, int]:
-        """The rows of a piece's state, and its length."""
-        group, where = self._locate(piece)
-        return len(group.state), len(group.accumulator[where])
+    def _length(self, piece: Piece) -> int:
+        where = self._locate(piece)[1]
+        return where.stop - where.start
 
     def add_to_sum(self, piece: Piece, contribution: Any, is_first: bool) -> None:
-        _expect(contribution, self._sizes(piece)[1:])
+        _expect(contribution, (self._length(piece),))
         super().add_to_sum(piece, contribution, is_first)
 
     def put_sum(self, piece: Piece, payload: Any, with_state: bool = False) -> None:
-        (rows, length), (group, where) = self._sizes(piece), self._locate(piece)
-        _expect(payload, (1 + rows * with_state, length))
-        for theirs, own in zip(payload[1:].to(self._device), group.state[:, where], strict=False):
-            if not (theirs - own).norm() <= ROUNDING / 10 * own.norm():
+        group, where = self._locate(piece)
+        _expect(payload, (1 + len(group.rows) * with_state, self._length(piece)))
+        # State in 8 bits, and Lion's signs, can turn rounding into more.
+        is_smooth = self.settings.optimizer.name not in ("adamw8bit", "lion")
+        for theirs, row in zip(payload[1:], group.rows[: self._moved_rows(group)], strict=False):
+            own = row.read(where).cpu()
+            if not (theirs - own).norm() <= ROUNDING * (0.1 if is_smooth else 10) * own.norm():
                 raise BadParcel("weights that differ by more than rounding")
         super().put_sum(piece, payload, with_state)
 
     def put_state(self, piece: Piece, payload: Any) -> None:
-        _expect(payload, self._sizes(piece))
+        _expect(payload, (self._moved_rows(self._groups[piece.group]), self._length(piece)))
         if not torch.isfinite(payload[0]).all():
             raise BadParcel("weights that are not finite")
         super().put_state(piece, payload)
 
     def apply_piece(self, piece: Piece, update: pb.Update, gradient: Any) -> None:
         if not update.skip:
-            _expect(gradient, self._sizes(piece)[1:])
+            _expect(gradient, (self._length(piece),))
             super().apply_piece(piece, update, gradient)
 
     def sketch(self, piece: Piece, payload: Tensor) -> tuple[list[float], float]:
         values = payload[0] if payload.ndim > 1 else payload
-        return sketch(values, self._locate(piece)[1].start).tolist(), self.squared_norm(values)
+        return sketch(values, self._locate(piece)[1].start).tolist(), squared_norm(values)
 
     def sketch_state(self, piece: Piece, seed: int) -> list[float]:
         group, where = self._locate(piece)
-        return torch.cat([sketch(row, where.start, seed) for row in group.state[:, where]]).tolist()
+        return torch.cat([sketch(row.read(where), where.start, seed).cpu() for row in group.rows]).tolist()
 
 
 def _values(tensor: Tensor | None) -> list[float]:

@@ -6,17 +6,19 @@ import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from swarm.errors import InputError
 from swarm.model.measure import measure, peak_flops
-from swarm.model.skeleton import Skeleton, parse_config
+from swarm.model.skeleton import Skeleton
+from swarm.model.stage import Style
 from swarm.settings import Settings
 from swarm.wire import swarm_pb2 as pb
 
-_USABLE = 0.9
+_USABLE, _HOST_SHARE = 0.9, 0.7
 _INTERPRETER_BYTES = 500 << 20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _process = functools.cache(psutil.Process)
@@ -30,6 +32,7 @@ class Device:
     memory: int
     lacks: tuple[str, ...] = ()  # precisions
     is_capped: bool = False  # freed memory must go back to the system
+    host_memory: int = 0  # that a GPU may offload to
 
     def memory_used(self) -> int:
         if self.torch.type == "cpu":
@@ -46,6 +49,9 @@ class Device:
 def find_device(memory: int | None = None, neighbours: int = 1, kind: str | None = None) -> Device:
     """The first visible GPU, or else a CPU whose memory is shared with `neighbours` workers in all."""
     device = torch.device(kind or ("cuda" if torch.cuda.is_available() else "cpu"))
+    total = psutil.virtual_memory().total
+    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():
+        total = min(total, int(limit))
     if device.type != "cpu":
         if device.type == "cuda":
             torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
@@ -55,10 +61,8 @@ def find_device(memory: int | None = None, neighbours: int = 1, kind: str | None
             name, free = "Apple GPU", min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)
             has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
         usable = min(int(_USABLE * free), memory or free)
-        return Device(device, name, "bf16" if has_bf16 else "fp16", usable, () if has_bf16 else ("bf16",))
-    total = psutil.virtual_memory().total
-    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():
-        total = min(total, int(limit))
+        on_host = int(_HOST_SHARE * total / max(neighbours, torch.cuda.device_count())) * (device.type == "cuda")
+        return Device(device, name, "bf16" if has_bf16 else "fp16", usable, ("bf16",) * (not has_bf16), False, on_host)
     share = max(1, int(_USABLE * total / neighbours) - _INTERPRETER_BYTES)
     name = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
     return Device(torch.device("cpu"), name, "fp32", memory or share)
@@ -78,20 +82,23 @@ def tune_allocator(keep_freed: bool) -> None:
         libc.mallopt(trim_threshold, 256 << 20 if keep_freed else 1 << 20)
 
 
-def profile(spec: pb.RunSpec, device: Device) -> pb.Profile:
+def profile(settings: Settings, config: Any, device: Device) -> pb.Profile:
     """Empty if not even one block fits; the coordinator then says what would."""
-    settings, config = Settings.model_validate_json(spec.settings), parse_config(spec.config)
-    if 8 * max(part.size for part in Skeleton(config).parts.values()) > device.memory:
+    if (2 if settings.lora else 8) * max(part.size for part in Skeleton(config).parts.values()) > device.memory:
         return pb.Profile()
-    precision = device.precision if settings.precision == "auto" else settings.precision
+    style = Style(device.precision if settings.precision == "auto" else settings.precision, lora=settings.lora)
+    found, (rows, *larger) = pb.Profile(), settings.microbatch_sizes[:3]
     assert settings.data.seq_len
     try:
-        measured = measure(config, settings.microbatch_size, settings.data.seq_len, device.torch, precision)
-        flops = peak_flops(device.torch, precision)
+        found = pb.Profile(**measure(config, rows, settings.data.seq_len, device.torch, style)._asdict())
+        found.flops = peak_flops(device.torch, style.precision)
+        if larger:
+            seconds = measure(config, larger[-1], settings.data.seq_len, device.torch, style).block_seconds
+            growth = (sum(seconds) / sum(found.block_seconds) - 1) / (larger[-1] - 1)
+            found.fixed_share = min(max(1 - growth, 0), 0.9)
     except Exception as error:
-        if is_out_of_memory(error):
-            return pb.Profile()
-        raise
+        if not is_out_of_memory(error):
+            raise
     finally:
         torch.cuda.empty_cache()
-    return pb.Profile(**measured._asdict(), flops=flops)
+    return found

@@ -51,7 +51,7 @@ class Membership(rpc.WorkerServicer):
         self.farewell = ""  # why it was told to leave
         self._server: grpc.Server | None = None
         self._listening = access.Listening()
-        self._relay_times: pb.Machine | None = None
+        self._link_times: dict[bool, pb.Machine] = {}  # by whether it is relayed
         self._uplink: Uplink | None = None
 
     def redirect(self, invite: str) -> None:
@@ -95,11 +95,12 @@ class Membership(rpc.WorkerServicer):
         uplink = self._uplink = Uplink(self._invite.address, self._enrolled().credentials)
         spec, machine = uplink.control.ask("Describe"), pb.Machine(peer=uplink.control.ask("Vouch", self._listening))
         uplink.take_calls(self._member.converse)
-        if not machine.peer.address:
-            if self._relay_times is None:
-                self._relay_times = uplink.time_relay()
+        is_relayed = not machine.peer.address
+        if is_relayed not in self._link_times and (is_relayed or not spec.HasField("served")):  # clients time their own
+            self._link_times[is_relayed] = uplink.time_link(is_relayed)
+            if is_relayed:
                 self._notify("others cannot connect to this machine, so its traffic goes through the coordinator")
-            machine.MergeFrom(self._relay_times)
+        machine.MergeFrom(self._link_times.get(is_relayed, pb.Machine()))
         self.is_connected = True
         self._member.connected(uplink, spec, machine)
         return uplink

@@ -1,9 +1,10 @@
 """Where a worker's weights and checkpoints come from and go to."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
-from swarm.storage.cache import Cache
+from swarm.storage.cache import Cache, default_folder
 from swarm.storage.checkpoints import Checkpoints, Name
 from swarm.storage.fetching import FetchedFiles
 from swarm.storage.folder import Folder
@@ -24,6 +25,9 @@ class Supplies(Protocol):
     def prepare(self, output: str) -> None:
         """Before the first save, so that it is not held up."""
 
+    def scratch(self, wish: str | None) -> Path:
+        """For offloaded state."""
+
     def checkpoint_to_read(self, load: pb.Load) -> Any: ...
 
     def checkpoint_to_write(self, save: pb.Save) -> Any: ...
@@ -40,6 +44,9 @@ class OwnSupplies:
     def prepare(self, output: str) -> None:
         self._checkpoints = Checkpoints(Folder(output))
 
+    def scratch(self, wish: str | None) -> Path:
+        return Path(wish).expanduser() if wish else default_folder()
+
     def checkpoint_to_read(self, load: pb.Load) -> Folder:
         return Folder(load.checkpoint)
 
@@ -51,7 +58,7 @@ class LentSupplies:
     """A volunteer opens no path and no URL that the swarm names, other than a public copy of the model."""
 
     def __init__(self, line: Line, origin: pb.Origin, cache: Cache, notify: Callable[[str], None]) -> None:
-        self._line = line
+        self._line, self._cache = line, cache
         self._files: FetchedFiles = fetch_model(line, origin, origin.hub or "of the swarm", cache, notify)
 
     @property
@@ -63,6 +70,9 @@ class LentSupplies:
 
     def prepare(self, output: str) -> None:
         pass
+
+    def scratch(self, wish: str | None) -> Path:
+        return self._cache.root
 
     def checkpoint_to_read(self, load: pb.Load) -> RemoteCheckpoint:
         return RemoteCheckpoint(self._line, url=load.checkpoint)

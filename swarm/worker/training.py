@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from swarm.model.skeleton import parse_config
 from swarm.scheduling.decisions import Policy
 from swarm.scheduling.ledger import Ledger
 from swarm.settings import Settings
@@ -13,7 +14,7 @@ from swarm.worker.checked import CheckedEngine
 from swarm.worker.device import Device, profile
 from swarm.worker.role import Holding, Host
 
-_PIECE_ROWS = 5  # a sum, the weights and two slots, and one for alignment
+_PIECE_ROWS = 7  # a sum, the weights and four slots, and one for alignment
 
 
 class Training:
@@ -25,7 +26,7 @@ class Training:
     def __init__(self, spec: pb.RunSpec, machine: pb.Machine, device: Device, host: Host) -> None:
         self._machine, self._device, self._host = machine, device, host
         self._configure(settings := Settings.model_validate_json(spec.settings))
-        machine.profile.CopyFrom(profile(spec, device))
+        machine.profile.CopyFrom(profile(settings, parse_config(spec.config), device))
         self.engine = self.engine_type(spec, device, machine.profile, host)
         self._ledger = Ledger(machine, self.engine, host)
         self._limit_parcels(settings)
@@ -36,7 +37,7 @@ class Training:
             self._device.require(settings.precision)
 
     def _limit_parcels(self, settings: Settings) -> None:
-        hidden = settings.microbatch_size * (settings.data.seq_len or 0) * self.engine.width
+        hidden = max(settings.microbatch_sizes) * (settings.data.seq_len or 0) * self.engine.width
         self.push_limit = 4 * max(hidden, _PIECE_ROWS * Policy.piece_size)
 
     @property

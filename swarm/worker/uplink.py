@@ -1,5 +1,6 @@
 """A worker's connections to one coordinator: the control stream, and the relay beside it."""
 
+import math
 import queue
 import threading
 import time
@@ -18,7 +19,9 @@ from swarm.wire.trust import Caller, Credentials, Untrusted
 CALLS_PER_PEER = 16  # at a time
 _RELAY_PATIENCE = 30.0
 _RETRY_SECONDS = 0.5
-_TIMED_BYTES = 256 << 10
+_TIMED_BYTES = 256 << 10, 1 << 20, 1 << 20, 2 << 20  # the later ones find TCP's window open
+_FAST_BYTE_SECONDS, _NEAR_SECONDS = 8 / 1e9, 0.005
+_LONG_SECONDS = 0.5
 
 Converse = Callable[[Caller, Iterable[pb.Frame]], Iterator[pb.Frame]]
 
@@ -41,18 +44,22 @@ class Uplink:
         """Opens the control stream."""
         return map(unwrap, self.control.stream("Control", iter(self._reports.get, None)))
 
-    def time_relay(self) -> pb.Machine:
-        """By uploads, which a home's link is worst at."""
+    def time_link(self, is_relayed: bool) -> pb.Machine:
+        """By uploads, which a home's link is worst at. The coordinator could not keep up with a fast one."""
 
         def seconds(size: int) -> float:
             start = time.perf_counter()
             self.bulk.ask("Vouch", access.Listening(padding=bytes(size)), _RELAY_PATIENCE)
             return time.perf_counter() - start
 
-        round_trip, loaded = (min(seconds(size) for _ in range(2)) for size in (0, _TIMED_BYTES))
-        return pb.Machine(
-            relay_round_trip=round_trip, relay_byte_seconds=max(1e-12, (loaded - round_trip) / _TIMED_BYTES)
-        )
+        round_trip, byte_seconds = min(seconds(0) for _ in range(3)), math.inf
+        for size in _TIMED_BYTES:
+            byte_seconds = min(byte_seconds, max(1e-12, (seconds(size) - round_trip) / size))
+            if byte_seconds < _FAST_BYTE_SECONDS and not is_relayed:
+                return pb.Machine(round_trip=round_trip if round_trip > _NEAR_SECONDS else 0)
+            if byte_seconds * size > _LONG_SECONDS:
+                break
+        return pb.Machine(round_trip=round_trip, byte_seconds=byte_seconds)
 
     def take_calls(self, converse: Converse) -> None:
         """Answer relayed calls in the background, from now until closed."""

@@ -183,6 +183,7 @@ class Worker:
             device=device.name,
             precision=device.precision,
             memory=device.memory,
+            host_memory=device.host_memory,
             capacity=self._offer.max_blocks or 0,
         )
 

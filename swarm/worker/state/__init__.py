@@ -1,0 +1,1 @@
+"""What a training worker keeps for each parameter, wherever it lies."""
