@@ -16,6 +16,7 @@ import torch
 from benchmarks.common import MICROBATCH, SEQ_LEN, SMOL, Training, report, run_file
 from swarm.model.measure import measure
 from swarm.model.skeleton import TIED, Skeleton, parse_config
+from swarm.model.stage import Style
 from swarm.storage.models import ModelFiles
 
 MIB = 1 << 20
@@ -43,7 +44,7 @@ def interpreter():
 def workers():
     config = parse_config(ModelFiles(SMOL).read_json("config.json"))
     skeleton, base = Skeleton(config), interpreter()
-    activations = measure(config, MICROBATCH, SEQ_LEN, torch.device("cpu"), "fp32").block_activation_bytes
+    activations = measure(config, MICROBATCH, SEQ_LEN, torch.device("cpu"), Style()).block_activation_bytes
     for stages in (2, 1):
         with tempfile.TemporaryDirectory() as folder:
             changes = {

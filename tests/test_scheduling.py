@@ -2,15 +2,16 @@
 
 import itertools
 import math
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swarm.errors import InputError
 from swarm.scheduling import decisions as out
+from swarm.scheduling.costs import ModelCosts, ParameterBytes, Part
 from swarm.scheduling.decisions import Policy, Work
-from swarm.scheduling.layout import ModelCosts, Part, plan_layout
+from swarm.scheduling.layout import best_cut, what_would_fit
 from swarm.scheduling.ledger import Ledger
 from swarm.scheduling.placement import first_placement
 from swarm.scheduling.roster import Member, Record, Roster
@@ -24,7 +25,7 @@ from tests.chaos import small_job, small_world
 
 def model_of(seconds, head=0.0):
     blocks = tuple(Part(str(n), 1 << 20) for n in range(len(seconds)))
-    return ModelCosts((), blocks, (), (), tuple(seconds), head, (0,) * len(seconds), 0, 1)
+    return ModelCosts((), blocks, (), (), tuple(seconds), head, (0,) * len(seconds), 0, ParameterBytes(1))
 
 
 @given(st.lists(st.integers(1, 9), min_size=4, max_size=8), st.integers(0, 20), st.integers(1, 4))
@@ -33,17 +34,16 @@ def test_no_cut_has_a_cheaper_slowest_stage(seconds, head, stages):
     model, blocks = model_of(seconds, head), len(seconds)
     cuts = ([0, *inner, blocks] for inner in itertools.combinations(range(1, blocks), stages - 1))
     best = min(max(model.seconds(*span) for span in itertools.pairwise(cut)) for cut in cuts)
-    assert max(plan_layout(model, stages, [1 << 40] * stages, "fp32").seconds) == best
+    assert max(best_cut(model, stages, [1 << 40] * stages, pb.Cut()).seconds) == best
 
 
 def test_stages_are_sized_to_memory():
     model = model_of([1] * 8)
-    assert plan_layout(model, None, [3 << 20] * 5, "fp32").spans == [(0, 2), (2, 5), (5, 8)]
-    assert plan_layout(model, None, [2 << 20, 6 << 20], "fp32").spans == [(0, 6), (6, 8)]
-    with pytest.raises(InputError, match=r"need 4\.0 MiB a worker.*stages: 3 and 3 workers"):
-        plan_layout(model, None, [3 << 20] * 2, "fp32")
-    with pytest.raises(InputError, match=r"one block a stage, a worker needs 1\.0 MiB"):
-        plan_layout(model, 2, [1 << 19] * 2, "fp32")
+    assert [end - first for first, end in best_cut(model, 3, [3 << 20] * 5, pb.Cut()).spans] == [2, 3, 3]
+    assert best_cut(model, 2, [2 << 20, 6 << 20], pb.Cut()).spans == [(0, 6), (6, 8)]
+    assert best_cut(model, 2, [3 << 20] * 2, pb.Cut()) is None
+    assert re.search(r"need 4\.0 MiB a worker.*stages: 3 and 3 workers", what_would_fit(model, 2, [3 << 20] * 2))
+    assert "one block a stage, a worker needs 1.0 MiB" in what_would_fit(model, 2, [1 << 19] * 2)
 
 
 def step_seconds(world):
@@ -257,7 +257,7 @@ def test_a_relayed_replica_gets_less_work():
 @pytest.mark.parametrize("nodes", ["aabb", "abab", "aabc", "bcaa", "baca", "aaabbb", "aabbcc", "abcabc"])
 def test_a_stages_holders_are_on_different_nodes(nodes):
     roster = Roster(1, Policy(), 0)
-    roster.layout = plan_layout(model_of([1] * 6), len(nodes) // 2, [1 << 40] * len(nodes), "fp32")
+    roster.layout = best_cut(model_of([1] * 6), len(nodes) // 2, [1 << 40] * len(nodes), pb.Cut())
     machines = [pb.Machine(peer={"id": f"w{n}"}, node=node, memory=1 << 40) for n, node in enumerate(nodes)]
     placed = first_placement(roster, [Member(pb.Hello(machine=machine), Record(), 0) for machine in machines])
     for stage in roster.layout.stages:

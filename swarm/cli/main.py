@@ -293,12 +293,41 @@ def export(
     dest: Annotated[str, typer.Argument(help="A new or empty folder, or an earlier export.")],
     step: Annotated[int | None, typer.Option(help="Instead of the newest checkpoint.")] = None,
     precision: Annotated[Precision, typer.Option(help="Of the exported weights.")] = Precision.fp32,
+    merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA run's adapter into the model's weights.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="That it adapted, if that has moved.")] = None,
 ) -> None:
-    """Write a checkpoint as a Hugging Face model folder."""
+    """Write a checkpoint as a Hugging Face model folder, or a LoRA run's as a PEFT folder."""
     from swarm.storage.export import export
 
-    exported = export(output, dest, step, precision, lambda text: print(text, file=sys.stderr))
+    exported = export(output, dest, step, precision, lambda text: print(text, file=sys.stderr), merge, base)
     print(f"exported step {exported} to {dest}")
+
+
+@app.command()
+def plan(
+    target: Annotated[str, typer.Argument(metavar="RUN.yaml|MODEL", help="Of a model, only the config is read.")],
+    overrides: Overrides = None,
+    workers: Annotated[
+        list[int] | None, typer.Option(min=1, max=4096, help="Repeat it, and the rest, for each kind of worker.")
+    ] = None,
+    memory: Annotated[
+        list[str] | None, typer.Option(metavar="SIZE", help="Of a GPU. Without it, this machine is measured.")
+    ] = None,
+    tflops: Annotated[list[float] | None, typer.Option(min=1e-3, max=1e6, help="That it sustains; 40.")] = None,
+    host_memory: Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Beside it; 32GiB.")] = None,
+    link: Annotated[list[str] | None, typer.Option(metavar="RATE", help="Each way, as in 500Mb/s.")] = None,
+    round_trip: Annotated[list[float] | None, typer.Option(metavar="MS", min=0, max=10_000)] = None,
+    as_json: Json = False,
+) -> None:
+    """Choose a layout for given hardware, with its memory and speed, and say why."""
+    from swarm.cli.hardware import describe_workers, settings_to_plan
+
+    settings = settings_to_plan(target, overrides or [])
+    given = {"memory": memory, "tflops": tflops, "host_memory": host_memory, "link": link, "round_trip": round_trip}
+    kinds = describe_workers(workers or [max(1, settings.workers.max) if settings.workers else 1], given)
+    from swarm.cli.plan import plan
+
+    plan(settings, kinds, as_json)
 
 
 @app.command()

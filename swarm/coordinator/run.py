@@ -1,7 +1,6 @@
 """Everything that is checked and fixed before a worker starts."""
 
 import datetime
-import hashlib
 import json
 import math
 import tempfile
@@ -25,7 +24,7 @@ from swarm.model.weights import Pretrained
 from swarm.settings import Settings
 from swarm.storage.folder import Folder
 from swarm.storage.models import ModelFiles
-from swarm.storage.output import Output, RunRecord
+from swarm.storage.output import Output, RunRecord, digest, model_digest
 
 DEFAULT_SEQ_LEN = 1024
 MAX_MICROBATCH_TOKENS = 4 << 20
@@ -170,22 +169,18 @@ def _chat_template(source: str) -> Any:
     return template
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
 def _identity(
     settings: Settings, model: ModelFiles, config: dict[str, Any], corpus: Corpus, tokenizer: Any
 ) -> dict[str, Any]:
     """By content where possible, so that a run survives its files being moved."""
     return {
         "init": settings.init,
-        "model": _digest([config, model.weights_fingerprint() if settings.init == "pretrained" else None]),
+        "model": model_digest(config, model.weights_fingerprint() if settings.init == "pretrained" else None),
         "data.columns": dict(settings.data.columns),
         "data.path": corpus.fingerprint,
         "data.seq_len": settings.data.seq_len,
         "data.shuffle": settings.data.shuffle,
-        "data.chat_template": _digest([getattr(tokenizer, "chat_template", None), bool(settings.data.chat_template)]),
+        "data.chat_template": digest([getattr(tokenizer, "chat_template", None), bool(settings.data.chat_template)]),
         "seed": settings.seed,
         "batch_size": settings.batch_size,
         "optimizer.name": settings.optimizer.name,

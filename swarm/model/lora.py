@@ -81,6 +81,18 @@ def freeze(
     return nn.Parameter(tensor.to(device, dtype if tensor.ndim > 1 else torch.float32), False)
 
 
+def merged(skeleton: Skeleton, name: str, tensor: Tensor, factors: Mapping[str, Tensor], lora: Lora) -> Tensor:
+    """A tensor of the model as the run computed with it: rounded if it was quantized, and with its factors added."""
+    frozen, layer = freeze(skeleton, name, tensor, tensor.device, torch.float32, lora.quantize), name.rpartition(".")[0]
+    if isinstance(frozen, Experts):
+        return torch.stack([frozen[expert] for expert in range(len(tensor))])
+    is_turned = skeleton.is_matrix(name) and is_transposed(skeleton.module_of(name))
+    weight = frozen.dense() if isinstance(frozen, Matrix) else frozen.detach().T if is_turned else frozen.detach()
+    if skeleton.is_matrix(name) and layer + A in factors:
+        weight = torch.addmm(weight, factors[layer + B], factors[layer + A], alpha=lora.alpha / lora.r)
+    return (weight.T if is_turned else weight).contiguous()
+
+
 def frozen_bytes(skeleton: Skeleton, part: Part, dtype: torch.dtype, lora: Lora | None) -> int:
     narrow = QUANTIZED_BYTES[lora.quantize] if lora and lora.quantize else dtype.itemsize
     sizes = (

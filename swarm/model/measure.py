@@ -1,4 +1,4 @@
-"""What one microbatch costs on a device, measured on a block and the head with random weights."""
+"""What one microbatch costs on a device, measured on a block and the head, or reckoned from their shapes."""
 
 import copy
 import time
@@ -15,6 +15,7 @@ from swarm.model.stage import DTYPES, Inputs, Stage, Style, counting_activations
 _MAX_VOCABULARY = 16384  # the head's cost is proportional to it
 _CPU_TOKENS = 512
 _RUNS = 3
+_WEIGHT_TOKENS = 150  # a GPU computes about this many in the time that it takes to go through the weights
 
 
 class Measurement(NamedTuple):
@@ -23,6 +24,7 @@ class Measurement(NamedTuple):
     block_activation_bytes: list[int]
     tokens: int
     forward_share: float
+    fixed_share: float = 0.0
 
 
 def synchronize(device: torch.device) -> None:
@@ -102,3 +104,23 @@ def measure(config: Any, rows: int, length: int, device: torch.device, style: St
     scaled_head = max(0.0, head) * config.vocab_size / small.vocab_size
     seconds, activations, forward_shares = zip(*map(costs.__getitem__, sizes), strict=True)
     return Measurement(list(seconds), scaled_head, list(activations), rows * length, forward_shares[-1])
+
+
+def reckon(skeleton: Skeleton, length: int, style: Style, flops: float) -> Measurement:
+    """For one row, on a GPU that is only described."""
+    config, activations = skeleton.config, []
+    for index in range(len(skeleton.blocks)):
+        widths = []  # of what goes into and comes out of each product
+        for name, shape in skeleton.parts[block_part(index)].shapes.items():
+            if skeleton.is_stack(name) or skeleton.is_matrix(name):
+                widths += [
+                    n * (getattr(config, "num_experts_per_tok", 1) if skeleton.is_stack(name) else 1)
+                    for n in shape[-2:]
+                ]
+        # The widest is kept once more, for the gate. The norms keep 32 bits, whatever the precision.
+        size = DTYPES[style.precision].itemsize
+        activations.append(length * (size * (sum(widths) + max(widths)) + 6 * (4 - size) * config.hidden_size))
+    *blocks, head = (length * each / flops for each in skeleton.part_flops(length, bool(style.lora)))
+    fixed_share = _WEIGHT_TOKENS / (_WEIGHT_TOKENS + length)
+    blocks = [seconds / (1 - fixed_share) for seconds in blocks]
+    return Measurement(blocks, head, activations, length, 1 / 2 if style.lora else 1 / 3, fixed_share)

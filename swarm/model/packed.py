@@ -22,7 +22,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) 
     if cap or (window and window < length):
         mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
     if cap:
-        scores = (cap * torch.tanh(query @ key.mT * (scale / cap))).where(mask, -torch.inf)  # type: ignore[arg-type]
+        scores = (cap * torch.tanh(query @ key.mT * (scale / cap))).where(mask, -torch.inf)
         return functional.dropout(scores.softmax(-1, torch.float32).to(value.dtype), dropout) @ value
     return functional.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, scale=scale)
 

@@ -114,16 +114,24 @@ class Skeleton:
     def is_quantizable(self, name: str) -> bool:
         return self.is_stack(name) or (self.is_matrix(name) and not name.removesuffix(".weight").endswith(_ROUTERS))
 
-    def training_flops(self, length: int, is_frozen: bool = False) -> float:
-        """For a token: six for each parameter that multiplies it, or four if it is frozen, and causal attention."""
-        config, head, active = self.config, self.model.get_output_embeddings().weight.numel(), 0.0
+    def part_flops(self, length: int, is_frozen: bool) -> list[float]:
+        """Of each block and then the head, to train on a token.
+
+        That is six for each parameter that multiplies it, or four if it is frozen, and causal attention.
+        """
+        config, each, flops = self.config, 4 if is_frozen else 6, []
+        heads = config.num_attention_heads
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         for index in range(len(self.blocks)):
+            active = 0.0
             for name, shape in self.parts[block_part(index)].shapes.items():
                 share = getattr(config, "num_experts_per_tok", 1) / shape[0] if self.is_stack(name) else 1
                 active += shape.numel() * share
-        heads = config.num_attention_heads
-        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        return (4 if is_frozen else 6) * (active + head) + 6 * len(self.blocks) * width * length
+            flops.append(each * active + 6 * width * length)
+        return [*flops, each * self.model.get_output_embeddings().weight.numel()]
+
+    def training_flops(self, length: int, is_frozen: bool = False) -> float:
+        return sum(self.part_flops(length, is_frozen))
 
     def place_of(self, name: str) -> str:
         """Where the forward pass uses a tensor. Outside the blocks this is a guess, which `prove_cut` checks."""

@@ -65,7 +65,7 @@ class Stage:
     def __init__(
         self, config: Any, first: int, end: int, tensors: Mapping[str, Any], device: torch.device, style: Style
     ) -> None:
-        """`tensors` has the stage's parameters, whose `.grad` is the accumulator, and whatever is frozen or constant."""
+        """`tensors` has the stage's parameters, whose `.grad` is the accumulator, and what is frozen or constant."""
         skeleton = Skeleton(config)
         self._model, self._trunk = skeleton.model, skeleton.trunk
         self.is_first, self.is_last = first == 0, end == len(skeleton.blocks)

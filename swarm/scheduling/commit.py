@@ -27,7 +27,7 @@ def with_precision(progress: pb.Progress, precision: str) -> pb.Progress:
 class Reduction:
     """One attempt to sum the accumulators. They stay whole, so a failed attempt is simply followed by another.
 
-    It may begin before the step is complete: each worker then contributes to a group once it has added all that it owes.
+    It may begin before the step is complete: a worker then contributes to a group once it has added all that it owes.
     """
 
     def __init__(self, roster: Roster, step: Step, checkpoint_follows: bool) -> None:

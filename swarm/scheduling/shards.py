@@ -71,10 +71,10 @@ def deal(roster: Roster, group: int, holders: Mapping[Member, Sequence[int]]) ->
     )
 
     def give(number: int, choices: Sequence[Member], most: float) -> None:
-        if seconds[number] is owners[number]:
-            if free := [m for m in choices if m is not owners[number] and load[m] < min(most, room[m])]:
-                seconds[number] = min(free, key=load.__getitem__)
-                load[seconds[number]] += 1
+        free = (m for m in choices if m is not owners[number] and load[m] < min(most, room[m]))
+        if seconds[number] is owners[number] and (second := min(free, key=load.__getitem__, default=None)):
+            seconds[number] = second
+            load[second] += 1
 
     for is_kept, most in ((True, quota), (False, quota), (True, count), (False, count)):
         for number in range(count):

@@ -1,13 +1,13 @@
-"""A checkpoint as a Hugging Face folder, in the memory of one output file."""
+"""A checkpoint as a Hugging Face or PEFT folder, in the memory of one output file."""
 
 import json
-from collections.abc import Callable, Iterator
-
-import torch
-from torch import Tensor
+import math
+from collections.abc import Callable
 
 from swarm.errors import DamagedCheckpoint, InputError
 from swarm.model.stage import DTYPES
+from swarm.model.weights import NamedTensors
+from swarm.storage.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adaptation
 from swarm.storage.checkpoints import SLOT_SEPARATOR, Manifest, Name, read_shard
 from swarm.storage.folder import Folder
 from swarm.storage.models import WEIGHTS, WEIGHTS_INDEX
@@ -16,29 +16,52 @@ from swarm.storage.tensorfile import write_tensors
 
 FILE_BYTES = 2 << 30
 _MARKER = "swarm-export.json"  # lists what an export wrote, which is all that the next may replace
+Weights = Callable[[Name, Manifest], NamedTensors]
 
 
-def export(source: str, destination: str, step: int | None, precision: str, warn: Callable[[str], None]) -> int:
-    """Returns the step exported."""
-    output, target = Output(source), Folder(destination)
-    if output.record() is None:
+def export(
+    source: str,
+    destination: str,
+    step: int | None,
+    precision: str,
+    warn: Callable[[str], None],
+    merge: bool = False,
+    base: str | None = None,
+) -> int:
+    """Returns the step exported. The last two concern a LoRA run."""
+    output, target, dtype = Output(source), Folder(destination), DTYPES[precision]
+    if (record := output.record()) is None:
         raise InputError(f"{source} holds no run")
+    is_lora = bool(record.identity.get("lora"))
+    if (merge or base) and not is_lora:
+        raise InputError(f"--merge and --base are for runs with lora, and {source} trained the whole model")
     present = target.sizes()
     if (present and _MARKER not in present) or target.fs.isfile(target.path):
         raise InputError(f"{destination} exists and is not an earlier export; choose an empty folder")
-    name, manifest, plan = _verified(output, step, DTYPES[precision], warn)
-
-    files = [f"model-{n:05d}-of-{len(plan):05d}.safetensors" for n in range(1, len(plan) + 1)]
-    files = [WEIGHTS] if len(plan) == 1 else files
     assets = {asset: output.assets.read(asset) for asset in output.assets.sizes() if not asset.startswith(".")}
-    config = json.loads(assets["config.json"]) | {"dtype": str(DTYPES[precision]).removeprefix("torch.")}
-    assets["config.json"] = json.dumps(config, indent=2).encode()
+    config, is_adapter = assets.pop("config.json"), is_lora and not merge
+
+    def weights_of(name: Name, manifest: Manifest) -> NamedTensors:
+        tensors = _trained(output.checkpoints.folder(name), manifest)
+        if merge:
+            tensors = Adaptation(record, manifest.settings, config, base).merged_weights(dict(tensors))
+        for key, tensor in Adaptation.peft_weights(tensors) if is_adapter else tensors:
+            yield key, tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    name, manifest, plan = _verified(output, step, weights_of, math.inf if is_adapter else FILE_BYTES, warn)
+    files = [f"model-{n:05d}-of-{len(plan):05d}.safetensors" for n in range(1, len(plan) + 1)]
+    files = [ADAPTER_WEIGHTS if is_adapter else WEIGHTS] if len(plan) == 1 else files
+    if is_adapter:
+        assets[ADAPTER_CONFIG] = Adaptation(record, manifest.settings, config, base).peft_config()
+    else:
+        typed = json.loads(config) | {"dtype": str(dtype).removeprefix("torch.")}
+        assets["config.json"] = json.dumps(typed, indent=2).encode()
     earlier = json.loads(target.read(_MARKER))["files"] if _MARKER in present else []
     for file in present.keys() & earlier:
         target.remove(file)
     target.write(_MARKER, json.dumps({"step": name.step, "files": [*files, WEIGHTS_INDEX, *assets]}).encode())
 
-    weights = _weights(output.checkpoints.folder(name), manifest, DTYPES[precision])
+    weights = weights_of(name, manifest)
     for file, sizes in zip(files, plan, strict=True):
         with target.stream(file) as stream:
             write_tensors(stream, dict(next(weights) for _ in sizes))
@@ -52,15 +75,12 @@ def export(source: str, destination: str, step: int | None, precision: str, warn
     return name.step
 
 
-def _weights(folder: Folder, manifest: Manifest, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    for shard in manifest.shards:
-        for name, tensor in read_shard(folder, shard):
-            if SLOT_SEPARATOR not in name:
-                yield name, tensor.to(dtype) if tensor.is_floating_point() else tensor
+def _trained(folder: Folder, manifest: Manifest) -> NamedTensors:
+    return (item for shard in manifest.shards for item in read_shard(folder, shard) if SLOT_SEPARATOR not in item[0])
 
 
 def _verified(
-    output: Output, step: int | None, dtype: torch.dtype, warn: Callable[[str], None]
+    output: Output, step: int | None, weights_of: Weights, file_bytes: float, warn: Callable[[str], None]
 ) -> tuple[Name, Manifest, list[dict[str, int]]]:
     """The newest checkpoint whose hashes hold, with the sizes of its tensors grouped into files."""
     others = set()
@@ -70,8 +90,8 @@ def _verified(
             continue
         plan: list[dict[str, int]] = [{}]
         try:
-            for tensor_name, tensor in _weights(output.checkpoints.folder(name), manifest, dtype):
-                if plan[-1] and sum(plan[-1].values()) + tensor.nbytes > FILE_BYTES:
+            for tensor_name, tensor in weights_of(name, manifest):
+                if plan[-1] and sum(plan[-1].values()) + tensor.nbytes > file_bytes:
                     plan.append({})
                 plan[-1][tensor_name] = tensor.nbytes
         except DamagedCheckpoint as error:

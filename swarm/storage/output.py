@@ -1,5 +1,6 @@
 """A run's `output` folder: which run it holds, who may write to it, and its metrics."""
 
+import hashlib
 import json
 import re
 import uuid
@@ -168,3 +169,12 @@ class History:
             yield json.loads(self._output.read(_FAILURE))
         if _VITALS in present:
             yield json.loads(self._output.read(_VITALS))
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def model_digest(config: Mapping[str, Any], weights_fingerprint: str | None) -> str:
+    """As in a run's identity."""
+    return digest([config, weights_fingerprint])

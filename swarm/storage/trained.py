@@ -43,7 +43,11 @@ class _TrainedFiles(ModelFiles):
 
     def __init__(self, url: str, revision: str) -> None:
         output = Output(url)
-        output.record()
+        if (record := output.record()) and record.identity.get("lora"):
+            raise InputError(
+                f"{url} holds only an adapter: serve what `swarm export --merge` writes, or export it plainly "
+                f"and serve {record.model} with --adapter"
+            )
         newest = (name for name, _ in output.checkpoints.newest_first(lambda _: None))
         if (checkpoint := Name.parse(revision) or next(newest, None)) is None:
             raise InputError(f"{url} holds no good checkpoint")

@@ -34,8 +34,8 @@ def _floor(scores: Tensor, pick: sv.Pick) -> Tensor | float:
 
 def _choose(logits: Tensor, pick: sv.Pick) -> int:
     if pick.bias:
-        ids, values = zip(*pick.bias.items(), strict=True)
-        logits = logits.index_add(0, torch.tensor(ids, device=logits.device), logits.new_tensor(values))
+        biased, values = zip(*pick.bias.items(), strict=True)
+        logits = logits.index_add(0, torch.tensor(biased, device=logits.device), logits.new_tensor(values))
     if not pick.temperature:
         return int(logits.argmax())
     scores = (logits - logits.max()) / pick.temperature

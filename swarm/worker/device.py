@@ -18,7 +18,7 @@ from swarm.model.stage import Style
 from swarm.settings import Settings
 from swarm.wire import swarm_pb2 as pb
 
-_USABLE, _HOST_SHARE = 0.9, 0.7
+USABLE, HOST_SHARE = 0.9, 0.7
 _INTERPRETER_BYTES = 500 << 20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _process = functools.cache(psutil.Process)
@@ -60,10 +60,10 @@ def find_device(memory: int | None = None, neighbours: int = 1, kind: str | None
         else:
             name, free = "Apple GPU", min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)
             has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
-        usable = min(int(_USABLE * free), memory or free)
-        on_host = int(_HOST_SHARE * total / max(neighbours, torch.cuda.device_count())) * (device.type == "cuda")
+        usable = min(int(USABLE * free), memory or free)
+        on_host = int(HOST_SHARE * total / max(neighbours, torch.cuda.device_count())) * (device.type == "cuda")
         return Device(device, name, "bf16" if has_bf16 else "fp16", usable, ("bf16",) * (not has_bf16), False, on_host)
-    share = max(1, int(_USABLE * total / neighbours) - _INTERPRETER_BYTES)
+    share = max(1, int(USABLE * total / neighbours) - _INTERPRETER_BYTES)
     name = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
     return Device(torch.device("cpu"), name, "fp32", memory or share)
 

@@ -90,7 +90,7 @@ class TorchEngine(Keeper):
     def _room(self) -> tuple[float, float]:
         """Bytes left for kept activations, on the device and on the host."""
         each = parameter_bytes(self.settings, self._cut.precision, self._cut.offload, self._device.type == "cpu")
-        spare, on_host = self._memory - self._frozen_bytes, self._host_memory
+        spare, on_host = float(self._memory - self._frozen_bytes), float(self._host_memory)
         for group in self._groups.values():
             share = len(group.kept) / group.housing.shards if group.housing.shards else 1
             spare, on_host = spare - group.size * each.on_device(share), on_host - group.size * each.host
