@@ -19,7 +19,7 @@ os.environ.pop("RAY_ADDRESS", None)
 gc.freeze()
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
-pytest.register_assert_rewrite("tests.reference", "tests.swarms", "tests.commands", "tests.serving")
+pytest.register_assert_rewrite("tests.reference", "tests.ordeal", "tests.swarms", "tests.commands", "tests.serving")
 
 
 def pytest_runtest_setup(item):

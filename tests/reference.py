@@ -1,4 +1,4 @@
-"""The same training in one process, with nothing but torch and transformers."""
+"""The same training in one process, with nothing but torch, transformers and the optimizers' own classes."""
 
 import json
 import random
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lion_pytorch import Lion
 from transformers import AutoModelForCausalLM, get_scheduler
 
 from swarm.storage.export import export
@@ -48,6 +49,7 @@ class Outcome:
     losses: list
     norms: list
     weights: dict
+    start: dict | None = None  # if not the model's weights
 
 
 def load(folder):
@@ -68,39 +70,53 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def train_alone(settings, lose_rows_at=None, skip=(), device="cpu"):
-    model, rows, size = (
-        load(settings["model"]).to(device).train(),
-        read_rows(settings["data"]["path"]),
-        settings["batch_size"],
-    )
-    options = dict(settings["optimizer"])
-    name, clip, schedule = options.pop("name", "adamw"), options.pop("clip_norm"), options.pop("schedule")
-    warmup = options.pop("warmup_steps", 0)
-    optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[name](
-        model.parameters(), **{"weight_decay": 0} | options
-    )
-    scheduler = get_scheduler(
-        schedule.replace("constant", "constant_with_warmup"), optimizer, warmup, settings["steps"]
-    )
-    losses, norms = [], []
-    for step in range(1, settings["steps"] + 1):
-        batch = [rows[n % len(rows)] for n in range((step - 1) * size, step * size)]
-        batch = batch[settings["microbatch_size"] :] if step == lose_rows_at else batch
-        loss = model(**{key: value.to(device) for key, value in pad(batch).items()}).loss
+OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "lion": Lion, "adafactor": torch.optim.Adafactor}
+
+
+def batch_at(settings, step):
+    rows, size = read_rows(settings["data"]["path"]), settings["batch_size"]
+    return [rows[n % len(rows)] for n in range((step - 1) * size, step * size)]
+
+
+class Trainee:
+    """A model with its optimizer and schedule."""
+
+    def __init__(self, settings, model):
+        options, self.model = dict(settings["optimizer"]), model.train()
+        name, self._clip, schedule = options.pop("name", "adamw"), options.pop("clip_norm"), options.pop("schedule")
+        warmup, _ = options.pop("warmup_steps", 0), options.pop("shard", None)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._optimizer = OPTIMIZERS[name.removesuffix("8bit")](trained, **{"weight_decay": 0} | options)
+        schedule = schedule.replace("constant", "constant_with_warmup")
+        self._scheduler = get_scheduler(schedule, self._optimizer, warmup, settings["steps"])
+
+    def step(self, batch, skip=False):
+        """Returns the loss and the gradient's norm."""
+        loss = self.model(**{key: value.to(self.model.device) for key, value in pad(batch).items()}).loss
         loss.backward()
-        losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf).item())
-        if step not in skip:
-            optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-    return Outcome(losses, norms, model.cpu().state_dict())
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._clip or torch.inf)
+        if not skip:
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._scheduler.step()
+        return loss.item(), norm.item()
+
+
+def train_alone(settings, lose_rows_at=None, skip=(), device="cpu", model=None):
+    """`model` may be a PEFT model, whose weights are then merged."""
+    trainee, results = Trainee(settings, (model or load(settings["model"])).to(device)), []
+    for step in range(1, settings["steps"] + 1):
+        batch = batch_at(settings, step)
+        results.append(
+            trainee.step(batch[settings["microbatch_size"] :] if step == lose_rows_at else batch, step in skip)
+        )
+    model = trainee.model.merge_and_unload() if hasattr(trainee.model, "peft_config") else trainee.model
+    return Outcome(*map(list, zip(*results, strict=True)), model.cpu().state_dict())
 
 
 def exported(settings, step=None):
     folder = Path(settings["data"]["path"]).parent / "export"
-    export(settings["output"], str(folder), step, "fp32", print)
+    export(settings["output"], str(folder), step, "fp32", print, merge=bool(settings.get("lora")))
     return load(folder)
 
 
@@ -117,7 +133,8 @@ def distance(a, b):
 
 def weight_error(settings, actual, expected):
     """As a share of the distance trained."""
-    return distance(actual.weights, expected.weights) / distance(load(settings["model"]).state_dict(), expected.weights)
+    start = expected.start or load(settings["model"]).state_dict()
+    return distance(actual.weights, expected.weights) / distance(start, expected.weights)
 
 
 def assert_exact(settings, *runs, expected=None, tolerance=1e-4, weight_tolerance=0.005, since=1):

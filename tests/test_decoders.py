@@ -1,6 +1,7 @@
 """Whatever a peer sends is taken or refused, quickly and in bounded memory."""
 
 import contextlib
+import hashlib
 import itertools
 import math
 import random
@@ -54,7 +55,8 @@ def scramble(message, rng, serials=()):
             getattr(message, field.name),
         )
         if hasattr(value, "keys"):
-            value[rng.randrange(300)] = 1.0
+            keys, values = field.message_type.fields
+            value[rng.choice(pools.get(keys.type, NUMBERS))] = rng.choice(pools[values.type])
         elif hasattr(value, "extend"):
             for _ in range(rng.choice([0, 0, 1, 2])):
                 scramble(value.add(), rng, serials) if field.message_type else value.append(rng.choice(pool))
@@ -113,12 +115,12 @@ def test_scrambled_placings_and_adapters():
     for seed in range(3000):
         rng = random.Random(seed)
         adapter, placing = scramble(sv.Adapter(), rng), scramble(sv.Placing(), rng)
+        flat = torch.zeros(min(LIMIT, sum(math.prod(entry.shape) for entry in adapter.entries)))
+        if seed % 2:
+            adapter.ClearField("hash")
+            adapter.hash = hashlib.sha256(adapter.SerializeToString() + flat.numpy().tobytes()).digest()
         with contextlib.suppress(ValueError):
-            from_adapter(
-                adapter,
-                torch.zeros(min(LIMIT, sum(math.prod(entry.shape) for entry in adapter.entries))),
-                torch.device("cpu"),
-            )
+            from_adapter(adapter, flat, torch.device("cpu"))
             taken += 1
         with contextlib.suppress(ValueError):
             assert from_placing(placing, 1, rng.choice([1, 2]), 30, 1 << 30)[0].max() < 1 << 30

@@ -73,7 +73,7 @@ def engine_of(settings, stages=(0, 1), activation_bytes=0):
     engine = TorchEngine(
         spec,
         find_device(kind="cpu"),
-        pb.Profile(block_activation_bytes=[activation_bytes] * 4),
+        pb.Profile(block_activation_bytes=[activation_bytes] * 4, tokens=1),
         SimpleNamespace(report=print, supplies=OwnSupplies()),
     )
     engine.load(

@@ -240,18 +240,21 @@ def test_a_step_that_kills_every_time_ends_the_run():
     assert "10 rollbacks without getting past step 2" in world.outcome.reason
 
 
-def test_a_relayed_replica_gets_less_work():
+@pytest.mark.parametrize("address", ["", "yonder:1"], ids=["relayed", "slow link"])
+def test_a_replica_that_is_hard_to_reach_gets_less_work(address):
     scenario = Scenario(stages=2, tokens_per_step=32 * Scenario.tokens_per_microbatch)
-    world = World(scenario.job(), Policy(activation_bytes=10**8), 0)
+    world = World(scenario.job(), Policy(), 0)
     for _ in range(4):
         world.add(scenario.hardware)
     world.run(60)
     roster = world.scheduler._roster
-    direct, relayed = roster.holders[0].values()
-    direct.peer.address, relayed.machine.relay_byte_seconds = "there:1", roster.seconds(direct) / 10**8
+    direct, slow = roster.holders[0].values()
+    seconds, direct.machine.byte_seconds = roster.seconds(direct), 0
+    direct.peer.address, slow.peer.address = "there:1", address
+    slow.machine.byte_seconds = (3 if address else 1) * seconds / roster.layout.model.boundary_bytes
     step = Step(roster, Work(16, 1))
     step.dispatch()
-    assert [len(step._owned[member]) for member in (direct, relayed)] == [12, 4]
+    assert [len(step._owned[member]) for member in (direct, slow)] == [12, 4]
 
 
 @pytest.mark.parametrize("nodes", ["aabb", "abab", "aabc", "bcaa", "baca", "aaabbb", "aabbcc", "abcabc"])

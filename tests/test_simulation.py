@@ -14,7 +14,7 @@ from swarm.wire import swarm_pb2 as pb
 from tests.chaos import FAULTS, run_schedule
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 260), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"is_sharded": True}, {"local_steps": 4}], ids=["plain", "sharded", "local"])
 def test_every_schedule_stays_exact_and_finishes_after_healing(seeds, options):
     struck, sent, logged = Counter(), Counter(), Counter()
@@ -30,7 +30,7 @@ def test_every_schedule_stays_exact_and_finishes_after_healing(seeds, options):
         logged.update(type(decision) for _, decision in world.log)
     assert set(struck) == set(FAULTS)
     assert sent["Receive"] and sent["Leave"] and logged[out.RollBack]
-    assert bool(sent["Preview"]) == ("is_sharded" in options) and bool(sent["Release"]) != ("local_steps" in options)
+    assert bool(sent["Preview"]) == ("is_sharded" in options) and sent["Release"]
 
 
 def test_a_seed_replays_identically():

@@ -63,7 +63,8 @@ def plan(settings: Settings, kinds: Sequence[Kind], as_json: bool) -> None:
     _, skeleton = shape_up(ModelFiles(settings.model, settings.revision), settings)
     found = Planner(settings, skeleton, _machines(settings, skeleton, kinds)).plan()
     chosen, tokens = found[0], settings.batch_size * (settings.data.seq_len or 0)
-    report = summary(found) | {
+    report: dict[str, Any] = summary(found)
+    report |= {
         "parameters": sum(part.size for part in skeleton.parts.values()),
         "precision": chosen.layout.cut.precision,
         "stages": _stages(chosen),

@@ -4,7 +4,8 @@ import functools
 import math
 import secrets
 import statistics
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from swarm.coordinator.run import Run
@@ -14,7 +15,7 @@ from swarm.model.skeleton import EMBEDDING, HEAD, TIED, Skeleton, block_part
 from swarm.model.stage import DTYPES, MAX_DEVICE_LOGITS, MAX_LOGITS
 from swarm.scheduling.costs import ModelCosts, Part, parameter_bytes
 from swarm.scheduling.decisions import Policy
-from swarm.scheduling.layout import Layout, stage_count, what_would_fit
+from swarm.scheduling.layout import Layout, in_units, stage_count, what_would_fit
 from swarm.scheduling.planner import Choice, Estimate, Task, Worker, estimates, ranked
 from swarm.settings import Settings, overridden
 from swarm.wire import swarm_pb2 as pb
@@ -165,12 +166,14 @@ class Planner:
             self.task.costs(self.task.choices[0], 1)
         ]
         text = what_would_fit(min(feasible, key=lambda each: each.memory([(0, len(each.blocks))])), stages, memories)
-        if self._settings.offload.optimizer == "host" and not self._is_cpu:
-            text += (
-                f". Offloading takes {feasible[0].parameter_bytes.host:g} bytes of the host's memory for a parameter"
-            )
-        remedies = list(filter(self._would_fit, _REMEDIES))
+        remedies = [*self._host_memory_wanted(), *filter(self._would_fit, _REMEDIES)]
         raise InputError(text + (f". These workers would do with {', or '.join(remedies)}" if remedies else ""))
+
+    def _host_memory_wanted(self) -> Iterator[str]:
+        roomy = [worker._replace(host_memory=sys.maxsize) for worker in self.workers]
+        if needs := [max(each.host_peaks) for each in estimates(self.task, roomy)]:
+            have = min(worker.host_memory for worker in self.workers)
+            yield f"{in_units(min(needs))} of their hosts' memory each to offload to (they have {in_units(have)})"
 
     def _would_fit(self, change: str) -> bool:
         try:

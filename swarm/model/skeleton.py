@@ -109,7 +109,7 @@ class Skeleton:
 
     def is_stack(self, name: str) -> bool:
         """Of experts' matrices."""
-        return ".experts." in name and name in self.aliases and self.model.get_parameter(name).ndim == 3
+        return ".experts." in name and name in self.aliases and len(self.parts[self.place_of(name)].shapes[name]) == 3
 
     def is_quantizable(self, name: str) -> bool:
         return self.is_stack(name) or (self.is_matrix(name) and not name.removesuffix(".weight").endswith(_ROUTERS))

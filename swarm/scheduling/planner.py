@@ -59,6 +59,11 @@ class Estimate:
         return sum(self.seconds.values())
 
     @property
+    def host_peaks(self) -> list[float]:
+        model, spans = self.layout.model, self.layout.spans
+        return [model.size([spans[stage] for stage in stages]) * model.parameter_bytes.host for stages in self.held]
+
+    @property
     def replicas(self) -> list[int]:
         return [sum(stage in stages for stages in self.held) for stage in self.layout.stages]
 
@@ -154,8 +159,7 @@ def estimates(task: Task, workers: Sequence[Worker]) -> Iterator[Estimate]:
                 break
             if layout := best_cut(model, count, [worker.memory for worker in workers], task.options(choice)):
                 found = estimate(task, choice, layout, workers)
-                sizes = (model.size([layout.spans[stage] for stage in stages]) for stages in found.held)
-                if all(n * model.parameter_bytes.host <= w.host_memory for n, w in zip(sizes, workers, strict=True)):
+                if all(need <= worker.host_memory for need, worker in zip(found.host_peaks, workers, strict=True)):
                     quickest = min(quickest, found.total)
                     yield found
 

@@ -1,0 +1,178 @@
+"""What slow links are spared: 8-bit transfers, local steps, and shares of the reduce."""
+
+import os
+import signal
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import settings as checked
+from hypothesis import strategies as st
+
+from swarm.scheduling.ports import Piece
+from swarm.scheduling.splits import link_shares
+from swarm.scheduling.teams import Teams
+from swarm.simulation.node import Hardware
+from swarm.wire import swarm_pb2 as pb
+from swarm.wire.squeeze import unsqueeze
+from tests.chaos import small_job, small_world
+from tests.ordeal import ordeal
+from tests.reference import (
+    Outcome,
+    Trainee,
+    assert_exact,
+    batch_at,
+    load,
+    make_settings,
+    outcome_of,
+    pad,
+    train_alone,
+    weight_error,
+)
+from tests.swarms import Swarm, train
+from tests.test_model import engine_of
+from tests.test_scheduling import step_seconds
+
+SGD = {"name": "sgd", "lr": 0.05, "momentum": 0.5, "clip_norm": 1.0, "schedule": "constant"}
+
+
+@pytest.mark.slow
+def test_eight_bit_transfers_stay_close_through_kills_a_join_and_a_resume(tmp_path):
+    compression = {"activations": "int8", "gradients": "int8"}
+    settings = make_settings(tmp_path, optimizer=SGD | {"shard": True}, compression=compression)
+    runs, exact = ordeal(settings), train_alone(settings)
+    assert_exact(settings, *runs, expected=exact, tolerance=0.02, weight_tolerance=0.05)
+    assert weight_error(settings, outcome_of(settings, *runs), exact) > 1e-3
+
+
+def test_what_rounding_drops_is_sent_later_and_only_a_commit_counts(tmp_path):
+    engine, piece = engine_of(make_settings(tmp_path, compression={"gradients": "int8"})), Piece(0, 0, 1)
+    gradient, sent = torch.randn(engine._groups[0].size), []
+    for step in range(1, 21):
+        engine._groups[0].accumulator.copy_(gradient)
+        attempts = [engine.begin_reduce({}) or unsqueeze(engine.contribution(piece)) for _ in range(2)]
+        assert torch.equal(*attempts)
+        sent.append(attempts[0])
+        engine.apply([0], pb.Update(progress=pb.Progress(updates=step), gradient_scale=1))
+    assert (torch.stack(sent).mean(0) - gradient).norm() < (sent[0] - gradient).norm() / 10
+
+
+def train_apart(settings, teams_at):
+    """DiLoCo in one process. `teams_at(step)` lists the copies that take turns at its microbatches."""
+    local, size, anchor = settings["local_steps"], settings["microbatch_size"], load(settings["model"])
+    outer = torch.optim.SGD(anchor.parameters(), lr=local["lr"], momentum=local["momentum"], nesterov=True)
+    copies, targets, losses, norms = [Trainee(settings, load(settings["model"])) for _ in range(2)], [0, 0], [], []
+    for step in range(1, settings["steps"] + 1):
+        batch, teams, results = batch_at(settings, step), teams_at(step), []
+        for turn, team in enumerate(teams):
+            rows = [row for n, row in enumerate(batch) if n // size % len(teams) == turn]
+            count = int((pad(rows)["labels"][:, 1:] != -100).sum())
+            results.append((count, *copies[team].step(rows)))
+            targets[team] += count
+        losses.append(sum(count * loss for count, loss, _ in results) / sum(count for count, *_ in results))
+        norms.append(sum(norm for *_, norm in results) / len(results))
+        if step % local["every"] == 0:
+            alive = teams_at(step + 1)
+            with torch.no_grad():
+                for weight, *own in zip(
+                    anchor.parameters(), *(copy.model.parameters() for copy in copies), strict=True
+                ):
+                    weight.grad = weight - sum(own[n] * targets[n] for n in alive) / sum(targets[n] for n in alive)
+            outer.step()
+            for copy in copies:
+                copy.model.load_state_dict(anchor.state_dict())
+            targets = [0, 0]
+    return Outcome(losses, norms, anchor.state_dict())
+
+
+@pytest.fixture
+def teams(monkeypatch):
+    """Teams take turns, whatever their measured speeds. Returns the workers of those that took the last step."""
+    seen = []
+
+    def share_out(self, microbatches):
+        seen[:] = [[member.id for member in route] for route in self.routes]
+        return [n % len(self.routes) for n in range(microbatches)]
+
+    monkeypatch.setattr(Teams, "share_out", share_out)
+    return seen
+
+
+LOCAL = {"local_steps": {"every": 4, "lr": 0.7, "momentum": 0.6}, "steps": 12}
+
+
+@pytest.mark.slow
+def test_local_steps_equal_diloco_and_a_lost_team_loses_its_round(tmp_path, teams):
+    settings = make_settings(tmp_path, model_changes={"tie_word_embeddings": True}, **LOCAL)
+    with Swarm(settings, 4, hold_at=1) as swarm:
+        swarm.events.wait_for(lambda: len(swarm.events.active()) == 4)
+        swarm.release(until=7)
+        swarm.events.wait("step", step=6)
+        victims = [event["pid"] for event in swarm.events.active() if event["worker"] in teams[1]]
+        for signal_number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in victims:
+                os.kill(pid, signal_number)
+        swarm.events.wait("worker", count=2, state="lost")
+        swarm.release()
+        events = swarm.finish()
+    assert len(victims) == 2 and not events.of("restore")
+    assert_exact(settings, events, expected=train_apart(settings, lambda step: [0, 1] if step < 7 else [0]))
+
+
+@pytest.mark.slow
+def test_local_steps_go_on_through_a_join_and_a_resume(tmp_path):
+    """With an outer step that only averages, and an optimizer without state, they stay near exact training."""
+    local = {"local_steps": {"every": 3, "lr": 1, "momentum": 0}, "compression": {"gradients": "int8"}}
+    settings = make_settings(
+        tmp_path, optimizer=SGD | {"momentum": 0, "lr": 0.01, "clip_norm": None}, stages=1, **local
+    )
+    with Swarm(settings, 2, hold_at=3) as swarm:
+        swarm.events.wait("step", step=2)
+        swarm.events.wait("worker", state="active", worker=swarm.fleet.add())
+        swarm.release(until=8)
+        swarm.events.wait("step", step=7)
+        swarm.coordinator.stop()
+        first = swarm.finish()
+    second = train(settings | {"stages": 2}, 4)
+    assert second.of("restore", step=7)
+    assert 1e-3 < weight_error(settings, outcome_of(settings, first, second), train_alone(settings)) < 0.3
+
+
+@pytest.mark.slow
+def test_a_volunteer_is_told_why_it_cannot_help_with_local_steps(tmp_path):
+    with Swarm(make_settings(tmp_path, **LOCAL), 1, hold_at=2) as swarm:
+        swarm.volunteer(errors=tmp_path / "errors").join(60)
+    assert "with local_steps their results cannot be checked" in (tmp_path / "errors").read_text()
+
+
+@given(st.lists(st.floats(1, 100), min_size=3, max_size=9))
+@checked(derandomize=True, deadline=None, database=None)
+def test_shares_of_the_reduce_end_together(speeds):
+    shares = link_shares(speeds)
+    ends = [(1 + (len(speeds) - 2) * share) / speed for share, speed in zip(shares, speeds, strict=True)]
+    taking = [end for end, share in zip(ends, shares, strict=True) if share > 1e-9]
+    assert sum(shares) == pytest.approx(1) and max(taking) == pytest.approx(min(taking))
+    assert max(ends) <= (2 - 2 / len(speeds)) / min(speeds) + 1e-9  # of even shares
+
+
+def test_a_slow_link_sums_less(monkeypatch):
+    def seconds():
+        world = small_world(4, small_job(1, 5, seconds=0.01), hardware=Hardware(bytes_per_second=1e5))
+        world.add(Hardware(bytes_per_second=1e4))
+        world.run(1000)
+        return step_seconds(world)[-1]
+
+    shared = seconds()
+    monkeypatch.setattr("swarm.scheduling.splits._UNEVEN", 1000)
+    assert shared < 0.8 * seconds()
+
+
+def test_the_reduce_of_a_late_stage_overlaps_the_first_stages_backward_passes(monkeypatch):
+    def seconds():
+        world = small_world(6, small_job(3, 6, tied=False), hardware=Hardware(bytes_per_second=3e4))
+        world.run(1000)
+        return step_seconds(world)[-1]
+
+    early = seconds()
+    monkeypatch.setattr("swarm.scheduling.stepper._EARLY_REDUCES", 0)
+    assert early < seconds()

@@ -1,0 +1,95 @@
+"""The planner, on hardware that is only described."""
+
+import json
+
+import pytest
+import torch
+
+from swarm.cli.hardware import describe_workers, settings_to_plan
+from swarm.cli.plan import plan
+from swarm.errors import InputError
+from swarm.model.measure import measure, reckon
+from swarm.model.skeleton import Skeleton
+from swarm.model.stage import Style
+from tests.commands import forked, write_run_file
+from tests.models import tiny_config
+from tests.reference import assert_exact, make_settings
+from tests.swarms import train
+
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+
+
+@pytest.fixture
+def planned(tmp_path, capsys):
+    def run(model, count, *overrides, **options):
+        config = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256} | model
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        kinds = describe_workers([count], {name: [value] for name, value in ({"memory": "24GB"} | options).items()})
+        plan(settings_to_plan(str(tmp_path), overrides), kinds, as_json=True)
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_each_remedy_for_seventy_billion_parameters_on_forty_cards_fits(planned):
+    with pytest.raises(InputError, match=r"hosts' memory each.*offload.optimizer=disk, or lora.r=8") as refusal:
+        planned(LLAMA_70B, 40, link="500Mb/s")
+    assert "microbatch_size=1" not in str(refusal.value)
+    roomy, adapted = planned(LLAMA_70B, 40, host_memory="128GB"), planned(LLAMA_70B, 40, "lora.r=8")
+    assert (roomy["offload"], adapted["offload"]) == ("host", "none") and roomy["parameters"] == 70_553_706_496
+    for report in (roomy, adapted, planned(LLAMA_70B, 40, "offload.optimizer=disk")):
+        assert report["memory"] < 24e9 and sum(stage["workers"] for stage in report["stages"]) == 40
+        assert [block for stage in report["stages"] for block in range(*stage["blocks"])] == list(range(80))
+
+
+def test_slow_links_call_for_stages_and_fast_ones_for_replicas(planned):
+    fast, slow = (planned(LLAMA_1B, 8, "batch_size=1024", memory="80GB", link=link) for link in ("100Gb/s", "500Mb/s"))
+    local = planned(LLAMA_1B, 8, "batch_size=1024", "local_steps.every=100", memory="80GB", link="500Mb/s")
+    assert len(fast["stages"]) == len(local["stages"]) == 1 < len(slow["stages"])
+    assert "with more reducing" in slow["reason"] or slow["alternatives"]
+
+
+def test_blocks_are_recomputed_only_when_activations_do_not_fit(planned):
+    short, long = (
+        planned(LLAMA_1B | {"max_position_embeddings": 32768}, 1, "lora=true", f"data.seq_len={n}")
+        for n in (512, 32768)
+    )
+    assert not short["recompute"] and short["microbatch_size"] > 1
+    assert long["recompute"] and long["microbatch_size"] == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_neox"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_reckoned_activations_are_near_those_measured(family, precision):
+    config, style = tiny_config(family, hidden_size=64, intermediate_size=192), Style(precision)
+    measured = measure(config, 16, 64, torch.device("cpu"), style, runs=1).block_activation_bytes[1] / 16
+    assert 0.8 < reckon(Skeleton(config), 64, style, 1e12).block_activation_bytes[1] / measured < 1.4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"link": ["500"]}, "a rate looks like 500Mb/s"),
+        ({"memory": ["8GB", "24GB"]}, "give --memory once, or once for each --workers"),
+        ({"tflops": [10]}, "takes --memory too"),
+    ],
+)
+def test_bad_descriptions(options, message):
+    with pytest.raises(InputError, match=message):
+        describe_workers([4], options)
+
+
+@pytest.mark.parametrize(("rate", "bytes_a_second"), [("500Mb/s", 62.5e6), ("1 Gbps", 125e6), ("60MB/s", 60e6)])
+def test_rates(rate, bytes_a_second):
+    assert describe_workers([1], {"link": [rate]})[0].link == bytes_a_second
+
+
+@pytest.mark.slow
+def test_the_command_measures_this_machine_and_a_run_chooses_too(tmp_path):
+    settings = make_settings(tmp_path, stages="auto", microbatch_size="auto")
+    result = forked("plan", write_run_file(settings), "--workers", 2)
+    assert "on 2 worker(s) like this machine" in result.stdout and "a step should take" in result.stdout, result.stderr
+    events = train(settings, 2)
+    assert events.of("plan")[0]["microbatch_size"] in (1, 2, 4, 8)
+    assert_exact(settings, events)
