@@ -23,14 +23,10 @@ from swarm.worker.membership import Membership
 from swarm.worker.serving.server import SpanServer
 from swarm.worker.training import Training
 from swarm.worker.worker import Offer, Worker
-from tests.models import FAMILIES
 
-_MODULES = [family.removesuffix("_text") for family in FAMILIES]
 # Forking from a process that has done the imports makes a worker start in a fraction of a second.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["tests.swarms", "tests.cheats", *(f"transformers.models.{name}.modeling_{name}" for name in _MODULES)]
-)
+PROCESSES.set_forkserver_preload(["tests.swarms", "tests.preload"])
 DEADLINE = 120
 
 

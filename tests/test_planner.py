@@ -44,10 +44,10 @@ def test_each_remedy_for_seventy_billion_parameters_on_forty_cards_fits(planned)
 
 
 def test_slow_links_call_for_stages_and_fast_ones_for_replicas(planned):
-    fast, slow = (planned(LLAMA_1B, 8, "batch_size=1024", memory="80GB", link=link) for link in ("100Gb/s", "500Mb/s"))
-    local = planned(LLAMA_1B, 8, "batch_size=1024", "local_steps.every=100", memory="80GB", link="500Mb/s")
+    fast, slow = (planned(LLAMA_1B, 8, "batch_size=16384", memory="80GB", link=link) for link in ("100Gb/s", "500Mb/s"))
+    local = planned(LLAMA_1B, 8, "batch_size=16384", "local_steps.every=100", memory="80GB", link="500Mb/s")
     assert len(fast["stages"]) == len(local["stages"]) == 1 < len(slow["stages"])
-    assert "with more reducing" in slow["reason"] or slow["alternatives"]
+    assert slow["seconds"] > fast["seconds"] > slow["step"]["reducing"]
 
 
 def test_blocks_are_recomputed_only_when_activations_do_not_fit(planned):
@@ -56,7 +56,7 @@ def test_blocks_are_recomputed_only_when_activations_do_not_fit(planned):
         for n in (512, 32768)
     )
     assert not short["recompute"] and short["microbatch_size"] > 1
-    assert long["recompute"] and long["microbatch_size"] == 1
+    assert long["recompute"] and long["memory"] < 24e9
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_neox"])

@@ -109,14 +109,14 @@ def measure(config: Any, rows: int, length: int, device: torch.device, style: St
 def reckon(skeleton: Skeleton, length: int, style: Style, flops: float) -> Measurement:
     """For one row, on a GPU that is only described."""
     config, activations = skeleton.config, []
+    experts = getattr(config, "num_experts_per_tok", 1)
     for index in range(len(skeleton.blocks)):
         widths = []  # of what goes into and comes out of each product
         for name, shape in skeleton.parts[block_part(index)].shapes.items():
-            if skeleton.is_stack(name) or skeleton.is_matrix(name):
-                widths += [
-                    n * (getattr(config, "num_experts_per_tok", 1) if skeleton.is_stack(name) else 1)
-                    for n in shape[-2:]
-                ]
+            if skeleton.is_stack(name):  # a token is also copied to each of its experts, and weighted after
+                widths += [n * experts for n in (*shape[-2:], config.hidden_size)]
+            elif skeleton.is_matrix(name):
+                widths += shape
         # The widest is kept once more, for the gate. The norms keep 32 bits, whatever the precision.
         size = DTYPES[style.precision].itemsize
         activations.append(length * (size * (sum(widths) + max(widths)) + 6 * (4 - size) * config.hidden_size))

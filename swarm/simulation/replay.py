@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from swarm.errors import SwarmError
@@ -43,12 +43,13 @@ class Scenario:
         seconds = _FLOPS_PER_PARAMETER * size * self.tokens_per_microbatch / self.flops
         blocks = tuple(Part(f"stage-{stage}", size) for stage in range(self.stages))
         model = ModelCosts((), blocks, (), (), (seconds,) * self.stages, 0.0, (0,) * self.stages, 0, ParameterBytes(20))
+        model = replace(model, boundary_bytes=2 * self.hidden_size * self.tokens_per_microbatch)
         microbatches = math.ceil(self.tokens_per_step / self.tokens_per_microbatch)
         return Job(
             Layout(model, range(self.stages + 1), pb.Cut(precision="bf16")),
             microbatches,
             microbatches * self.tokens_per_microbatch,
-            activation_bytes=2 * self.hidden_size * self.tokens_per_microbatch,
+            activation_bytes=model.boundary_bytes,
             store_bytes_per_second=self.bits_per_second / 8,
         )
 
