@@ -39,6 +39,9 @@ stubs: $(PROTOC)/installed
 bench: install
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.savings
+	$(BIN)/python -m benchmarks.planner
+	$(BIN)/python -m benchmarks.links
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.simulation

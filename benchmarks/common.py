@@ -20,6 +20,7 @@ SMALL_LLAMA = {
     "vocab_size": 4096,
 }
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+MIB = 1 << 20
 SEQ_LEN, BATCH, MICROBATCH = 128, 32, 4
 
 
@@ -105,6 +106,28 @@ class Training(Command):
         path = Path(folder) / "run.yaml"
         path.write_text(json.dumps(settings))
         super().__init__("train", path, environment=environment)
+
+
+def peak(status):
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def peak_of(pid):
+    return peak(Path(f"/proc/{pid}/status").read_text())
+
+
+def interpreter():
+    """The memory of a process that has only done a worker's imports."""
+    imports = "import ray, swarm.worker.worker, transformers.models.llama.modeling_llama"
+    return peak(
+        subprocess.check_output(
+            [sys.executable, "-c", imports + "; print(open('/proc/self/status').read())"], text=True
+        )
+    )
+
+
+def spread(ratios):
+    return f"range {min(ratios):.2f}-{max(ratios):.2f}"
 
 
 def report(name, value, target=""):

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import Training, report, run_file
-from benchmarks.speed import PacedSwarm
+from benchmarks.paced import PacedSwarm
 from swarm.fleet.cluster import ray_cluster
 from tests.proxy import Proxy
 from tests.seaweed import BUCKET, environment, seaweed

@@ -4,7 +4,6 @@ python -m benchmarks.memory [workers] [coordinator]
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,32 +12,13 @@ from pydoc_data.topics import topics
 
 import torch
 
-from benchmarks.common import MICROBATCH, SEQ_LEN, SMOL, Training, report, run_file
+from benchmarks.common import MIB, MICROBATCH, SEQ_LEN, SMOL, Training, interpreter, peak_of, report, run_file
 from swarm.model.measure import measure
 from swarm.model.skeleton import TIED, Skeleton, parse_config
 from swarm.model.stage import Style
 from swarm.storage.models import ModelFiles
 
-MIB = 1 << 20
 MICROBATCHES = 2
-
-
-def peak(status):
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-
-
-def peak_of(pid):
-    return peak(Path(f"/proc/{pid}/status").read_text())
-
-
-def interpreter():
-    """A process that has only done a worker's imports."""
-    imports = "import ray, swarm.worker.worker, transformers.models.llama.modeling_llama"
-    return peak(
-        subprocess.check_output(
-            [sys.executable, "-c", imports + "; print(open('/proc/self/status').read())"], text=True
-        )
-    )
 
 
 def workers():

@@ -13,11 +13,14 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks import network
+
 
 class Peer:
     """Two processes, which take steps when asked and sleep otherwise."""
 
-    def __init__(self, settings, cut):
+    def __init__(self, settings, cut, link=None):
+        """With a `link`, the second is at its far end."""
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -26,9 +29,9 @@ class Peer:
         for rank in range(2):
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
-            self._processes.append(
-                context.Process(target=_serve, args=(theirs, rank, port, settings, cut), daemon=True)
-            )
+            place = f"{network.NEAR if link else '127.0.0.1'}:{port}", link.far if link and rank else None
+            arguments = theirs, rank, place, settings, cut
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
 
     def seconds_per_step(self, steps):
@@ -95,9 +98,12 @@ def _data_parallel(model, rank, ids, size):
     return model, gradients
 
 
-def _serve(pipe, rank, port, settings, cut):
+def _serve(pipe, rank, place, settings, cut):
+    address, namespace = place
+    if namespace:
+        network.enter(namespace)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=2)
     if settings["init"] == "random":
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings["model"]))
     else:

@@ -74,7 +74,7 @@ def scaling():
 
 def error():
     """The simulator is given each worker's measured time for a microbatch, and predicts the step's."""
-    from benchmarks.speed import PacedSwarm
+    from benchmarks.paced import PacedSwarm
     from swarm.fleet.cluster import ray_cluster
 
     with ray_cluster() as cluster:

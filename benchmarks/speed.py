@@ -6,52 +6,16 @@ SWARM_ONEDNN=0 makes the workers use the same matrix kernels as the peers.
 """
 
 import os
-import queue
 import statistics
 import sys
 import tempfile
-import threading
 
 from benchmarks.common import BATCH, SEQ_LEN, SMALL_LLAMA, SMOL, report, run_file
+from benchmarks.paced import PacedSwarm
 from benchmarks.peers import Peer
-from swarm.coordinator.coordinator import Coordinator
-from swarm.coordinator.run import prepare
 from swarm.fleet.cluster import ray_cluster
-from swarm.settings import parse_settings
 
 MODELS = {"small": (SMALL_LLAMA, 7, 3), "smol": (SMOL, 3, 1)}  # with the rounds, and the steps timed in each
-
-
-class PacedSwarm:
-    """A real run whose data arrives only when asked for, so that it sleeps while the peer works."""
-
-    def __init__(self, cluster, settings):
-        from swarm.fleet.fleet import training_fleet
-
-        run = prepare(parse_settings(settings), print)
-        self._permits, self._events = threading.Semaphore(0), queue.SimpleQueue()
-        batches = run.corpus.batches
-        run.corpus.batches = lambda *arguments: (batch for batch in batches(*arguments) if self._permits.acquire())
-        self.coordinator = Coordinator(run, training_fleet(cluster, run), self._events.put)
-        self._thread = threading.Thread(target=self.coordinator.train)
-        self._thread.start()
-        self.stages = self._next("plan")["stages"]
-
-    def _next(self, kind):
-        while (event := self._events.get(timeout=600))["event"] != kind:
-            pass
-        return event
-
-    def seconds_per_step(self, steps):
-        """From one commit to a later one, so that every update and every gap between steps is counted."""
-        self._permits.release(steps + 1)
-        times = [self._next("step")["time"] for _ in range(steps + 1)]
-        threading.Event().wait(0.1 * (times[-1] - times[-2]))  # the last update must not slow the peer down
-        return (times[-1] - times[0]) / steps
-
-    def close(self):
-        self.coordinator.stop()
-        self._thread.join()
 
 
 def compare(cluster, name, stages):
