@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import settings as checked
 from hypothesis import strategies as st
 
+from swarm.scheduling import decisions as out
 from swarm.scheduling.ports import Piece
 from swarm.scheduling.splits import link_shares
 from swarm.scheduling.teams import Teams
@@ -31,7 +32,7 @@ from tests.reference import (
 )
 from tests.swarms import Swarm, train
 from tests.test_model import engine_of
-from tests.test_scheduling import step_seconds
+from tests.test_scheduling import run_to_step, step_seconds
 
 SGD = {"name": "sgd", "lr": 0.05, "momentum": 0.5, "clip_norm": 1.0, "schedule": "constant"}
 
@@ -143,6 +144,24 @@ def test_a_volunteer_is_told_why_it_cannot_help_with_local_steps(tmp_path):
     with Swarm(make_settings(tmp_path, **LOCAL), 1, hold_at=2) as swarm:
         swarm.volunteer(errors=tmp_path / "errors").join(60)
     assert "with local_steps their results cannot be checked" in (tmp_path / "errors").read_text()
+
+
+def test_a_spare_has_no_say_in_the_average_and_counts_only_its_own_updates():
+    world, updates, saved = small_world(3, small_job(tied=False), steps=12, local_steps=4, save_every=4), [], []
+    run_to_step(world, 2)
+    (spare,) = (id for id, copy in world.scheduler._roster.state.copies.items() if not copy.targets)
+    engine, stages = world.nodes[spare].engine, world.scheduler._roster.members[spare].stages
+    apply, save = engine.apply, engine.save
+    engine.apply = lambda groups, update: updates.append((update, dict(engine._shares))) or apply(groups, update)
+    engine.save = lambda command: saved.append(command.step) or save(command)
+    world.crash_coordinator()
+    world.clock.after(1, world.start_coordinator)
+    run_to_step(world, 6)
+    world.crash(next(id for id in world.scheduler._roster.holders[stages[0]] if id != spare))
+    world.run(1000)
+    assert world.outcome == out.Finished() and not world.logged(out.RollBack) and saved == [8, 12]
+    assert next(shares for _, shares in updates if shares) == {stages[0]: 0}
+    assert [u.progress.updates for u, _ in updates if u.kind == pb.Update.LOCAL and not u.skip] == [1, 2, 3, 4, 5, 6]
 
 
 @given(st.lists(st.floats(1, 100), min_size=3, max_size=9))

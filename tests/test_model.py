@@ -67,7 +67,7 @@ def test_a_part_reads_only_its_own_tensors(tmp_path, max_shard_size):
     assert all(".layers.2." in name for name in asked) and any(".experts.11.w1" in name for name in asked)
 
 
-def engine_of(settings, stages=(0, 1), activation_bytes=0):
+def engine_of(settings, stages=(0, 1), activation_bytes=0, **cut):
     config = ModelFiles(settings["model"]).read_json("config.json")
     spec = pb.RunSpec(settings=parse_settings(settings).model_dump_json(), config=json.dumps(config))
     engine = TorchEngine(
@@ -76,9 +76,8 @@ def engine_of(settings, stages=(0, 1), activation_bytes=0):
         pb.Profile(block_activation_bytes=[activation_bytes] * 4, tokens=1),
         SimpleNamespace(report=print, supplies=OwnSupplies()),
     )
-    engine.load(
-        pb.Load(cut=pb.Cut(bounds=[0, 2, 4], tied=config["tie_word_embeddings"], precision="fp32"), stages=stages)
-    )
+    cut = {"bounds": [0, 2, 4], "tied": config["tie_word_embeddings"], "precision": "fp32"} | cut
+    engine.load(pb.Load(cut=cut, stages=stages))
     return engine
 
 
@@ -161,3 +160,38 @@ def test_a_resync_makes_drifted_replicas_equal(tmp_path):
     assert not torch.equal(owner.copy_state(piece), drifted.copy_state(piece))
     drifted.put_sum(piece, owner.finish_sum(piece, with_state=True)[0], with_state=True)
     assert torch.equal(owner.copy_state(piece), drifted.copy_state(piece))
+
+
+@pytest.mark.parametrize("offload", ["", "host", "disk"])
+def test_gradients_are_set_aside_and_then_kept_or_dropped(tmp_path, offload):
+    engine = engine_of(make_settings(tmp_path), offload=offload)
+    group = engine._groups[0]
+    once = run_microbatch(engine)[2][: group.size]
+    for keep, times in ((False, 1), (True, 2)):
+        with group.adding_aside(keep) as aside:
+            run_microbatch(engine)
+            assert torch.equal(aside, once)
+        assert torch.equal(group.accumulator, times * once)
+
+
+def test_state_on_disk_waits_there_for_a_joiner(tmp_path):
+    engine, piece = engine_of(make_settings(tmp_path), offload="disk"), Piece(0, 0, 1)
+    before, waiting = engine.copy_state(piece).read(), engine.copy_state(piece)
+    engine.put_state(piece, before + 1)
+    assert torch.equal(waiting.read(), before) and torch.equal(engine.copy_state(piece).read(), before + 1)
+    del waiting
+    assert engine._groups[0]._spool() is None
+
+
+def test_experts_give_the_same_gradients_from_narrowed_copies(tmp_path):
+    settings = make_settings(tmp_path, "mixtral")
+    whole, narrowed = (engine_of(settings, precision="bf16", offload=offload) for offload in ("", "host"))
+    assert {p.dtype for p in narrowed._groups[0].parameters.values() if p.ndim == 3} == {torch.bfloat16}
+    assert torch.equal(run_microbatch(whole)[2], run_microbatch(narrowed)[2])
+
+
+def test_a_family_that_attends_in_chunks_is_not_packed():
+    config = tiny_config("llama4_text", attention_chunk_size=64, intermediate_size_mlp=32)
+    prove_cut(config)
+    with pytest.raises(InputError, match="cannot be packed"):
+        prove_cut(config, is_packed=True)

@@ -25,7 +25,9 @@ def planned(tmp_path, capsys):
     def run(model, count, *overrides, **options):
         config = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256} | model
         (tmp_path / "config.json").write_text(json.dumps(config))
-        kinds = describe_workers([count], {name: [value] for name, value in ({"memory": "24GB"} | options).items()})
+        options = {"count": count, "memory": "24GB"} | options
+        options = {name: value if isinstance(value, list) else [value] for name, value in options.items()}
+        kinds = describe_workers(options.pop("count"), options)
         plan(settings_to_plan(str(tmp_path), overrides), kinds, as_json=True)
         return json.loads(capsys.readouterr().out)
 
@@ -44,10 +46,22 @@ def test_each_remedy_for_seventy_billion_parameters_on_forty_cards_fits(planned)
 
 
 def test_slow_links_call_for_stages_and_fast_ones_for_replicas(planned):
-    fast, slow = (planned(LLAMA_1B, 8, "batch_size=16384", memory="80GB", link=link) for link in ("100Gb/s", "500Mb/s"))
-    local = planned(LLAMA_1B, 8, "batch_size=16384", "local_steps.every=100", memory="80GB", link="500Mb/s")
+    fast, slow = (planned(LLAMA_1B, 8, "batch_size=2048", memory="80GB", link=link) for link in ("100Gb/s", "500Mb/s"))
+    local = planned(LLAMA_1B, 8, "batch_size=2048", "local_steps.every=100", memory="80GB", link="500Mb/s")
     assert len(fast["stages"]) == len(local["stages"]) == 1 < len(slow["stages"])
     assert slow["seconds"] > fast["seconds"] > slow["step"]["reducing"]
+
+
+def test_a_worker_with_a_small_host_is_left_idle(planned):
+    report = planned(LLAMA_1B, [4, 1], "offload.optimizer=host", "stages=2", host_memory=["128GB", "8GB"])
+    assert report["idle_workers"] == 1
+
+
+def test_shards_are_sized_for_the_workers_that_can_hold_them(planned):
+    options = LLAMA_1B, [2, 6], "optimizer.shard=true", "stages=1", "offload.optimizer=none"
+    with pytest.raises(InputError, match="does not fit"):
+        planned(*options, memory=["28GB", "2GB"])
+    assert planned(*options, memory="28GB")["replicas"] == [8]
 
 
 def test_blocks_are_recomputed_only_when_activations_do_not_fit(planned):

@@ -14,7 +14,9 @@ from swarm.scheduling.decisions import Policy, Work
 from swarm.scheduling.layout import best_cut, what_would_fit
 from swarm.scheduling.ledger import Ledger
 from swarm.scheduling.placement import first_placement
+from swarm.scheduling.planner import Worker
 from swarm.scheduling.roster import Member, Record, Roster
+from swarm.scheduling.shards import deal
 from swarm.scheduling.step import Step
 from swarm.simulation.node import Hardware
 from swarm.simulation.replay import Scenario
@@ -34,14 +36,14 @@ def test_no_cut_has_a_cheaper_slowest_stage(seconds, head, stages):
     model, blocks = model_of(seconds, head), len(seconds)
     cuts = ([0, *inner, blocks] for inner in itertools.combinations(range(1, blocks), stages - 1))
     best = min(max(model.seconds(*span) for span in itertools.pairwise(cut)) for cut in cuts)
-    assert max(best_cut(model, stages, [1 << 40] * stages, pb.Cut()).seconds) == best
+    assert max(best_cut(model, stages, [Worker(1 << 40)] * stages, pb.Cut()).seconds) == best
 
 
 def test_stages_are_sized_to_memory():
     model = model_of([1] * 8)
-    assert [end - first for first, end in best_cut(model, 3, [3 << 20] * 5, pb.Cut()).spans] == [2, 3, 3]
-    assert best_cut(model, 2, [2 << 20, 6 << 20], pb.Cut()).spans == [(0, 6), (6, 8)]
-    assert best_cut(model, 2, [3 << 20] * 2, pb.Cut()) is None
+    assert [end - first for first, end in best_cut(model, 3, [Worker(3 << 20)] * 5, pb.Cut()).spans] == [2, 3, 3]
+    assert best_cut(model, 2, [Worker(2 << 20), Worker(6 << 20)], pb.Cut()).spans == [(0, 6), (6, 8)]
+    assert best_cut(model, 2, [Worker(3 << 20)] * 2, pb.Cut()) is None
     assert re.search(r"need 4\.0 MiB a worker.*stages: 3 and 3 workers", what_would_fit(model, 2, [3 << 20] * 2))
     assert "one block a stage, a worker needs 1.0 MiB" in what_would_fit(model, 2, [1 << 19] * 2)
 
@@ -260,8 +262,33 @@ def test_a_replica_that_is_hard_to_reach_gets_less_work(address):
 @pytest.mark.parametrize("nodes", ["aabb", "abab", "aabc", "bcaa", "baca", "aaabbb", "aabbcc", "abcabc"])
 def test_a_stages_holders_are_on_different_nodes(nodes):
     roster = Roster(1, Policy(), 0)
-    roster.layout = best_cut(model_of([1] * 6), len(nodes) // 2, [1 << 40] * len(nodes), pb.Cut())
+    roster.layout = best_cut(model_of([1] * 6), len(nodes) // 2, [Worker(1 << 40)] * len(nodes), pb.Cut())
     machines = [pb.Machine(peer={"id": f"w{n}"}, node=node, memory=1 << 40) for n, node in enumerate(nodes)]
     placed = first_placement(roster, [Member(pb.Hello(machine=machine), Record(), 0) for machine in machines])
     for stage in roster.layout.stages:
         assert len({member.node for member, stages in placed.items() if stages == (stage,)}) == 2
+
+
+@pytest.mark.parametrize("nodes", ["aaaa", "aabb", "aaab", "aabbcc", "aaaabbbb", "abcde"])
+def test_a_shards_keepers_are_on_different_nodes_and_stay(nodes):
+    roster = Roster(1, Policy(), 0)
+    roster.layout = best_cut(model_of([1]), 1, [Worker(1 << 40)], pb.Cut(shards=[1]))
+    machines = [pb.Machine(peer={"id": f"w{n}"}, node=node, memory=1 << 40) for n, node in enumerate(nodes)]
+    holders, deals = {Member(pb.Hello(machine=machine), Record(), 0): [0] for machine in machines}, []
+    for _ in range(3):
+        deals.append((dealt := deal(roster, 0, holders)).masks())
+        for member, mask in deals[-1].items():
+            member.kept = {0: mask}
+    assert (
+        deals[1] == deals[2] and max(mask.bit_count() for mask in deals[2].values()) <= math.ceil(48 / len(nodes)) + 1
+    )
+    assert sum(a.node != b.node for a, b in zip(*dealt, strict=True)) == {"aaaa": 0, "aaab": 13}.get(nodes, 24)
+
+
+def test_a_shard_whose_keepers_both_leave_is_checkpointed_at_once():
+    world = small_world(4, small_job(1, 80, seconds=2, is_sharded=True), steps=4)
+    run_to_step(world, 2)
+    for worker in holders(world)[0][:3]:
+        world.drain(worker, 10)
+    world.run(10_000)
+    assert world.outcome == out.Finished() and world.logged(out.RollBack) and len(step_seconds(world)) == 4

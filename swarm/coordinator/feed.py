@@ -27,7 +27,8 @@ def prepare_batch(run: Run, batch: Batch, step: int | None, size: int) -> Prepar
     split: Sequence[tuple[Any, ...]]
     if packing := run.settings.packing:  # without a budget of its own, as many microbatches as there would have been
         least = 1 if packing.tokens else math.ceil(len(batch.examples) / size)
-        split = batch.pack(packing.tokens or size * (run.settings.data.seq_len or 0), least)
+        most = size * (run.settings.data.seq_len or 0)  # that workers have room for
+        split = batch.pack(min(packing.tokens or most, most), least)
     else:
         split = [(*pair, ()) for pair in batch.split(size, same_length=run.scales_by_length)]
     tokens = [pb.Tokens(rows=len(ids), ids=ids.tobytes(), labels=y.tobytes(), lengths=n) for ids, y, n in split]

@@ -11,8 +11,9 @@ from typing import Any
 from swarm.coordinator.run import Run
 from swarm.errors import InputError
 from swarm.model.lora import frozen_bytes, trained_parts
+from swarm.model.measure import copied_bytes, reckon
 from swarm.model.skeleton import EMBEDDING, HEAD, TIED, Skeleton, block_part
-from swarm.model.stage import DTYPES, MAX_DEVICE_LOGITS, MAX_LOGITS
+from swarm.model.stage import DTYPES, MAX_DEVICE_LOGITS, MAX_LOGITS, Style
 from swarm.scheduling.costs import ModelCosts, Part, parameter_bytes
 from swarm.scheduling.decisions import Policy
 from swarm.scheduling.layout import Layout, in_units, stage_count, what_would_fit
@@ -74,10 +75,9 @@ class Planner:
         # `auto` is what every GPU can do, and fp32 if there is none.
         common = min((machine.precision for machine in machines), key=["fp16", "bf16", "fp32"].index)
         self._precision = common if settings.precision == "auto" else settings.precision
-        # Without a measurement nothing fits, and sizes are only needed to say so.
-        sizes = [skeleton.parts[block_part(index)].size for index in range(len(skeleton.blocks))]
-        guess = pb.Profile(block_seconds=sizes, block_activation_bytes=[0] * len(sizes), tokens=1)
-        self._profile = _typical([machine.profile for machine in machines if machine.profile.block_seconds] or [guess])
+        self._style = Style(self._precision, lora=settings.lora)
+        measured = [machine.profile for machine in machines if machine.profile.block_seconds]
+        self._profile = _typical(measured or [pb.Profile(**reckon(skeleton, self._length, self._style)._asdict())])
         self._extra_bytes = functools.cache(self._find_extra_bytes)
         self.workers = list(map(self._worker, machines))
         self.task = self._task()
@@ -129,7 +129,11 @@ class Planner:
             choice.microbatch_size * self._length,
         )
         slower = profile.fixed_share + (1 - profile.fixed_share) * tokens / profile.tokens
-        activations = [size * tokens // profile.tokens for size in profile.block_activation_bytes]
+        copies = copied_bytes(self._skeleton, self._style, bool(choice.offload))
+        activations = [
+            size * tokens // profile.tokens + copy
+            for size, copy in zip(profile.block_activation_bytes, copies, strict=True)
+        ]
         logits = min(tokens * config.vocab_size, MAX_LOGITS["cpu"] if self._is_cpu else MAX_DEVICE_LOGITS)
         working, values = max(activations) * choice.recompute, tokens * config.hidden_size
         if self._is_cpu and choice.offload == "disk":  # a checkpoint passes through memory a part at a time
@@ -171,11 +175,13 @@ class Planner:
 
     def _host_memory_wanted(self) -> Iterator[str]:
         roomy = [worker._replace(host_memory=sys.maxsize) for worker in self.workers]
-        if needs := [max(each.host_peaks) for each in estimates(self.task, roomy)]:
+        if needs := [max(map(each.layout.host_memory, each.held)) for each in estimates(self.task, roomy)]:
             have = min(worker.host_memory for worker in self.workers)
             yield f"{in_units(min(needs))} of their hosts' memory each to offload to (they have {in_units(have)})"
 
     def _would_fit(self, change: str) -> bool:
+        if change.startswith("microbatch_size") and self._settings.packing and self._settings.packing.tokens:
+            return False  # the budget overrides it
         try:
             planner = Planner(overridden(self._settings, [change]), self._skeleton, self._machines)
         except InputError:

@@ -185,7 +185,7 @@ def _identity(
         "batch_size": settings.batch_size,
         "optimizer.name": settings.optimizer.name,
         "optimizer.momentum": bool(settings.optimizer.momentum),
-        "lora": settings.lora and settings.lora.model_dump(exclude={"dropout"}),
+        "lora": settings.lora and settings.lora.model_dump(),
         "local_steps": bool(settings.local_steps),
     }
 

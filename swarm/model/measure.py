@@ -56,6 +56,14 @@ def random_tensors(skeleton: Skeleton, first: int, end: int, device: torch.devic
     return tensors
 
 
+def copied_bytes(skeleton: Skeleton, style: Style, is_offloaded: bool = False) -> list[int]:
+    """By block. Experts that are stored in another type are converted for each microbatch, whose graph keeps them."""
+    is_converted = style.lora.quantize if style.lora else style.precision != "fp32" and not is_offloaded
+    each = DTYPES[style.precision].itemsize * bool(is_converted)
+    shapes = (skeleton.parts[block_part(index)].shapes for index in range(len(skeleton.blocks)))
+    return [each * sum(shape.numel() for name, shape in own.items() if skeleton.is_stack(name)) for own in shapes]
+
+
 def measure(config: Any, rows: int, length: int, device: torch.device, style: Style, runs: int = _RUNS) -> Measurement:
     """Blocks of equal size are taken to cost the same."""
     small = copy.deepcopy(config)
@@ -92,7 +100,8 @@ def measure(config: Any, rows: int, length: int, device: torch.device, style: St
             stage.forward(make_inputs())
         seconds, forward = fastest(run), fastest(lambda: stage.forward(make_inputs()))
         stage.release()
-        return seconds, sum(sizes.values()) * rows // timed_rows, min(0.5, forward / seconds)
+        kept = max(0, sum(sizes.values()) - copied_bytes(skeleton, style)[index])
+        return seconds, kept * rows // timed_rows, min(0.5, forward / seconds)
 
     sizes = [skeleton.parts[block_part(index)].size for index in range(count)]
     # A block from the middle stands for its size where there is one, as the ends carry more.
@@ -106,8 +115,8 @@ def measure(config: Any, rows: int, length: int, device: torch.device, style: St
     return Measurement(list(seconds), scaled_head, list(activations), rows * length, forward_shares[-1])
 
 
-def reckon(skeleton: Skeleton, length: int, style: Style, flops: float) -> Measurement:
-    """For one row, on a GPU that is only described."""
+def reckon(skeleton: Skeleton, length: int, style: Style, flops: float = 1e12) -> Measurement:
+    """For one row, on a device that is only described, or that had no room to measure."""
     config, activations = skeleton.config, []
     experts = getattr(config, "num_experts_per_tok", 1)
     for index in range(len(skeleton.blocks)):

@@ -28,7 +28,7 @@ _LENGTH = 12
 _TOLERANCE = 1e-3  # of a tensor's gradient norm; a wrong cut is off by far more
 _SMALLER = {
     "vocab_size": _VOCABULARY,
-    "sliding_window": 5,
+    **dict.fromkeys(["sliding_window", "attention_chunk_size", "floor_scale"], 5),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 32),
     **dict.fromkeys(["n_inner", "ffn_dim", "ffn_hidden_size", "q_lora_rank", "kv_lora_rank"], 32),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),

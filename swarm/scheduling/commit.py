@@ -69,7 +69,7 @@ class Reduction:
         if self._owed is not None:
             split.owed[:] = [self._owed[member, group] for member in members]
         if self._step.work is SYNC:
-            weights = [member.local_targets for member in members]
+            weights = [self._roster.copy_of(member).targets for member in members]
             split.shares[:] = [weight / sum(weights) if any(weights) else 1 / len(members) for weight in weights]
         return split
 
@@ -114,6 +114,9 @@ class Reduction:
         is_scaled, scale, norm = self._roster.layout.cut.precision == "fp16", state.progress.loss_scale, self.grad_norm
         update = pb.Update(commit=self.attempt, base=state.commit, progress=state.progress, lr=work.lr, skip=True)
         progress = update.progress
+        for member in self._members if policy.local_steps else ():
+            before, copy = self._roster.copy_of(member), update.copies[member.id]
+            copy.targets, copy.missed = before.targets * (work is not SYNC), before.missed
         if work is SYNC:
             update.kind = pb.Update.AVERAGE if progress.step % policy.local_steps else pb.Update.OUTER
             update.skip = progress.is_apart = False
@@ -128,17 +131,16 @@ class Reduction:
             for crew, targets, own in self._teams():
                 clipping = min(1.0, policy.clip_norm / (own + 1e-6)) if policy.clip_norm else 1.0
                 update.gradient_scale = clipping / scale * (work.targets / targets)
-                update.scales.update({member.id: update.gradient_scale for member in crew if self._step.teams})
+                for copy in (update.copies[member.id] for member in crew if self._step.teams):
+                    copy.gradient_scale, copy.targets = update.gradient_scale, copy.targets + targets
+            for copy in update.copies.values():
+                copy.missed += not copy.gradient_scale
             progress.updates += 1
             progress.clean_steps += is_scaled
             if progress.clean_steps >= LOSS_SCALE_GROWTH_STEPS:
                 progress.loss_scale, progress.clean_steps = scale * 2, 0
         return update
 
-    def note_commit(self, update: pb.Update) -> None:
+    def note_commit(self) -> None:
         for member in self._members:
             member.kept = self._kept[member]
-            member.local_targets *= update.progress.is_apart
-        for crew, targets, _ in self._teams() if update.scales else ():
-            for member in crew:
-                member.local_targets += targets

@@ -4,12 +4,21 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from swarm.scheduling.costs import ModelCosts
 from swarm.wire import swarm_pb2 as pb
 
 PIECE_SIZE = 1 << 19  # parameters in one message of a reduce or transfer
 _EVEN_SHARDS = 24  # a multiple of this deals out evenly among most numbers of replicas
+
+
+class Room(Protocol):
+    @property
+    def memory(self) -> int: ...
+
+    @property
+    def host_memory(self) -> int: ...
 
 
 def stage_count(cut: pb.Cut) -> int:
@@ -48,6 +57,13 @@ class Layout:
             self._memory[key] = self.model.memory([self.spans[stage] for stage in key])
         return self._memory[key]
 
+    def host_memory(self, stages: Iterable[int]) -> float:
+        each = self.model.parameter_bytes.host
+        return each and each * self.model.size([self.spans[stage] for stage in stages])
+
+    def fits(self, stages: Sequence[int], room: Room) -> bool:
+        return self.memory(stages) <= room.memory and self.host_memory(stages) <= room.host_memory
+
     def link_seconds(self, stages: Sequence[int], byte_seconds: float) -> float:
         """That a microbatch takes on the link of a worker with these stages, each way."""
         crossings = sum(other in self.stages and other not in stages for s in stages for other in (s - 1, s + 1))
@@ -58,21 +74,22 @@ class Layout:
         whole = self.model.size([self.spans[stage] for stage in stages]) * self.model.parameter_bytes.shardable
         return min(1.0, self.model.shard_share + (memory - self.memory(stages)) / whole) if whole else 1.0
 
-    def cover(self, memories: Sequence[int]) -> list[tuple[int, ...]] | None:
+    def cover(self, rooms: Sequence[Room]) -> list[tuple[int, ...]] | None:
         """The stages of each worker such that every stage is held once, or None. Spare workers get none."""
-        largest_first = sorted(range(len(memories)), key=lambda worker: -memories[worker])
-        held: list[tuple[int, ...]] = [()] * len(memories)
-        if len(memories) >= len(self.stages):
+        able = [n for n, room in enumerate(rooms) if any(self.fits([stage], room) for stage in self.stages)]
+        largest_first = sorted(able, key=lambda worker: (-rooms[worker].memory, -rooms[worker].host_memory))
+        held: list[tuple[int, ...]] = [()] * len(rooms)
+        if len(able) >= len(self.stages):
             neediest_first = sorted(self.stages, key=lambda stage: -self.memory([stage]))
             for worker, stage in zip(largest_first, neediest_first, strict=False):
                 held[worker] = (stage,)
-            if all(self.memory(stages) <= memory for stages, memory in zip(held, memories, strict=True)):
+            if all(map(self.fits, held, rooms)):
                 return held
         for evenly in (True, False):
             left = list(self.stages)
             for rank, worker in enumerate(largest_first):
-                count = math.ceil(len(left) / (len(memories) - rank)) if evenly else len(left)
-                while count and self.memory(left[:count]) > memories[worker]:
+                count = math.ceil(len(left) / (len(able) - rank)) if evenly else len(left)
+                while count and not self.fits(left[:count], rooms[worker]):
                     count -= 1
                 held[worker], left = tuple(left[:count]), left[count:]
             if not left:
@@ -96,9 +113,9 @@ def _best_bounds(blocks: int, stages: int, cost: Callable[[int, int, int], float
     return worst, bounds
 
 
-def best_cut(model: ModelCosts, stages: int, memories: Sequence[int], options: pb.Cut) -> Layout | None:
+def best_cut(model: ModelCosts, stages: int, rooms: Sequence[Room], options: pb.Cut) -> Layout | None:
     """The fastest that fits these workers."""
-    blocks, largest_first = len(model.blocks), sorted(memories, reverse=True)
+    blocks, largest_first = len(model.blocks), sorted((room.memory for room in rooms), reverse=True)
     memory = functools.cache(lambda first, end: model.memory([(first, end)]))
     own_limits = (largest_first + largest_first[:1] * stages)[:stages]
     # Best of all, any worker can take any stage; failing that, stages are sized to particular workers.
@@ -108,7 +125,7 @@ def best_cut(model: ModelCosts, stages: int, memories: Sequence[int], options: p
             return model.seconds(first, end) if memory(first, end) <= limits[stage] else math.inf
 
         worst, bounds = _best_bounds(blocks, stages, cost)
-        if worst < math.inf and (layout := Layout(model, bounds, options)).cover(memories):
+        if worst < math.inf and (layout := Layout(model, bounds, options)).cover(rooms):
             return layout
     return None
 

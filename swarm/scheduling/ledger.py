@@ -197,10 +197,11 @@ class Ledger:
     def _own_update(self, update: pb.Update) -> pb.Update:
         if update.kind != pb.Update.LOCAL:
             return update
-        own = pb.Update()
+        own, copy = pb.Update(), update.copies.get(self._me) or pb.Update.Copy()
         own.CopyFrom(update)
-        own.gradient_scale, own.skip = update.scales.get(self._me, 0.0), self._me not in update.scales
-        own.ClearField("scales")
+        own.gradient_scale, own.skip = copy.gradient_scale, not copy.gradient_scale
+        own.progress.updates -= copy.missed  # for the optimizer's bias correction
+        own.ClearField("copies")
         return own
 
     def _release(self, release: pb.Release) -> None:

@@ -44,7 +44,7 @@ class _Supply:
     def place(self, member: Member) -> int | None:
         """Count a spare worker towards the neediest stage that it has room for."""
         layout = self._roster.layout
-        fitting = [stage for stage in layout.stages if layout.memory([stage]) <= member.machine.memory]
+        fitting = [stage for stage in layout.stages if layout.fits([stage], member.machine)]
         if not fitting:
             return None
         safety = [(min(count, _SAFE_HOLDERS), not self.spreads(member, s)) for s, count in enumerate(self.counts)]
@@ -57,7 +57,7 @@ def first_placement(roster: Roster, members: Sequence[Member]) -> dict[Member, t
     """None if these workers cannot cover every stage."""
     crowds = Counter(member.node for member in members)
     members = sorted(members, key=lambda member: (-crowds[member.node], member.node if crowds[member.node] > 1 else ""))
-    covering = roster.layout.cover([member.machine.memory for member in members]) if members else None
+    covering = roster.layout.cover([member.machine for member in members]) if members else None
     if covering is None:
         return None
     placed = {member: stages for member, stages in zip(members, covering, strict=True) if stages}
@@ -87,7 +87,7 @@ class Placer:
         return _Supply(self._roster, planned | {member: (stage,) for member, stage in self._moving.items()})
 
     def _fits(self, member: Member, *stages: int) -> bool:
-        return self._roster.layout.memory(stages) <= member.machine.memory
+        return self._roster.layout.fits(stages, member.machine)
 
     def _free(self) -> list[Member]:
         available = filter(self._roster.is_available, self._roster.members.values())

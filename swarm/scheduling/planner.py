@@ -59,11 +59,6 @@ class Estimate:
         return sum(self.seconds.values())
 
     @property
-    def host_peaks(self) -> list[float]:
-        model, spans = self.layout.model, self.layout.spans
-        return [model.size([spans[stage] for stage in stages]) * model.parameter_bytes.host for stages in self.held]
-
-    @property
     def replicas(self) -> list[int]:
         return [sum(stage in stages for stages in self.held) for stage in self.layout.stages]
 
@@ -87,10 +82,10 @@ def _microbatch_seconds(layout: Layout, worker: Worker, stages: Sequence[int]) -
 
 def _place(layout: Layout, workers: Sequence[Worker]) -> list[tuple[int, ...]]:
     """Each stage once, then each spare worker to the slowest that it has room for."""
-    held, rates = layout.cover([worker.memory for worker in workers]), [0.0] * len(layout.stages)
+    held, rates = layout.cover(workers), [0.0] * len(layout.stages)
     assert held
     for index in sorted(range(len(workers)), key=lambda index: (not held[index], workers[index].pace)):
-        fitting = [stage for stage in layout.stages if layout.memory([stage]) <= workers[index].memory]
+        fitting = [stage for stage in layout.stages if layout.fits([stage], workers[index])]
         if fitting and not held[index]:
             held[index] = (min(fitting, key=rates.__getitem__),)
         for stage in held[index]:
@@ -147,6 +142,17 @@ def _stage_counts(task: Task, choice: Choice, workers: Sequence[Worker]) -> Iter
     yield from sorted(count for count in counts if fewest <= count <= most)
 
 
+def _candidate(task: Task, choice: Choice, stages: int, workers: Sequence[Worker]) -> Estimate | None:
+    """Shards are sized for the replicas that a stage really gets, which are fewer if some workers are too small."""
+    replicas = max(1, len(workers) // stages)
+    while layout := best_cut(task.costs(choice, replicas), stages, workers, task.options(choice)):
+        found = estimate(task, choice, layout, workers)
+        if not layout.cut.shards or min(found.replicas) >= replicas:
+            return found
+        replicas = min(found.replicas)
+    return None
+
+
 def estimates(task: Task, workers: Sequence[Worker]) -> Iterator[Estimate]:
     """Of the candidates that fit, but for those that cannot be nearly the quickest."""
     quickest, speed = math.inf, sum(1 / worker.pace for worker in workers)
@@ -157,11 +163,9 @@ def estimates(task: Task, workers: Sequence[Worker]) -> Iterator[Estimate]:
             least = max(whole * task.microbatches(choice) / speed, whole * min(worker.pace for worker in workers))
             if least > _HOPELESS * quickest:
                 break
-            if layout := best_cut(model, count, [worker.memory for worker in workers], task.options(choice)):
-                found = estimate(task, choice, layout, workers)
-                if all(need <= worker.host_memory for need, worker in zip(found.host_peaks, workers, strict=True)):
-                    quickest = min(quickest, found.total)
-                    yield found
+            if found := _candidate(task, choice, count, workers):
+                quickest = min(quickest, found.total)
+                yield found
 
 
 def ranked(task: Task, workers: Sequence[Worker]) -> list[Estimate]:

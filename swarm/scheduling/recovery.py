@@ -86,7 +86,7 @@ class Recovery:
             return
         for member in members:
             if member in placed:
-                member.loading, member.kept, member.local_targets = placed[member], kept[member], 0
+                member.loading, member.kept = placed[member], kept[member]
                 load = pb.Load(stages=member.loading, kept=to_bytes(member.kept))
                 load.MergeFrom(self._load)
                 roster.send(member, load)

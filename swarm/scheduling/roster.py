@@ -60,7 +60,6 @@ class Member:
         self.loading: tuple[int, ...] = ()  # from a checkpoint
         self.hop = pb.Hop()
         self.kept: dict[int, int] = {}  # by group, a bit for each shard of the optimizer state
-        self.local_targets = 0  # that its team has trained on since the last synchronisation
 
 
 class Roster:
@@ -100,6 +99,17 @@ class Roster:
         for stage in member.stages:
             self.holders[stage][member.id] = member
         member.kept = {group: mask for group, mask in member.kept.items() if group in self.groups(stages)}
+
+    def copy_of(self, member: Member) -> pb.Update.Copy:
+        """With local steps, what its weights and optimizer state have been through."""
+        return self.state.copies.get(member.id) or pb.Update.Copy()
+
+    def inherit(self, joiner: Member, donor: Member) -> None:
+        """The joiner has the donor's optimizer state, and its weights add nothing to the donor's."""
+        state = pb.Update()
+        state.CopyFrom(self.state)
+        state.copies[joiner.id].CopyFrom(pb.Update.Copy(missed=self.copy_of(donor).missed))
+        self.state = state
 
     def group_holders(self, group: int) -> list[Member]:
         is_tied = group == len(self.holders)
@@ -143,6 +153,12 @@ class Roster:
     def endangered(self) -> list[int]:
         """Stages whose every holder is about to leave."""
         return [s for s, held in enumerate(self.holders) if held and all(m.record.is_draining for m in held.values())]
+
+    @property
+    def is_at_risk(self) -> bool:
+        """Whether the leavers would take some stage or shard with them."""
+        leavers = (member for member in self.members.values() if member.record.is_draining)
+        return bool(self.endangered()) or not all(self.can_drop(member, member.stages) for member in leavers)
 
     def is_available(self, member: Member) -> bool:
         return not member.record.is_draining and member.record.benched_until <= self.now

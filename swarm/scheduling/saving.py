@@ -95,7 +95,9 @@ class Saver:
         for group, group_parts in enumerate(roster.layout.group_parts):
             holders = roster.group_holders(group)
             for part in sorted(group_parts, key=lambda part: -part.size):
-                writer = min(holders, key=lambda m: (m.is_volunteer, m.record.is_draining, load[m]))
+                writer = min(
+                    holders, key=lambda m: (roster.copy_of(m).missed, m.is_volunteer, m.record.is_draining, load[m])
+                )
                 parts[writer].append(part.name)
                 load[writer] += part.size
             if dealt := roster.layout.cut.shards and deal(roster, group, {member: member.stages for member in holders}):

@@ -325,6 +325,8 @@ class Scheduler:
         self._recovery.send_loads()
         for transfer in self._transfers:
             if self._transfers.is_caught_up(transfer) and not self._stepper.is_reducing:
+                if roster.policy.local_steps and not transfer.joiner.stages:
+                    roster.inherit(transfer.joiner, transfer.donors[0])
                 self._hold(transfer.joiner, (*transfer.joiner.stages, transfer.stage))
                 self._transfers.end(transfer)
                 self._placer.move_seconds = roster.now - transfer.started_at
@@ -335,7 +337,8 @@ class Scheduler:
             roster.decisions.append(out.Finished())
             return
         if roster.is_covered and not self._is_finishing:
-            self._placer.review(self._stepper.step is None, self._stepper.disputed)
+            # A worker that gave up a stage between two synchronisations would take its progress with it.
+            self._placer.review(not (self._stepper.step or roster.state.progress.is_apart), self._stepper.disputed)
         self._release_leavers()
         if (stage := self._recovery.lost_stage()) is not None and not self._saver.is_writing:
             first, end = roster.layout.spans[stage]
@@ -353,7 +356,7 @@ class Scheduler:
 
     @property
     def _is_saving_urgent(self) -> bool:
-        return self._is_finishing or bool(self._roster.endangered())
+        return self._is_finishing or self._roster.is_at_risk
 
     def _synchronise(self) -> None:
         """With local steps: when a round is over, before a checkpoint, and before the teams change."""

@@ -1,5 +1,6 @@
 """Sharded optimizer state: each shard is kept by two holders of its group. Sets of shards are bit masks."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -47,7 +48,7 @@ class Deal(NamedTuple):
 
 
 def deal(roster: Roster, group: int, holders: Mapping[Member, Sequence[int]]) -> Deal | None:
-    """For holders with these stages. A shard keeps one of its keepers, and changes the other only to even things out.
+    """For holders with these stages. A shard keeps one of its keepers, and changes the other only to spread them out.
 
     None if there is no room for shards that nobody has yet.
     """
@@ -70,15 +71,18 @@ def deal(roster: Roster, group: int, holders: Mapping[Member, Sequence[int]]) ->
         [[m for m in k if m is not o and m in staying] for k, o in zip(having, owners, strict=True)],
     )
 
-    def give(number: int, choices: Sequence[Member], most: float) -> None:
-        free = (m for m in choices if m is not owners[number] and load[m] < min(most, room[m]))
-        if seconds[number] is owners[number] and (second := min(free, key=load.__getitem__, default=None)):
+    def give(number: int, choices: Sequence[Member], most: float, is_apart: bool) -> None:
+        owner = owners[number]
+        free = (m for m in choices if m is not owner and load[m] < min(most, room[m]))
+        free = (m for m in free if m.node != owner.node or not is_apart)
+        if seconds[number] is owner and (second := min(free, key=load.__getitem__, default=None)):
             seconds[number] = second
             load[second] += 1
 
-    for is_kept, most in ((True, quota), (False, quota), (True, count), (False, count)):
-        for number in range(count):
-            give(number, others[number] if is_kept else staying, most)
+    # Another node is worth one shard above the quota.
+    for most, is_apart in ((quota, True), (quota + 1, True), (quota, False), (count, False)):
+        for is_kept, number in itertools.product((True, False), range(count)):
+            give(number, others[number] if is_kept else staying, most, is_apart)
     for number in range(count):
         if seconds[number] not in staying:  # a leaver's state goes somewhere, room or no room
             seconds[number] = min(staying, key=lambda member: load[member] - room[member])

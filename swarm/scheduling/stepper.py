@@ -151,7 +151,7 @@ class Stepper:
         self.report_step()
         self.abandon()
         before, norm, update = roster.state.progress, reduction.grad_norm, reduction.decide()
-        reduction.note_commit(update)
+        reduction.note_commit()
         roster.state = update
         for member in roster.members.values():
             if member.stages:

@@ -56,7 +56,7 @@ class Transfers:
             if not free:
                 return False
             roster.random.shuffle(free)
-            chosen[group] = sorted(free, key=lambda member: self._donations[member])[:most]
+            chosen[group] = sorted(free, key=lambda m: (roster.copy_of(m).missed, self._donations[m]))[:most]
             if roster.policy.check_rate and any(donor.is_volunteer for donor in chosen[group]):
                 # Donors vouch for each other. One more holder settles a tie, and a trusted one everything.
                 others = [member for member in roster.group_holders(group) if member not in chosen[group]]

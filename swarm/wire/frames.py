@@ -3,6 +3,7 @@
 import math
 import queue
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -18,8 +19,18 @@ _MAX_TENSORS = 3
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _BUNDLE_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A tensor that is read only when its turn comes."""
+
+    nbytes: int
+    read: Callable[[], Tensor]
+
+
 Payload = Tensor | tuple[Tensor, ...] | None  # a tuple only for several
-Outgoing = Squeezed | Payload
+Outgoing = Squeezed | Deferred | Payload
 Envelope = TypeVar("Envelope", pb.Command, pb.Report, pb.Parcel)
 _FIELDS: dict[type, dict[str, str]] = {
     envelope: {
@@ -57,12 +68,17 @@ def tensors_of(payload: Payload) -> tuple[Tensor, ...]:
 
 
 def size_of(payload: Outgoing) -> int:
-    return payload.nbytes if isinstance(payload, Squeezed) else sum(tensor.nbytes for tensor in tensors_of(payload))
+    return (
+        payload.nbytes
+        if isinstance(payload, Squeezed | Deferred)
+        else sum(tensor.nbytes for tensor in tensors_of(payload))
+    )
 
 
 def to_frames(message: Message, payload: Outgoing = None) -> Iterator[pb.Frame]:
     header: pb.Parcel | None = wrap(pb.Parcel, message)
     assert header is not None
+    payload = payload.read() if isinstance(payload, Deferred) else payload
     is_squeezed = isinstance(payload, Squeezed)
     for kind in (payload,) if isinstance(payload, Squeezed) else tensors_of(payload):
         header.tensors.add(dtype=str(kind.dtype).removeprefix("torch."), shape=kind.shape, is_squeezed=is_squeezed)

@@ -139,7 +139,7 @@ class Progress(_message.Message):
     def __init__(self, step: _Optional[int] = ..., updates: _Optional[int] = ..., loss_scale: _Optional[float] = ..., clean_steps: _Optional[int] = ..., cursor: _Optional[str] = ..., is_apart: bool = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale", "kind", "scales")
+    __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale", "kind", "copies")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STEP: _ClassVar[Update.Kind]
@@ -150,13 +150,22 @@ class Update(_message.Message):
     LOCAL: Update.Kind
     AVERAGE: Update.Kind
     OUTER: Update.Kind
-    class ScalesEntry(_message.Message):
+    class CopiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: float
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+        value: Update.Copy
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Update.Copy, _Mapping]] = ...) -> None: ...
+    class Copy(_message.Message):
+        __slots__ = ("gradient_scale", "targets", "missed")
+        GRADIENT_SCALE_FIELD_NUMBER: _ClassVar[int]
+        TARGETS_FIELD_NUMBER: _ClassVar[int]
+        MISSED_FIELD_NUMBER: _ClassVar[int]
+        gradient_scale: float
+        targets: int
+        missed: int
+        def __init__(self, gradient_scale: _Optional[float] = ..., targets: _Optional[int] = ..., missed: _Optional[int] = ...) -> None: ...
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -164,7 +173,7 @@ class Update(_message.Message):
     LR_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_SCALE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
-    SCALES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     commit: int
     base: int
     progress: Progress
@@ -172,8 +181,8 @@ class Update(_message.Message):
     lr: float
     gradient_scale: float
     kind: Update.Kind
-    scales: _containers.ScalarMap[str, float]
-    def __init__(self, commit: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., skip: bool = ..., lr: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., kind: _Optional[_Union[Update.Kind, str]] = ..., scales: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    copies: _containers.MessageMap[str, Update.Copy]
+    def __init__(self, commit: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., skip: bool = ..., lr: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., kind: _Optional[_Union[Update.Kind, str]] = ..., copies: _Optional[_Mapping[str, Update.Copy]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("part", "size", "sha256")

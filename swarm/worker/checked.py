@@ -31,15 +31,13 @@ class CheckedEngine(TorchEngine):
 
     @contextmanager
     def _tracing(self, route: pb.Forward, trace: pb.Trace) -> Iterator[None]:
-        """Gradients go to the reduce buffer, idle until then: in the accumulator, others would drown or spoil them."""
+        """One microbatch's gradients by themselves: in the accumulator, others would drown or spoil them."""
         groups = [self._groups[group] for group in groups_of(self._cut, [route.stage])]
         with ExitStack() as stack:
-            gradients = [stack.enter_context(group.adding_aside()) for group in groups]
+            gradients = [stack.enter_context(group.adding_aside(keep=not route.is_check)) for group in groups]
             yield
-        for group, gradient in zip(groups, gradients, strict=True):
-            trace.weights.extend(sketch(gradient).tolist())
-            if not route.is_check:
-                group.accumulator += gradient
+            for gradient in gradients:
+                trace.weights.extend(sketch(gradient).tolist())
 
     def forward(self, route: pb.Forward, hidden: Any, keep: bool) -> Result:
         self._expect_hidden(route, hidden)

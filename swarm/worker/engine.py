@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from swarm.model.lora import frozen_bytes
-from swarm.model.measure import synchronize
+from swarm.model.measure import copied_bytes, reckon, synchronize
 from swarm.model.stage import DTYPES, Inputs, Stage, Style, keeping_on_host
 from swarm.scheduling.costs import parameter_bytes
 from swarm.scheduling.layout import groups_of
@@ -46,7 +46,9 @@ class TorchEngine(Keeper):
         self.width: int = self._config.hidden_size
         self.blocks: list[tuple[int, int]] = []
         self.tokens = 0  # that have passed through
-        self._token_bytes = [size / profile.tokens for size in profile.block_activation_bytes]
+        sizes = profile if profile.tokens else reckon(self._skeleton, 1, Style())
+        self._token_bytes = [size / sizes.tokens for size in sizes.block_activation_bytes]
+        self._copied_bytes: list[int] = []
 
     def load(self, load: pb.Load) -> None:
         groups = groups_of(load.cut, load.stages)
@@ -62,14 +64,13 @@ class TorchEngine(Keeper):
         for number in self._stages.keys() - set(stages):
             self._stages.pop(number).release()
         self._retain_groups(groups)
+        style = Style(cut.precision, cut.recompute, cut.is_packed, lora)
         for number in set(stages) - self._stages.keys():
             held = [self._groups[group] for group in groups_of(cut, [number])]
             tensors = {name: tensor for group in held for name, tensor in (group.constants | group.parameters).items()}
-            (first, end), style = (
-                cut.bounds[number : number + 2],
-                Style(cut.precision, cut.recompute, cut.is_packed, lora),
-            )
+            first, end = cut.bounds[number : number + 2]
             self._stages[number] = Stage(self._config, first, end, tensors, self._device, style)
+            self._copied_bytes = copied_bytes(self._skeleton, style, bool(cut.offload))
         self.blocks = [(cut.bounds[number], cut.bounds[number + 1]) for number in sorted(stages)]
         parts = (self._skeleton.parts[part] for span in self.blocks for part in self._skeleton.parts_of(*span))
         self._frozen_bytes = sum(frozen_bytes(self._skeleton, part, DTYPES[cut.precision], lora) for part in parts)
@@ -99,9 +100,10 @@ class TorchEngine(Keeper):
 
     def _activation_bytes(self, stage: int, tokens: int) -> tuple[float, float]:
         """That a microbatch keeps, and that a backward pass needs at most."""
-        blocks = self._token_bytes[slice(*self._cut.bounds[stage : stage + 2])] or [0.0]
-        kept = tokens * (4 * self.width * len(blocks) if self._cut.recompute else sum(blocks))
-        return kept, kept + tokens * max(blocks) * self._cut.recompute
+        span = range(*self._cut.bounds[stage : stage + 2])
+        blocks = [tokens * self._token_bytes[index] + self._copied_bytes[index] for index in span]
+        kept = 4 * tokens * self.width * len(blocks) if self._cut.recompute else sum(blocks)
+        return kept, kept + max(blocks) * self._cut.recompute
 
     @contextmanager
     def _computing(self, with_gradients: bool) -> Iterator[Callable[[], float]]:

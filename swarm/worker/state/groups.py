@@ -1,6 +1,7 @@
 """A group of parameters laid end to end, so that updating, reducing and transferring them are all slices."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from swarm.scheduling.ports import Piece
 from swarm.settings import Settings
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.state.optimizers import factor_count, outer_step, step
-from swarm.worker.state.rows import BLOCK, Coded, Dense, Mirrored, OnDisk, Patches, Row, chunks
+from swarm.worker.state.rows import BLOCK, Coded, Dense, Mirrored, OnDisk, Patches, Row, Spool, chunks
 
 _CPU = torch.device("cpu")
 _IN_PLACE_CHUNK, _COPIED_CHUNK = 1 << 26, 1 << 20
@@ -65,6 +66,7 @@ class Group:
         self.rows = [weights, *(self._new_slot(slot, settings) for slot in settings.slots)]
         self.kept: set[int] = set()  # shards
         self._buffer: Row | None = None
+        self._spool: Callable[[], Spool | None] = lambda: None
         self.sum: Row = Dense(self.accumulator)  # the reduced gradient: the buffer, unless nobody else holds the group
         self.constants: dict[str, Any] = {}  # stored buffers, and what is frozen
         # `.data` has a version counter of its own: autograd must not mind a write to another part of the buffer.
@@ -122,6 +124,13 @@ class Group:
             padded = functional.pad(flat[where].float(), (0, -where.stop % BLOCK))
             self.rows[row].write(slice(start + where.start, start + where.start + len(padded)), padded)
 
+    def snapshot(self, row: Row, where: slice) -> Callable[[], Tensor]:
+        """As `Row.snapshot`, but on disk if the state is."""
+        if self.housing.offload != "disk":
+            return row.snapshot(where)
+        self._spool = weakref.ref(spool := self._spool() or Spool(self.housing.folder))
+        return spool.snapshot(row, where)
+
     # Gradients.
 
     def _gradient(self, name: str, flat: Tensor) -> Tensor:
@@ -132,13 +141,26 @@ class Group:
         return self.sum
 
     @contextmanager
-    def adding_aside(self) -> Iterator[Tensor]:
-        """Gradients go into the emptied reduce buffer, if the device has it, instead of the accumulator."""
-        aside = torch.empty_like(self.accumulator) if self.housing.offload else self.use_buffer().read(self.whole)
+    def adding_aside(self, keep: bool) -> Iterator[Tensor]:
+        """Gradients go into an empty tensor, and then to the accumulator if `keep`. It borrows the reduce buffer."""
+        buffer, accumulator = self.use_buffer(), self.accumulator
+        if not self.housing.offload:
+            try:
+                yield (aside := self._point_gradients_at(buffer.read(self.whole).zero_()))
+            finally:
+                self._point_gradients_at(accumulator)
+            if keep:
+                accumulator += aside
+            return
+        for where in chunks(self.whole, _COPIED_CHUNK):  # the device has no room for a second one
+            buffer.write(where, accumulator[where])
         try:
-            yield self._point_gradients_at(aside.zero_())
+            yield accumulator.zero_()
         finally:
-            self._point_gradients_at(self.accumulator)
+            if not keep:
+                accumulator.zero_()
+            for where in chunks(self.whole, _COPIED_CHUNK):
+                accumulator[where] += buffer.read(where).to(accumulator.device)
 
     def _point_gradients_at(self, flat: Tensor) -> Tensor:
         for name, parameter in self.parameters.items():

@@ -1,7 +1,6 @@
 """The half of a worker's engine that holds parameters: the reduce, the update, transfers and checkpoints."""
 
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from swarm.scheduling.layout import stage_count
 from swarm.scheduling.ports import Piece
 from swarm.settings import Settings
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.frames import Outgoing
+from swarm.wire.frames import Deferred, Outgoing
 from swarm.worker.role import Host
 from swarm.worker.state.feedback import Feedback
 from swarm.worker.state.groups import Group, Housing
@@ -27,6 +26,11 @@ def squared_norm(flat: Tensor) -> float:
     """In short runs, summed in double precision: one long fp32 sum would lose digits that clipping needs."""
     runs = flat.split(1 << 16 if flat.is_cpu else 1 << 26)
     return torch.stack([torch.dot(run, run) for run in runs]).cpu().double().sum().item()
+
+
+def _outgoing(group: Group, count: int, read: Callable[[], Tensor]) -> Outgoing:
+    """What is on disk stays there while it waits for the link."""
+    return Deferred(4 * count, read) if group.housing.offload == "disk" else read()
 
 
 class Keeper:
@@ -59,8 +63,8 @@ class Keeper:
             self._persistence.load_constants(self._groups[number], names, cut.precision)
 
     def _narrow(self, name: str) -> torch.dtype:
-        """Linear layers round their weights for every product anyway."""
-        is_matrix = name in self._skeleton.aliases and self._skeleton.is_matrix(name)
+        """Linear layers and experts round their weights for every product anyway."""
+        is_matrix = name in self._skeleton.aliases and (self._skeleton.is_matrix(name) or self._skeleton.is_stack(name))
         return DTYPES[self._cut.precision if is_matrix else "fp32"]
 
     def _retain_groups(self, groups: Sequence[int]) -> None:
@@ -158,18 +162,23 @@ class Keeper:
         """Shards follow in the next reduce."""
         return 1 if group.housing.shards else len(group.rows)
 
-    def copy_state(self, piece: Piece) -> Tensor:
+    def copy_state(self, piece: Piece) -> Outgoing:
         group, where = self._locate(piece)
-        return torch.stack([row.read(where).cpu() for row in itertools.islice(group.rows, self._moved_rows(group))])
+        rows = group.rows[: self._moved_rows(group)]
+        copies = [group.snapshot(row, where) for row in rows]
+        return _outgoing(
+            group, len(rows) * (where.stop - where.start), lambda: torch.stack([each() for each in copies])
+        )
 
     def put_state(self, piece: Piece, payload: Tensor) -> None:
         group, where = self._locate(piece)
         for row, values in zip(group.rows, payload, strict=False):
             row.write(where, values)
 
-    def copy_sum(self, piece: Piece) -> Tensor:
+    def copy_sum(self, piece: Piece) -> Outgoing:
         group, where = self._locate(piece)
-        return (group.rows[0] if group.housing.shards else group.sum).read(where).to("cpu", copy=True)
+        copy = group.snapshot(group.rows[0] if group.housing.shards else group.sum, where)
+        return _outgoing(group, where.stop - where.start, copy)
 
     def apply_piece(self, piece: Piece, update: pb.Update, gradient: Tensor | None) -> None:
         group, where = self._locate(piece)

@@ -108,7 +108,7 @@ class Persistence:
         rows = [
             number for number in range(1 if is_sharded else len(group.rows)) if not (group.is_factored and number == 1)
         ]
-        copies = {self._slots[row]: group.rows[row].snapshot(span) for row in rows}
+        copies = {self._slots[row]: group.snapshot(group.rows[row], span) for row in rows}
         constants = {name: group.constants[name].cpu() for name in part.constants if name in group.constants}
         factors = {
             _key(name, "factors", 0): group.rows[1].read(group.place(name, 1)).to("cpu", copy=True)
@@ -126,14 +126,14 @@ class Persistence:
         return lambda: dict(tensors()) | factors
 
     def _snapshot_shards(self, group: Group, part: Part, shards: Iterable[int]) -> Snapshot:
-        stretches: dict[str, tuple[Tensor, int]] = {}
+        stretches: dict[str, tuple[Callable[[], Tensor], int]] = {}
         for shard, name in itertools.product(map(group.shard, shards), part.shapes):
             place = group.place(name)
             start, stop = max(shard.start, place.start), min(shard.stop, place.stop)
             for row in range(1, len(group.rows)) if start < stop else ():
-                values = group.rows[row].read(slice(start, stop + -stop % BLOCK))
-                stretches[_key(name, self._slots[row], start - place.start)] = values.to("cpu", copy=True), stop - start
-        return lambda: {key: values[:count] for key, (values, count) in stretches.items()}
+                copy = group.snapshot(group.rows[row], slice(start, stop + -stop % BLOCK))
+                stretches[_key(name, self._slots[row], start - place.start)] = copy, stop - start
+        return lambda: {key: copy()[:count] for key, (copy, count) in stretches.items()}
 
     def _write(self, save: pb.Save, snapshots: dict[str, Snapshot]) -> None:
         def stop_if_superseded() -> None:

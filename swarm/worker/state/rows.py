@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -117,12 +118,25 @@ class OnDisk(Row):
         except OSError as error:
             raise SwarmError(f"cannot offload to {self._folder}: {describe(error)}") from None
 
-    def snapshot(self, where: slice) -> Callable[[], Tensor]:
-        whole = slice(0, where.stop - where.start)
-        copy = OnDisk(whole.stop, self._dtype, self._folder)
-        for chunk in chunks(whole, _COPY_CHUNK):
-            copy.write(chunk, self.read(slice(where.start + chunk.start, where.start + chunk.stop)))
-        return functools.partial(copy.read, whole)
+
+class Spool:
+    """Snapshots that wait on disk, in one file that goes with the last of them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file, self._end, self._lock = OnDisk(0, torch.float32, folder), 0, threading.Lock()
+
+    def snapshot(self, row: Row, where: slice) -> Callable[[], Tensor]:
+        start = self._end
+        for chunk in chunks(where, _COPY_CHUNK):
+            values = row.read(chunk)
+            with self._lock:
+                self._file.write(slice(self._end, self._end + len(values)), values)
+            self._end += len(values)
+        return functools.partial(self._read, slice(start, self._end))
+
+    def _read(self, where: slice) -> Tensor:
+        with self._lock:
+            return self._file.read(where)
 
 
 class Mirrored(Row):
@@ -138,9 +152,6 @@ class Mirrored(Row):
     def write(self, where: slice, values: Tensor) -> None:
         self._master.write(where, values)
         self._copies.write(where, values)
-
-    def snapshot(self, where: slice) -> Callable[[], Tensor]:
-        return self._master.snapshot(where)
 
 
 @functools.cache
