@@ -45,11 +45,11 @@ def test_each_remedy_for_seventy_billion_parameters_on_forty_cards_fits(planned)
         assert [block for stage in report["stages"] for block in range(*stage["blocks"])] == list(range(80))
 
 
-def test_slow_links_call_for_stages_and_fast_ones_for_replicas(planned):
-    fast, slow = (planned(LLAMA_1B, 8, "batch_size=2048", memory="80GB", link=link) for link in ("100Gb/s", "500Mb/s"))
-    local = planned(LLAMA_1B, 8, "batch_size=2048", "local_steps.every=100", memory="80GB", link="500Mb/s")
-    assert len(fast["stages"]) == len(local["stages"]) == 1 < len(slow["stages"])
-    assert slow["seconds"] > fast["seconds"] > slow["step"]["reducing"]
+def test_slow_links_call_for_stages_unless_reduces_are_rare(planned):
+    cases = ["batch_size=256"], ["batch_size=16384"], ["batch_size=256", "local_steps.every=100"]
+    often, large, local = (planned(LLAMA_1B, 8, *case, memory="80GB", link="500Mb/s") for case in cases)
+    assert len(large["stages"]) == len(local["stages"]) == 1 < len(often["stages"])
+    assert often["step"]["reducing"] < large["step"]["reducing"] / 2
 
 
 def test_a_worker_with_a_small_host_is_left_idle(planned):
