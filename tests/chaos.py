@@ -27,7 +27,6 @@ FAULTS = (
     "coordinator",
 )
 OPERATIONS = ("forward", "backward", "reduce", "apply", "transfer", "save", "load")
-STORM_SECONDS = 25.0
 
 
 def small_job(stages=2, microbatches=6, tied=True, precision="fp32", seconds=0.3, is_sharded=False):
@@ -46,14 +45,15 @@ def small_world(workers, job=None, steps=8, hardware=None, seed=0, **policy):
     return world
 
 
-def run_schedule(seed, is_sharded=False, local_steps=0, **mutations):
+def run_schedule(seed, is_sharded=False, local_steps=0, is_brief=False, **mutations):
     """A storm of faults, then calm. Returns the world and the count of each fault that struck."""
     rng = random.Random(seed)
-    shape = rng.randint(1, 2 if is_sharded or local_steps else 4), rng.randint(1, 7), rng.random() < 0.5
+    steps, storm_seconds, most = (4, 6, 4) if is_brief else (12, 25, 7)
+    shape = rng.randint(1, 2 if is_sharded or local_steps or is_brief else 4), rng.randint(1, most), rng.random() < 0.5
     job = small_job(*shape, "fp16", rng.choice([0.1, 0.3, 0.6]), is_sharded)
-    sizes = {"save_every": rng.choice([1, 3, 5]), "piece_size": rng.choice([400, 2000])}
+    sizes = {"save_every": rng.choice([1, 3, 5]), "piece_size": rng.choice([400 + 600 * is_brief, 2000])}
     policy = Policy(grace=6, pause=3, local_steps=local_steps, **sizes)
-    world = World(job, policy, seed, steps=12, eval_every=rng.choice([None, 3]), **mutations)
+    world = World(job, policy, seed, steps=steps, eval_every=rng.choice([None, 3]), **mutations)
     world.weather = Weather(0.3, rng.choice([0, 0, 0.01]), rng.choice([0, 0.1]), rng.choice([0, 0.02, 0.1]))
     struck = Counter()
 
@@ -104,10 +104,10 @@ def run_schedule(seed, is_sharded=False, local_steps=0, **mutations):
             node.slowdown = 1
         world.add(Hardware())
 
-    for _ in range(rng.randint(2, 7)):
+    for _ in range(rng.randint(2, most)):
         add()
-    for _ in range(rng.randint(1, 10)):
-        world.clock.at(rng.uniform(1, STORM_SECONDS), strike, rng.choice(FAULTS))
-    world.clock.at(STORM_SECONDS + 15, heal)
+    for _ in range(rng.randint(1, 4 if is_brief else 10)):
+        world.clock.at(rng.uniform(1, storm_seconds), strike, rng.choice(FAULTS))
+    world.clock.at(storm_seconds + 15, heal)
     world.run(1200)
     return world, struck

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -23,18 +24,20 @@ def swarm(*arguments, prefix=(), **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
 
 
-def _main(arguments, environment, folder):
+def _main(arguments, environment, folder, script):
     os.environ.update(environment)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), descriptor)
     sys.argv = ["swarm", *arguments]
-    main()
+    runpy.run_path(str(script), run_name="__main__") if script else main()
 
 
-def forked(*arguments):
-    """The same in a process that has already imported torch, for a command that ends at once."""
+def forked(*arguments, script=None, **environment):
+    """The same, or a script, in a process that has already imported torch."""
     with tempfile.TemporaryDirectory() as folder:
-        process = PROCESSES.Process(target=_main, args=(list(map(str, arguments)), dict(os.environ), folder))
+        process = PROCESSES.Process(
+            target=_main, args=(list(map(str, arguments)), os.environ | environment, folder, script)
+        )
         process.start()
         process.join(DEADLINE)
         return subprocess.CompletedProcess(

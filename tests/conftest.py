@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 
@@ -16,6 +17,7 @@ os.environ["XDG_STATE_HOME"] = (_state := tempfile.TemporaryDirectory(prefix="sw
 os.environ["SWARM_CACHE"] = _state.name
 os.environ.pop("SWARM_INVITE", None)
 os.environ.pop("RAY_ADDRESS", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its commands
 gc.freeze()
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()

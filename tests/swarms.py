@@ -1,6 +1,7 @@
 """Real coordinators and worker processes without Ray, and faults that strike inside a worker at a chosen call."""
 
 import functools
+import hashlib
 import json
 import multiprocessing
 import os
@@ -17,8 +18,10 @@ import torch
 from swarm.coordinator.coordinator import Coordinator
 from swarm.coordinator.run import prepare
 from swarm.settings import parse_settings
+from swarm.wire import swarm_pb2 as pb
+from swarm.worker import training
 from swarm.worker.checked import CheckedEngine
-from swarm.worker.device import find_device
+from swarm.worker.device import find_device, profile
 from swarm.worker.membership import Membership
 from swarm.worker.serving.server import SpanServer
 from swarm.worker.training import Training
@@ -146,8 +149,20 @@ class FaultyWorker(Worker):
             super().send(peer, parcel, payload)
 
 
+def _shared_profile(settings, config, device):
+    """Measuring costs a worker more than most tests' training does, so workers of one kind share the first result."""
+    shape = settings.model_dump_json(include={"lora", "precision", "microbatch_size", "batch_size"}), config.to_dict()
+    key = repr((shape, settings.data.seq_len, device.torch, device.memory)).encode()
+    path = Path(os.environ["XDG_STATE_HOME"], hashlib.sha256(key).hexdigest())
+    if not path.exists():
+        (own := path.with_suffix(f".{os.getpid()}")).write_bytes(profile(settings, config, device).SerializeToString())
+        own.replace(path)
+    return pb.Profile.FromString(path.read_bytes())
+
+
 def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", device_name=None, unreachable=None, **rest):
     os.environ.update(environment)
+    training.profile = _shared_profile
     device = find_device(memory, kind=kind)
     device = type(device)(**vars(device) | {"name": device_name or device.name, "lacks": rest.get("lacks", ())})
     offer, faults = Offer(1, rest.get("max_blocks"), 10), rest.get("own_faults", faults)
@@ -254,7 +269,7 @@ class Events:
         with self._changed:
             self._changed.wait_for(lambda: condition() or self._is_closed, DEADLINE)
             result = condition()
-            assert result, self.all[-20:]
+            assert result, "\n".join(map(str, [e for e in self.all if e["event"] != "step"][-15:] + self.all[-3:]))
         return result
 
     def wait(self, kind, count=1, **fields):

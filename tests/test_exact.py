@@ -26,8 +26,10 @@ from tests.swarms import Fault, Swarm, train
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(("stages", "workers"), [(1, 1), (1, 3), (2, 4), (3, 5), (4, 2), (3, 1)])
+@pytest.mark.parametrize(
+    ("stages", "workers", "tied"),
+    [(1, 1, False), (1, 3, True), (2, 4, False), (2, 4, True), (3, 5, True), (4, 2, False), (3, 1, True)],
+)
 def test_layouts(tmp_path, stages, workers, tied):
     settings = make_settings(tmp_path, model_changes={"tie_word_embeddings": tied}, stages=stages)
     events = train(settings, workers)

@@ -72,14 +72,16 @@ def test_eight_sessions_outlive_a_worker(name, local, tmp_path, monkeypatch, pha
         spares = [serving.add(max_blocks=4, own_faults=[fault] if phase == "replay" else [])]
         spares += [serving.add(max_blocks=4, delay=0.002)] if phase == "replay" else []
         model = serving.model(blocked_workers=spares)
-        # The spares are allowed once every session is on the victim, so one that prefills there is replaying.
-        everyone = threading.Barrier(8, lambda: setattr(model.swarm, "blocked_workers", ()))
-        if phase == "prefill":
-            threading.Thread(
-                target=lambda: eventually(lambda: serving.fired(fault)) and everyone._action(), daemon=True
-            ).start()
+
+        def allow_spares():
+            """Each once the one before is struck, so that no session can avoid a fault by taking a quicker way."""
+            for number, each in enumerate([*first, fault][: len(spares)], 1):
+                eventually(lambda each=each: serving.fired(each))
+                model.swarm.blocked_workers = spares[number:]
+
+        threading.Thread(target=allow_spares, daemon=True).start()
         with ThreadPoolExecutor(8) as pool:
-            action = None if phase == "prefill" else everyone.wait
+            action = None if phase == "prefill" else threading.Barrier(8).wait
             options = [{"nth": 1, "action": action} for _ in range(8)]
             for result in [pool.submit(assert_unbroken, model, local, seed, **options[seed]) for seed in range(8)]:
                 result.result()

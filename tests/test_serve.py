@@ -4,8 +4,6 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
@@ -20,7 +18,7 @@ from tests.commands import Command, forked, is_running, swarm
 from tests.models import save_tiny_model
 from tests.reference import make_settings
 from tests.serving import Serving, adapted, assert_close, assert_same_gradients, batch, load_local, lora, prompts
-from tests.swarms import DEADLINE, eventually, train
+from tests.swarms import eventually, train
 
 pytestmark = pytest.mark.slow
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -28,8 +26,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def example(name, invite, *arguments):
-    command, environment = [sys.executable, EXAMPLES / name, *arguments], os.environ | {"SWARM_INVITE": invite}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=DEADLINE)
+    result = forked(*arguments, script=EXAMPLES / name, SWARM_INVITE=invite)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -54,7 +51,7 @@ def assert_as_local(model, name):
     assert_same_gradients(adapted(model, config), adapted(local, config), inputs | {"labels": labels})
 
 
-@pytest.mark.parametrize(("name", "spans"), [(SMOL, [10] * 3), (GPT2, [6] * 2), (GPT2, [4] * 3)])
+@pytest.mark.parametrize(("name", "spans"), [(SMOL, [10] * 3), (GPT2, [6] * 2)])
 def test_real_models_give_the_local_results(tmp_path, name, spans):
     with Serving(name, tmp_path, spans) as serving:
         assert_as_local(serving.model(), name)

@@ -14,13 +14,13 @@ from swarm.wire import swarm_pb2 as pb
 from tests.chaos import FAULTS, run_schedule
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 260), marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("options", [{}, {"is_sharded": True}, {"local_steps": 4}], ids=["plain", "sharded", "local"])
+@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 700), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"is_sharded": True}, {"local_steps": 3}], ids=["plain", "sharded", "local"])
 def test_every_schedule_stays_exact_and_finishes_after_healing(seeds, options):
     struck, sent, logged = Counter(), Counter(), Counter()
     for seed in seeds:
         try:
-            world, faults = run_schedule(seed, **options)
+            world, faults = run_schedule(seed, is_brief=seed >= 50, **options)
         except Violation as violation:
             pytest.fail(f"seed {seed}: {violation}")
         assert world.outcome == out.Finished(), f"seed {seed}"

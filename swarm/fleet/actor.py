@@ -1,5 +1,6 @@
 """A worker inside a Ray actor."""
 
+import gc
 import os
 import signal
 import threading
@@ -32,6 +33,7 @@ class WorkerActor:
 
     def __init__(self, id: str, invite: str, generation: int, hosting: Hosting) -> None:
         os.environ.update(hosting.environment)  # before the libraries read it
+        gc.set_threshold(50_000)  # while they load; the worker puts it back
         from swarm.worker.device import find_device
         from swarm.worker.worker import Offer, Worker
 
