@@ -18,6 +18,7 @@ def run(base, stages, microbatch_size, recompute):
     """Returns the step's seconds. The peak is through a checkpoint."""
     changes = {"stages": stages, "microbatch_size": microbatch_size, "recompute": recompute}
     changes |= {"workers": 2, "batch_size": 16, "checkpoint": {"every": STEPS}}
+    changes["memory"] = "4GiB"  # or the allocator, with room to spare, keeps what is freed
     with tempfile.TemporaryDirectory() as folder, Training(folder, run_file(folder, MODEL, **changes)) as training:
         plan, times = training.until("plan"), [step["time"] for step in training.steps(STEPS)]
         training.until("checkpoint")

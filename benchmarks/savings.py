@@ -32,6 +32,7 @@ def shards():
 
     def resident(is_sharded):
         changes = {"workers": 4, "stages": 1, "batch_size": 4, "microbatch_size": 1, "optimizer": {"shard": is_sharded}}
+        changes["memory"] = "4GiB"  # under a cap, what is freed goes back to the system at once
         with (
             tempfile.TemporaryDirectory() as folder,
             Training(folder, run_file(folder, WIDE_LLAMA, seq_len=16, **changes)) as training,

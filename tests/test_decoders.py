@@ -56,7 +56,11 @@ def scramble(message, rng, serials=()):
         )
         if hasattr(value, "keys"):
             keys, values = field.message_type.fields
-            value[rng.choice(pools.get(keys.type, NUMBERS))] = rng.choice(pools[values.type])
+            key = rng.choice(pools.get(keys.type, NUMBERS))
+            if values.message_type:
+                scramble(value[key], rng, serials)
+            else:
+                value[key] = rng.choice(pools[values.type])
         elif hasattr(value, "extend"):
             for _ in range(rng.choice([0, 0, 1, 2])):
                 scramble(value.add(), rng, serials) if field.message_type else value.append(rng.choice(pool))

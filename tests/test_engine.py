@@ -2,6 +2,7 @@
 
 import random
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarpe
 
 from swarm.client.completion.text import Spelling
 from swarm.errors import InputError
-from swarm.model import native
+from swarm.model import native, quick
 from swarm.model.adapter import LORA_A, LORA_B, Adapter, Entry
 from swarm.model.matrix import Matrix
 from swarm.model.pages import Pool, Row
@@ -31,6 +32,7 @@ from swarm.worker.serving.gauge import Gauge
 from swarm.worker.serving.steps import Steps
 from tests.models import FAMILIES, tiny_config
 from tests.serving import assert_close
+from tests.swarms import eventually
 
 CPU = torch.device("cpu")
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 512}  # sizes that the kernels take
@@ -122,6 +124,27 @@ def test_every_kind_of_matrix_multiplies_as_its_dense_form(kernels, kind):
             expected = x.double() @ matrix.dense().double().T + bias
             assert_close(matrix.times(x.detach(), add), (expected + add).float(), 1e-6)
             assert_close(*(torch.autograd.grad(y, x, add.to(y))[0] for y in (matrix(x), expected)), 1e-6)
+
+
+def test_threads_share_passes_through_a_head_and_get_their_own_rows(monkeypatch):
+    heads, passes, multiply = [torch.nn.Linear(64, 1 << 16, bias=False) for _ in range(2)], [], quick._multiply
+    if not native.serves(CPU, torch.float32):
+        pytest.skip("needs the compiled kernels")
+    monkeypatch.setattr(quick, "_multiply", lambda weight, x: passes.append(len(x)) or multiply(weight, x))
+    inputs = [torch.randn(1, 1 + n % 3, 64) for n in range(8)]
+    for head in heads:
+        quick.speed_up(head)
+
+    def call(n):
+        with torch.inference_mode() if n < 4 else torch.no_grad():
+            return heads[n % 2](inputs[n]).mul_(2)
+
+    with ThreadPoolExecutor(8) as pool, quick._passes._turn:
+        results = pool.map(call, range(8))
+        eventually(lambda: len(quick._passes._calls) == 8)
+    for n, result in enumerate(results):
+        torch.testing.assert_close(result, 2 * inputs[n] @ heads[n % 2].weight.T)
+    assert sorted(passes) == [7, 8] and not quick._passes._calls
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "olmo2"])

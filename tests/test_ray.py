@@ -88,6 +88,8 @@ def test_swarms_share_a_cluster_whose_nodes_and_coordinators_come_and_go(tmp_pat
             with Training(settings, *changes, environment=nodes.environment) as second:
                 assert second.events.wait("restore")["step"] >= events.steps()[-1]["step"]
                 second.events.more_steps()
+                # The first run's order for a replacement may have been filled since. That one is sent away.
+                second.events.wait_for(lambda: len(second.events.active()) == 1)
                 (survivor,) = second.events.active()
                 assert (survivor["pid"], len(survivor["blocks"])) == (other["pid"], 3)
                 second.process.kill()

@@ -51,7 +51,7 @@ def assert_as_local(model, name):
     assert_same_gradients(adapted(model, config), adapted(local, config), inputs | {"labels": labels})
 
 
-@pytest.mark.parametrize(("name", "spans"), [(SMOL, [10] * 3), (GPT2, [6] * 2)])
+@pytest.mark.parametrize(("name", "spans"), [(SMOL, [10] * 3), (GPT2, [6] * 2), (GPT2, [4] * 3)])
 def test_real_models_give_the_local_results(tmp_path, name, spans):
     with Serving(name, tmp_path, spans) as serving:
         assert_as_local(serving.model(), name)

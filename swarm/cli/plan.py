@@ -33,7 +33,7 @@ def _described(settings: Settings, skeleton: Skeleton, kind: Kind) -> pb.Machine
 
 def _measured(settings: Settings, skeleton: Skeleton) -> pb.Machine:
     device = find_device(settings.memory, kind=None if settings.device == "auto" else settings.device)
-    tune_allocator(keep_freed=True)
+    tune_allocator(keep_freed=not device.is_capped)
     if settings.threads != "auto":
         torch.set_num_threads(settings.threads)
     machine = pb.Machine(device=device.name, precision=device.precision, memory=device.memory)

@@ -20,7 +20,7 @@ from swarm.client.hollow import fill
 from swarm.client.matching import matching_files
 from swarm.client.trunk import Trunk
 from swarm.errors import BadCall
-from swarm.model.matrix import speed_up
+from swarm.model.quick import speed_up
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.storage.models import WEIGHTS, ModelFiles
 

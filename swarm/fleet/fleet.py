@@ -104,15 +104,19 @@ class RayFleet:
 
     def start(self, invite: str, generation: int, listener: FleetListener) -> list[str]:
         self._coordinator, self._listener = (invite, generation), listener
+        found = []
         for entry in ray.util.list_named_actors(all_namespaces=True):
             if entry["namespace"] == self._namespace:
                 with suppress(ValueError):  # it has just ended
                     actor = ray.get_actor(entry["name"], self._namespace)
-                    if ray._private.state.actors(actor._actor_id.hex()).get("State") != "ALIVE":
+                    record = ray._private.state.actors(actor._actor_id.hex())
+                    if record.get("State") == "ALIVE":
+                        found.append((record["StartTime"], entry["name"], actor))
+                    else:
                         ray.kill(actor)  # it never got a node, so it has nothing to bring
-                        continue
-                    actor.attach.remote(*self._coordinator, self._hosting.run)
-                    self._hosted[entry["name"]] = _Hosted(actor, actor.status.remote())
+        for _, id, actor in sorted(found):  # if there are too many, the youngest drain: they may hold nothing yet
+            actor.attach.remote(*self._coordinator, self._hosting.run)
+            self._hosted[id] = _Hosted(actor, actor.status.remote())
         survivors = list(self._hosted)
         self._thread.start()
         return survivors

@@ -46,7 +46,7 @@ class Matrix:
         self.values, self.scales, self.bias, self.dtype = values, scales, bias, dtype
         self.outputs, self.inputs = len(values), inputs
         self._address = 0
-        if _suits_kernels(values.device, dtype, self.outputs, inputs) and values.is_contiguous():
+        if suits_kernels(values.device, dtype, self.outputs, inputs) and values.is_contiguous():
             pointers = (None if tensor is None else tensor.data_ptr() for tensor in (values, scales, bias))
             self._struct = native.Matrix(*pointers, _FORMATS[values.dtype], self.outputs, inputs)
             self._address = ctypes.addressof(self._struct)
@@ -60,9 +60,9 @@ class Matrix:
         if quantize:
             slabs = (_quantize(slab.to(device), quantize) for slab in weight.split(max(1, _SLAB // weight.shape[1])))
             values, scales = map(torch.cat, zip(*slabs, strict=True))
-        elif _suits_kernels(device, dtype, *weight.shape) and weight.dtype in (torch.bfloat16, torch.float16):
+        elif suits_kernels(device, dtype, *weight.shape) and weight.dtype in (torch.bfloat16, torch.float16):
             values = weight.contiguous()
-        elif device.type == "cpu" and dtype == torch.float32 and not _suits_kernels(device, dtype, *weight.shape):
+        elif device.type == "cpu" and dtype == torch.float32 and not suits_kernels(device, dtype, *weight.shape):
             values = weight.to(dtype).T.contiguous().T  # PyTorch takes one row through it faster this way round
         else:
             values = weight.to(device, dtype).contiguous()
@@ -120,7 +120,7 @@ class Matrix:
         return y.view(*x.shape[:-1], self.outputs)
 
 
-def _suits_kernels(device: torch.device, dtype: torch.dtype, outputs: int, inputs: int) -> bool:
+def suits_kernels(device: torch.device, dtype: torch.dtype, outputs: int, inputs: int) -> bool:
     return native.serves(device, dtype) and inputs % GROUP == 0 and outputs >= 4
 
 
@@ -146,25 +146,3 @@ class Experts:
 
     def __getitem__(self, index: Any) -> Tensor:
         return self._each[int(index)].dense()
-
-
-def speed_up(layer: Any) -> None:
-    """For a few rows through a linear layer whose weights remain ordinary parameters."""
-    weight = layer.weight
-    if (
-        weight.is_cpu
-        and weight.dtype == torch.float32
-        and not _suits_kernels(weight.device, weight.dtype, *weight.shape)
-    ):
-        weight.data = weight.T.contiguous().T
-    elif type(layer) is torch.nn.Linear:
-        layer.__class__ = _QuickLinear
-
-
-class _QuickLinear(torch.nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        is_plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")) and bias is None
-        if is_plain and input.is_cpu and weight.is_cpu and input.dtype == weight.dtype == torch.float32:
-            return Matrix(weight, None, None, weight.shape[1], weight.dtype)(input)
-        return super().forward(input)

@@ -65,7 +65,7 @@ def find_device(memory: int | None = None, neighbours: int = 1, kind: str | None
         return Device(device, name, "bf16" if has_bf16 else "fp16", usable, ("bf16",) * (not has_bf16), False, on_host)
     share = max(1, int(USABLE * total / neighbours) - _INTERPRETER_BYTES)
     name = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
-    return Device(torch.device("cpu"), name, "fp32", memory or share)
+    return Device(torch.device("cpu"), name, "fp32", memory or share, is_capped=memory is not None)
 
 
 def is_out_of_memory(error: Exception) -> bool:

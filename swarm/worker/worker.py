@@ -224,6 +224,8 @@ class Worker:
             beat.tokens, beat.worked_seconds = self.holding().tokens, self._worked_seconds
             beat.memory_used = self._device.memory_used()
             self.report(beat)
+            if self._device.torch.type == "cpu" and beat.memory_used > self._device.memory / 2:
+                tune_allocator(keep_freed=False)  # plans leave no room for what it keeps
             if self.is_draining:
                 self.report(pb.Draining())
             if self._links:

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from swarm.errors import InputError
 from swarm.model.keys import CACHE
 from swarm.model.linear import is_linear
-from swarm.model.matrix import speed_up
+from swarm.model.quick import speed_up
 from swarm.model.skeleton import Skeleton, parse_config
 from swarm.model.weights import Pretrained, rebuild_buffers, set_tensor
 from swarm.storage.trained import open_model
