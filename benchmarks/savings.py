@@ -49,11 +49,11 @@ def shards():
 def packing(path):
     """Both runs take the same batches, in turns."""
     data = {"path": path, "seq_len": 512, "columns": {"prompt": "question", "completion": "answer"}}
-    changes = {"data": data, "batch_size": 16, "microbatch_size": 8, "workers": 1, "threads": 2, "memory": "10GiB"}
+    changes = {"data": data, "batch_size": 16, "microbatch_size": 8, "workers": 1, "threads": 2}
     with ray_cluster() as cluster, tempfile.TemporaryDirectory() as folder:
         runs = [PacedSwarm(cluster, run_file(f"{folder}/{n}", SMOL, **changes, packing=bool(n))) for n in range(2)]
         try:
-            pairs = [[run.steps(1)[0] for run in runs] for _ in range(7)][1:]
+            pairs = [[run.steps(1)[0] for run in runs] for _ in range(5)][1:]
         finally:
             for run in runs:
                 run.close()

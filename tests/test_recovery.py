@@ -12,7 +12,9 @@ from transformers.generation import BaseStreamer
 
 from swarm import BadCall, DistributedModelForCausalLM, MissingBlocks, SwarmError
 from swarm.client import chain
+from swarm.client.chain import Chain
 from swarm.coordinator.hub import NoFleet
+from swarm.model.pages import PAGE
 from swarm.scheduling.decisions import WorkerChanged
 from tests.models import save_tiny_model
 from tests.serving import Serving, adapted, assert_close, assert_same_gradients, batch, load_local, lora, prompts
@@ -308,3 +310,14 @@ def test_a_vanished_clients_caches_are_freed(name, tmp_path):
         assert ours.poll(120) and eventually(lambda: serving.sessions() == 2)
         client.kill()
         assert eventually(lambda: serving.sessions() == 0)
+
+
+def test_a_long_prompt_travels_in_whole_pages_so_that_every_span_can_reuse_it(tmp_path, monkeypatch):
+    name, chunks, send = save_tiny_model(tmp_path / "model", max_position_embeddings=1024), [], Chain._send
+    monkeypatch.setattr(Chain, "_send", lambda chain, legs, chunk: chunks.append(chunk) or send(chain, legs, chunk))
+    with Serving(name, tmp_path) as serving, torch.no_grad():
+        model, ids = serving.model(), prompts(1, 530)["input_ids"]
+        first, again = (model(ids[:, :length], use_cache=True).logits[:, :512] for length in (530, 521))
+    assert len(chunks) >= 6 and not any(chunk.start % PAGE for chunk in chunks)
+    assert_close(again, first, 1e-6)
+    assert_close(again, load_local(name)(ids[:, :512]).logits)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from swarm.model.pages import PAGE
+
 
 class Tape:
     """A tensor that grows along its second dimension."""
@@ -96,6 +98,9 @@ class History:
     def chunk_end(self, start: int, limit: int) -> int:
         """Tokens travel together only if they have the same reach."""
         end = min(self.length, start + max(1, limit // self.rows))
+        # A page that is split gets computed again, perhaps to other last bits, which spoils the next span's reuse.
+        if end < self.length and end - end % PAGE > start:
+            end -= end % PAGE
         return (
             end
             if end == start + 1
