@@ -124,7 +124,8 @@ class Recovery:
         if self._load is not None:
             need = in_units(max(roster.layout.memory([stage]) for stage in roster.layout.stages))
             have = sum(roster.is_available(member) for member in roster.members.values())
-            return f"workers: {len(roster.holders)} stage(s) need up to {need} each, more than the {have} here can hold"
+            lack = f"more than the {have} here can hold" if have else "and no worker is here"
+            return f"workers: {len(roster.holders)} stage(s) need up to {need} each, {lack}"
         is_loading = any(member.loading for member in roster.members.values())
         if roster.is_covered:
             self._covered_at = roster.now if self._covered_at is None else self._covered_at
