@@ -27,6 +27,7 @@ from swarm.client.connection import TICK_SECONDS, Answer, Connection, Inbox
 from swarm.client.history import History, Tape
 from swarm.client.inputs import Inputs
 from swarm.client.snapshot import Snapshot
+from swarm.model.pages import PAGE
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.requests import to_placing
 from swarm.wire.squeeze import squeeze
@@ -263,7 +264,8 @@ class Chain:
 
     def _chunks(self, start: int, legs: int) -> list[_Chunk]:
         """Enough to keep every leg busy at once."""
-        share = max(_LEAST_CHUNK, self.rows * (self.length - start) // (2 * legs) + 1) if legs > 1 else math.inf
+        pages = math.ceil((self.length - start + start % PAGE) / (2 * legs * PAGE))
+        share = max(_LEAST_CHUNK, self.rows * pages * PAGE) if legs > 1 else math.inf
         limit, chunks = int(min(self._chunk_tokens, share)), list[_Chunk]()
         while start < self.length and len(chunks) < min(_IN_FLIGHT, 2 * legs):
             self._number += 1
