@@ -60,7 +60,7 @@ def scramble(message, rng, serials=()):
             if values.message_type:
                 scramble(value[key], rng, serials)
             else:
-                value[key] = rng.choice(pools[values.type])
+                value[key] = rng.choice(pools.get(values.type, NUMBERS))
         elif hasattr(value, "extend"):
             for _ in range(rng.choice([0, 0, 1, 2])):
                 scramble(value.add(), rng, serials) if field.message_type else value.append(rng.choice(pool))

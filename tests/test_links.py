@@ -149,7 +149,7 @@ def test_a_volunteer_is_told_why_it_cannot_help_with_local_steps(tmp_path):
 def test_a_spare_has_no_say_in_the_average_and_counts_only_its_own_updates():
     world, updates, saved = small_world(3, small_job(tied=False), steps=12, local_steps=4, save_every=4), [], []
     run_to_step(world, 2)
-    (spare,) = (id for id, copy in world.scheduler._roster.state.copies.items() if not copy.targets)
+    (spare,) = (id for id, copy in world.scheduler._roster.state.copies.items() if not any(copy.targets.values()))
     engine, stages = world.nodes[spare].engine, world.scheduler._roster.members[spare].stages
     apply, save = engine.apply, engine.save
     engine.apply = lambda groups, update: updates.append((update, dict(engine._shares))) or apply(groups, update)
@@ -162,6 +162,27 @@ def test_a_spare_has_no_say_in_the_average_and_counts_only_its_own_updates():
     assert world.outcome == out.Finished() and not world.logged(out.RollBack) and saved == [8, 12]
     assert next(shares for _, shares in updates if shares) == {stages[0]: 0}
     assert [u.progress.updates for u, _ in updates if u.kind == pb.Update.LOCAL and not u.skip] == [1, 2, 3, 4, 5, 6]
+    assert (world._checkpoint[0].step, world._checkpoint[0].updates) == (12, 6)
+
+
+def test_a_spare_that_gains_a_stage_counts_the_updates_of_its_donor_there():
+    world, counts = small_world(3, small_job(tied=False), steps=16, local_steps=4), {0: [], 1: []}
+    run_to_step(world, 6)
+    roster = world.scheduler._roster
+    (spare,) = (id for id, copy in roster.state.copies.items() if not any(copy.targets.values()))
+    engine, (own,), apply = world.nodes[spare].engine, roster.members[spare].stages, world.nodes[spare].engine.apply
+
+    def noting(groups, update):
+        for group in groups if update.kind == pb.Update.LOCAL and not update.skip else ():
+            counts[group].append(update.progress.step - update.progress.updates)
+        apply(groups, update)
+
+    engine.apply = noting
+    for other in [id for id in roster.members if id != spare]:
+        world.scheduler.drain(other)
+    world.run(1000)
+    assert world.outcome == out.Finished() and not world.logged(out.RollBack)
+    assert counts[own][-1] >= 6 and counts[1 - own][-1] < 6
 
 
 @given(st.lists(st.floats(1, 100), min_size=3, max_size=9))

@@ -69,7 +69,7 @@ class Reduction:
         if self._owed is not None:
             split.owed[:] = [self._owed[member, group] for member in members]
         if self._step.work is SYNC:
-            weights = [self._roster.copy_of(member).targets for member in members]
+            weights = [self._roster.targets(member, group) for member in members]
             split.shares[:] = [weight / sum(weights) if any(weights) else 1 / len(members) for weight in weights]
         return split
 
@@ -114,9 +114,10 @@ class Reduction:
         is_scaled, scale, norm = self._roster.layout.cut.precision == "fp16", state.progress.loss_scale, self.grad_norm
         update = pb.Update(commit=self.attempt, base=state.commit, progress=state.progress, lr=work.lr, skip=True)
         progress = update.progress
-        for member in self._members if policy.local_steps else ():
-            before, copy = self._roster.copy_of(member), update.copies[member.id]
-            copy.targets, copy.missed = before.targets * (work is not SYNC), before.missed
+        for group, members in self.holders.items() if policy.local_steps else ():
+            for member in members:
+                update.copies[member.id].targets[group] = self._roster.targets(member, group) * (work is not SYNC)
+                update.copies[member.id].missed[group] = self._roster.missed(member, group)
         if work is SYNC:
             update.kind = pb.Update.AVERAGE if progress.step % policy.local_steps else pb.Update.OUTER
             update.skip = progress.is_apart = False
@@ -132,9 +133,10 @@ class Reduction:
                 clipping = min(1.0, policy.clip_norm / (own + 1e-6)) if policy.clip_norm else 1.0
                 update.gradient_scale = clipping / scale * (work.targets / targets)
                 for copy in (update.copies[member.id] for member in crew if self._step.teams):
-                    copy.gradient_scale, copy.targets = update.gradient_scale, copy.targets + targets
-            for copy in update.copies.values():
-                copy.missed += not copy.gradient_scale
+                    copy.gradient_scale = update.gradient_scale
+                    copy.targets.update({group: count + targets for group, count in copy.targets.items()})
+            for copy in (copy for copy in update.copies.values() if not copy.gradient_scale):
+                copy.missed.update({group: count + 1 for group, count in copy.missed.items()})
             progress.updates += 1
             progress.clean_steps += is_scaled
             if progress.clean_steps >= LOSS_SCALE_GROWTH_STEPS:

@@ -62,6 +62,8 @@ class Layout:
         return each and each * self.model.size([self.spans[stage] for stage in stages])
 
     def fits(self, stages: Sequence[int], room: Room) -> bool:
+        if not room.host_memory:  # a CPU or an Apple GPU, which has one memory for both
+            return self.memory(stages) + self.host_memory(stages) <= room.memory
         return self.memory(stages) <= room.memory and self.host_memory(stages) <= room.host_memory
 
     def link_seconds(self, stages: Sequence[int], byte_seconds: float) -> float:

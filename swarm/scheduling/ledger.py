@@ -1,5 +1,6 @@
 """A worker's side of the protocol: which weights it has, what it has added, and what to run next."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -187,7 +188,9 @@ class Ledger:
         self._shards = self._summed_shards
         for group in groups if self._cut.shards else ():
             self._engine.keep_shards(group, numbers_in(self._shards[group]))
-        self._engine.apply(groups, own)
+        missed = (update.copies.get(self._me) or pb.Update.Copy()).missed
+        for count, alike in itertools.groupby(groups, lambda group: missed.get(group, 0)):
+            self._engine.apply(list(alike), _without(own, count))
         self._stages, self._state, self._summed = stages, update, 0
         for donation in self._donations.values() if self._cut.shards else ():
             donation.pass_on(own)
@@ -200,7 +203,6 @@ class Ledger:
         own, copy = pb.Update(), update.copies.get(self._me) or pb.Update.Copy()
         own.CopyFrom(update)
         own.gradient_scale, own.skip = copy.gradient_scale, not copy.gradient_scale
-        own.progress.updates -= copy.missed  # for the optimizer's bias correction
         own.ClearField("copies")
         return own
 
@@ -329,3 +331,11 @@ class Ledger:
             self._receive(parcel, payload)
         else:
             self._post.send(peer, parcel, payload)
+
+
+def _without(update: pb.Update, missed: int) -> pb.Update:
+    """An optimizer's bias correction counts only the updates that its state has had."""
+    own = pb.Update()
+    own.CopyFrom(update)
+    own.progress.updates -= missed
+    return own

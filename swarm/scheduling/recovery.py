@@ -123,6 +123,8 @@ class Recovery:
         roster = self._roster
         if self._load is not None:
             need = in_units(max(roster.layout.memory([stage]) for stage in roster.layout.stages))
+            if on_host := max(roster.layout.host_memory([stage]) for stage in roster.layout.stages):
+                need += f", and {in_units(on_host)} of their host's memory,"
             have = sum(roster.is_available(member) for member in roster.members.values())
             lack = f"more than the {have} here can hold" if have else "and no worker is here"
             return f"workers: {len(roster.holders)} stage(s) need up to {need} each, {lack}"

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,15 +100,24 @@ class Roster:
             self.holders[stage][member.id] = member
         member.kept = {group: mask for group, mask in member.kept.items() if group in self.groups(stages)}
 
-    def copy_of(self, member: Member) -> pb.Update.Copy:
-        """With local steps, what its weights and optimizer state have been through."""
+    def _copy_of(self, member: Member) -> pb.Update.Copy:
         return self.state.copies.get(member.id) or pb.Update.Copy()
 
-    def inherit(self, joiner: Member, donor: Member) -> None:
-        """The joiner has the donor's optimizer state, and its weights add nothing to the donor's."""
+    def targets(self, member: Member, group: int) -> int:
+        """With local steps, those that its weights have been trained on since the last synchronisation."""
+        return self._copy_of(member).targets.get(group, 0)
+
+    def missed(self, member: Member, group: int) -> int:
+        """With local steps, the updates that its optimizer state has not had."""
+        return self._copy_of(member).missed.get(group, 0)
+
+    def inherit(self, joiner: Member, donors: Mapping[int, Member]) -> None:
+        """In these groups the joiner has the donor's optimizer state, and its weights add nothing to the donor's."""
         state = pb.Update()
         state.CopyFrom(self.state)
-        state.copies[joiner.id].CopyFrom(pb.Update.Copy(missed=self.copy_of(donor).missed))
+        for group, donor in donors.items():
+            state.copies[joiner.id].targets[group] = 0
+            state.copies[joiner.id].missed[group] = self.missed(donor, group)
         self.state = state
 
     def group_holders(self, group: int) -> list[Member]:

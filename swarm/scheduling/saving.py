@@ -1,5 +1,6 @@
 """When to take a checkpoint, and who writes which part. One is written at a time, while training goes on."""
 
+import copy
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -91,20 +92,23 @@ class Saver:
         roster = self._roster
         parts: dict[Member, list[str]] = defaultdict(list)
         kept: dict[Member, dict[int, int]] = defaultdict(dict)
-        load: Counter[Member] = Counter()
+        load, missed = Counter[Member](), 0
         for group, group_parts in enumerate(roster.layout.group_parts):
             holders = roster.group_holders(group)
             for part in sorted(group_parts, key=lambda part: -part.size):
                 writer = min(
-                    holders, key=lambda m: (roster.copy_of(m).missed, m.is_volunteer, m.record.is_draining, load[m])
+                    holders, key=lambda m: (roster.missed(m, group), m.is_volunteer, m.record.is_draining, load[m])
                 )
                 parts[writer].append(part.name)
                 load[writer] += part.size
+                missed = max(missed, roster.missed(writer, group))
             if dealt := roster.layout.cut.shards and deal(roster, group, {member: member.stages for member in holders}):
                 for number, (writer, mask) in enumerate(Deal(dealt.owners, dealt.owners).masks().items()):
                     kept[writer][group] = mask
                     parts[writer] += [state_file(part.name, number) for part in group_parts]
-        save = self._current = _Save(roster.serial(), roster.state.progress, roster.now, set(parts))
+        progress = copy.copy(roster.state.progress)
+        progress.updates -= missed  # state that is younger than its count would take steps several times too long
+        save = self._current = _Save(roster.serial(), progress, roster.now, set(parts))
         self._due_step, self._started_at = None, roster.now
         for writer, names in parts.items():
             roster.send(

@@ -325,8 +325,8 @@ class Scheduler:
         self._recovery.send_loads()
         for transfer in self._transfers:
             if self._transfers.is_caught_up(transfer) and not self._stepper.is_reducing:
-                if roster.policy.local_steps and not transfer.joiner.stages:
-                    roster.inherit(transfer.joiner, transfer.donors[0])
+                if roster.policy.local_steps:
+                    roster.inherit(transfer.joiner, transfer.first_donors)
                 self._hold(transfer.joiner, (*transfer.joiner.stages, transfer.stage))
                 self._transfers.end(transfer)
                 self._placer.move_seconds = roster.now - transfer.started_at

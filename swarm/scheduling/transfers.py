@@ -22,6 +22,7 @@ class Transfer:
     joiner: Member
     stage: int
     donors: list[Member]  # and witnesses
+    first_donors: dict[int, Member]  # by group
     log_room: int
     started_at: float
     at: int = 0  # the commit that the joiner has reached
@@ -56,7 +57,7 @@ class Transfers:
             if not free:
                 return False
             roster.random.shuffle(free)
-            chosen[group] = sorted(free, key=lambda m: (roster.copy_of(m).missed, self._donations[m]))[:most]
+            chosen[group] = sorted(free, key=lambda m: (roster.missed(m, group), self._donations[m]))[:most]
             if roster.policy.check_rate and any(donor.is_volunteer for donor in chosen[group]):
                 # Donors vouch for each other. One more holder settles a tie, and a trusted one everything.
                 others = [member for member in roster.group_holders(group) if member not in chosen[group]]
@@ -65,7 +66,9 @@ class Transfers:
         donors = list(dict.fromkeys([*(donor for group in chosen.values() for donor in group), *witnesses.values()]))
         gradient_bytes = 4 * sum(roster.layout.group_sizes[group] for group in chosen)
         log_room = min(max(_LOG_BYTES // gradient_bytes, _MIN_LOG), MAX_LOG)
-        transfer = self._by_joiner[joiner] = Transfer(roster.serial(), joiner, stage, donors, log_room, roster.now)
+        firsts = {group: own[0] for group, own in chosen.items()}
+        transfer = Transfer(roster.serial(), joiner, stage, donors, firsts, log_room, roster.now)
+        self._by_joiner[joiner] = transfer
         self._donations.update(donors)
         cut, commit, seed = roster.layout.cut, roster.state.commit, 0
         if witnesses:

@@ -159,13 +159,27 @@ class Update(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Update.Copy, _Mapping]] = ...) -> None: ...
     class Copy(_message.Message):
         __slots__ = ("gradient_scale", "targets", "missed")
+        class TargetsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: int
+            value: int
+            def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+        class MissedEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: int
+            value: int
+            def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
         GRADIENT_SCALE_FIELD_NUMBER: _ClassVar[int]
         TARGETS_FIELD_NUMBER: _ClassVar[int]
         MISSED_FIELD_NUMBER: _ClassVar[int]
         gradient_scale: float
-        targets: int
-        missed: int
-        def __init__(self, gradient_scale: _Optional[float] = ..., targets: _Optional[int] = ..., missed: _Optional[int] = ...) -> None: ...
+        targets: _containers.ScalarMap[int, int]
+        missed: _containers.ScalarMap[int, int]
+        def __init__(self, gradient_scale: _Optional[float] = ..., targets: _Optional[_Mapping[int, int]] = ..., missed: _Optional[_Mapping[int, int]] = ...) -> None: ...
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]

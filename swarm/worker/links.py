@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -37,9 +38,12 @@ class _Stream:
         self.parcels.put(None)
 
     def _ended(self, call: Any) -> None:
-        self.parcels.put(None)
         if not (self._is_finished and call.code() == grpc.StatusCode.OK):
             self._on_failure()
+        with suppress(queue.Empty):  # what was never sent may hold much memory or disk
+            while True:
+                self.parcels.get_nowait()
+        self.parcels.put(None)
 
 
 class _Link:
