@@ -1,6 +1,7 @@
 """A quicker way for a few rows through a linear layer whose weights remain ordinary parameters."""
 
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from swarm.model.matrix import Matrix, suits_kernels
 
 _SHARED_ROWS = 16  # in a call, up to which reading the weights takes longer than multiplying by them
 _SHARED_WEIGHTS = 1 << 22  # from which a pass takes much longer than waking a thread
+_MOST_WAIT_SECONDS = 0.01  # for the rest of a burst
 
 
 def speed_up(layer: Any) -> None:
@@ -49,11 +51,12 @@ class _Call:
 
 
 class _SharedPasses:
-    """Threads that come during a pass through some weights share the next one. Nobody waits for company."""
+    """Threads share a pass through the weights. Their rows come in bursts, as workers answer a batch at once."""
 
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._calls: set[_Call] = set()
+        self._leader, self._seconds = 0, 0.0  # of the last pass
 
     def multiply(self, weight: Tensor, rows: Tensor) -> Tensor:
         own = _Call(weight, rows)
@@ -61,6 +64,8 @@ class _SharedPasses:
             self._calls.add(own)
             with self._turn:
                 if own.result is None:
+                    if self._leader != threading.get_ident():  # so a thread that is alone never waits
+                        time.sleep(min(self._seconds, _MOST_WAIT_SECONDS))
                     self._answer([call for call in self._calls.copy() if call.weight is weight and call.result is None])
         finally:
             self._calls.discard(own)
@@ -68,10 +73,12 @@ class _SharedPasses:
         return own.result
 
     def _answer(self, calls: list[_Call]) -> None:
+        start = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():  # the others may change their results in place
             results = _multiply(calls[0].weight, torch.cat([call.rows for call in calls]))
             for call, result in zip(calls, results.split([len(call.rows) for call in calls]), strict=True):
                 call.result = result
+        self._leader, self._seconds = threading.get_ident(), time.perf_counter() - start
 
 
 _passes = _SharedPasses()
