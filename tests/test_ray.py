@@ -88,10 +88,9 @@ def test_swarms_share_a_cluster_whose_nodes_and_coordinators_come_and_go(tmp_pat
             with Training(settings, *changes, environment=nodes.environment) as second:
                 assert second.events.wait("restore")["step"] >= events.steps()[-1]["step"]
                 second.events.more_steps()
-                # The first run's order for a replacement may have been filled since. That one is sent away.
-                second.events.wait_for(lambda: len(second.events.active()) == 1)
-                (survivor,) = second.events.active()
-                assert (survivor["pid"], len(survivor["blocks"])) == (other["pid"], 3)
+                # The first run's order for a replacement may have been filled since. That one hands over and leaves.
+                active = second.events.active
+                second.events.wait_for(lambda: [(w["pid"], len(w["blocks"])) for w in active()] == [(other["pid"], 3)])
                 second.process.kill()
                 second.finish()
             assert [event["state"] for event in serve.events.of("worker")][-1] == "active"
