@@ -211,7 +211,7 @@ def assert_completes_without_drafts(serving, local):
     options = {"temperature": 0, "max_tokens": 40, "extra_body": {"speculate": 8, "ignore_eos": True}}
     answer = client.completions.create(model="model", prompt=ids[0].tolist(), **options)
     assert answer.choices[0].text == byte_tokenizer().decode(expected, skip_special_tokens=True)
-    assert not serving.api.engine.result().draft_tokens
+    assert not serving.engine.stats.accepted_draft_tokens + serving.engine.stats.rejected_draft_tokens
 
 
 @pytest.mark.parametrize("family", [*HYBRIDS, *MULTIMODAL])

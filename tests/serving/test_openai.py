@@ -1,5 +1,6 @@
 """The OpenAI routes through the official client, against a local model."""
 
+import copy
 import itertools
 import json
 import os
@@ -155,12 +156,13 @@ def test_a_seed_fixes_each_of_n_samples_whatever_else_runs(client):
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.7, "frequency_penalty": 0.05}])
 def test_speculation_changes_no_token(client, serving, options):
-    draft_tokens = serving.api.engine.result().draft_tokens
-    before = draft_tokens.copy()
+    before = copy.copy(serving.engine.stats)
     bias = dict.fromkeys(TOKENIZER.encode("abc"), 30)
     options = options | {"model": "model", "prompt": "abcabcaabb", "max_tokens": 80, "seed": 2, "logit_bias": bias}
     plain, drafted = (client.completions.create(**options, extra_body={"speculate": n}).choices[0].text for n in (0, 8))
-    assert plain == drafted and (draft_tokens - before).keys() == {"accepted", "rejected"}
+    assert plain == drafted
+    assert serving.engine.stats.accepted_draft_tokens > before.accepted_draft_tokens
+    assert serving.engine.stats.rejected_draft_tokens > before.rejected_draft_tokens
 
 
 def test_named_adapters_run_side_by_side(client, local, tuned):
@@ -259,7 +261,7 @@ def test_overload_gets_429_and_a_disconnect_frees_the_cache(name, tmp_path):
                 client.completions.create(**long)
         stream.close()
         eventually(lambda: serving.sessions() == 0 and not serving.cache_used())
-        assert serving.api.engine.result().sampler.counts["here"] < 500
+        assert serving.engine.stats.sampled_here + serving.engine.stats.sampled_on_workers < 500
         assert client.completions.create(**long | {"max_tokens": 1}).choices
 
 
@@ -280,11 +282,11 @@ def test_streams_outlive_a_killed_worker_with_a_draft_a_remote_head_and_too_few_
 
         with ThreadPoolExecutor(8) as pool:
             assert list(pool.map(stream, prompts)) == [expected(local, prompt, 40) for prompt in prompts]
-        engine = serving.api.engine.result()
+        engine = serving.engine
         assert eventually(
-            lambda: stream(prompts[0]) == expected(local, prompts[0], 40) and engine.sampler.counts["workers"]
+            lambda: stream(prompts[0]) == expected(local, prompts[0], 40) and engine.stats.sampled_on_workers
         )
-        assert engine.draft_tokens["accepted"] and eventually(lambda: not serving.cache_used())
+        assert engine.stats.accepted_draft_tokens and eventually(lambda: not serving.cache_used())
 
 
 def test_the_dashboard_chats(serving, client):

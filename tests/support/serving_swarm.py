@@ -91,6 +91,11 @@ class Serving:
     def signal(self, worker, number=signal.SIGKILL):
         os.kill(self.fleet.processes[worker].pid, number)
 
+    @property
+    def engine(self):
+        """The API's generation engine, once it has loaded."""
+        return self.api.engine.result()
+
     def status(self):
         return {worker["worker"]: worker for worker in read_status(self.invite)["workers"]}
 

@@ -30,104 +30,112 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from swarm.client.adapter_snapshot import AdapterSnapshot
 from swarm.client.block_inputs import BlockInputs
 from swarm.client.client import Client
 from swarm.client.generation.batched_sampler import BatchedSampler
 from swarm.client.generation.detokenizer import IncrementalDetokenizer, StopChecker
+from swarm.client.generation.requests import (
+    Deliver,
+    EngineStats,
+    Finished,
+    GenerationRequest,
+    ModelEnds,
+    Output,
+    PromptLogprobs,
+    RequestHandle,
+    SampledToken,
+    TokenOutput,
+)
 from swarm.client.generation.speculative import DraftModelProposer, Speculator
 from swarm.client.session.remote_session import RemoteSession
 from swarm.model.common import rope_threshold
 from swarm.model.recurrent import is_recurrent
-from swarm.model.serving.embed_head import EmbeddingAndHead
 from swarm.model.weights import derive_seed
 from swarm.wire import serving_pb2 as sv
 
 _DETOKENIZER_CONTEXT = 8  # The text of a token may depend on this many tokens at the end of the prompt.
 
 
-class ModelEnds(NamedTuple):
-    """What turns text into the blocks' input, and their output into text. An adapter may have its own."""
-
-    tokenizer: Any
-    embed_head: EmbeddingAndHead
-    sampler: BatchedSampler
+Sink = Callable[[Sequence[Output]], None]
 
 
-@dataclass(frozen=True)
-class GenerationRequest:
-    """One tokenized prompt, and how to complete it."""
+class _Handle:
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        self.may_run = threading.Event()
+        self.may_run.set()
 
-    prompt: list[int]
-    max_tokens: int
-    params: sv.SamplingParams  # Each token's seed is derived from this seed.
-    count: int = 1  # The number of completions.
-    stops: Sequence[str] = ()
-    end_tokens: frozenset[int] = frozenset()
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    adapter: AdapterSnapshot = field(default_factory=AdapterSnapshot)
-    ends: ModelEnds | None = None  # By default they are the engine's.
-    continues_text: bool = False  # The completion goes on from the prompt's text, unlike a chat reply.
-    scores_prompt: bool = False
-    speculate: int = 0  # The most draft tokens in one step.
+    def cancel(self) -> None:
+        self.cancelled.set()
+        self.may_run.set()
 
+    def pause(self) -> None:
+        if not self.cancelled.is_set():
+            self.may_run.clear()
 
-class TokenOutput(NamedTuple):
-    """A new token of one of a request's completions."""
-
-    completion: int
-    text: str  # The text that can be shown now.
-    sampled: sv.SampledToken | None
-    token_text: str = ""  # The token's own text, which a possible stop string may still hold back.
-    finish_reason: str | None = None  # On the last token, "stop" or "length".
-
-
-class PromptLogprobs(NamedTuple):
-    """The log-probabilities of the prompt's tokens after the first."""
-
-    tokens: list[sv.SampledToken]
-
-
-Sink = Callable[[list[TokenOutput] | PromptLogprobs], None]
+    def resume(self) -> None:
+        self.may_run.set()
 
 
 class GenerationEngine:
     """What all requests share: the client, the embedding and LM head, and the draft model. Any thread may use it."""
 
     def __init__(
-        self, client: Client, embed_head: EmbeddingAndHead, tokenizer: Any, head_place: str, draft_model: Any = None
+        self, client: Client, ends: ModelEnds, deliver: Deliver, head: str = "auto", draft_model: Any = None
     ) -> None:
         self.client = client
-        self.embed_head = embed_head
-        self.tokenizer = tokenizer
+        self.ends = ends
+        self.embed_head = ends.embed_head
         self.draft_model = draft_model
-        self.sampler = BatchedSampler(client, embed_head, head_place)
+        self.sampler = BatchedSampler(client, ends.embed_head, head)
         self.rope_threshold = rope_threshold(client.config)
         # Each rejected draft token would cost a replay of the whole session.
         self.can_speculate = not is_recurrent(client.config)
-        self.draft_tokens: Counter[str] = Counter()  # How many were accepted, and how many rejected.
-        self._sessions: set[RemoteSession] = set()
+        self._deliver = deliver
+        self._stats = EngineStats()
+        self._handles: set[_Handle] = set()
 
     @property
-    def active_requests(self) -> int:
-        return len(self._sessions)
+    def stats(self) -> EngineStats:
+        self._stats.running = len(self._handles)
+        self._stats.sampled_here = self.sampler.counts["here"]
+        self._stats.sampled_on_workers = self.sampler.counts["workers"]
+        return self._stats
 
-    def complete(self, request: GenerationRequest, sink: Sink, cancelled: threading.Event) -> None:
-        """Pass new tokens to `sink` until the request is finished or cancelled. Then free the workers' KV caches."""
-        session = RemoteSession(self.client, cancelled=cancelled)
-        self._sessions.add(session)
+    def submit(self, request: GenerationRequest, tag: Any) -> RequestHandle:
+        handle = _Handle()
+        self._handles.add(handle)
+        threading.Thread(target=self._complete, args=(request, tag, handle), daemon=True).start()
+        return handle
+
+    def close(self) -> None:
+        for handle in list(self._handles):
+            handle.cancel()
+
+    def _complete(self, request: GenerationRequest, tag: Any, handle: _Handle) -> None:
+        def sink(outputs: Sequence[Output]) -> None:
+            self._deliver([(tag, output) for output in outputs])
+            handle.may_run.wait()
+
+        session = RemoteSession(self.client, cancelled=handle.cancelled)
+        last: Output = Finished(0)
         try:
             with closing(session), torch.inference_mode():
-                _Generation(self, request, session, sink).run(cancelled)
-        finally:
-            self._sessions.discard(session)
+                _Generation(self, request, session, sink).run(handle.cancelled)
+        except Exception as error:
+            last = error
+        self._handles.discard(handle)
+        if not handle.cancelled.is_set():
+            self._deliver([(tag, last)])
+
+
+def _plain(sampled: sv.SampledToken) -> SampledToken:
+    return SampledToken(sampled.token, sampled.logprob, list(sampled.ids), list(sampled.logprobs))
 
 
 class _Generation:
@@ -140,7 +148,10 @@ class _Generation:
         self._request = request
         self._session = session
         self._sink = sink
-        self._ends = request.ends or ModelEnds(engine.tokenizer, engine.embed_head, engine.sampler)
+        self._ends = request.ends or engine.ends
+        self._sampler = engine.sampler
+        if self._ends.embed_head is not engine.embed_head:
+            self._sampler = BatchedSampler(engine.client, self._ends.embed_head, "here")
         self._completions = [_Completion(request, number, self._ends.tokenizer) for number in range(request.count)]
         self._draft: list[int] = []  # The draft tokens of the latest step.
         self._speculator = None
@@ -171,9 +182,9 @@ class _Generation:
         request = self._request
         hidden = self._forward([request.prompt])
         if request.scores_prompt:
-            alternatives = request.params.alternatives
+            alternatives = request.prompt_alternatives
             params = [sv.SamplingParams(given=token, alternatives=alternatives) for token in request.prompt[1:]]
-            self._sink(PromptLogprobs(self._ends.sampler(hidden[0, :-1], params)))
+            self._sink([PromptLogprobs([_plain(each) for each in self._sampler(hidden[0, :-1], params)])])
         return hidden[:, -1:]
 
     def _finish_without_tokens(self) -> None:
@@ -187,7 +198,7 @@ class _Generation:
             for drafted in range(len(self._draft) + 1)
         ]
         rows = [completion.row for completion in self._completions]
-        return self._ends.sampler(hidden[rows].flatten(0, 1), params)
+        return self._sampler(hidden[rows].flatten(0, 1), params)
 
     def _verify_draft(self, sampled: list[sv.SampledToken]) -> list[tuple["_Completion", sv.SampledToken]]:
         """Return the sampled tokens that stand, and take the rejected draft tokens out of the KV caches."""
@@ -201,7 +212,8 @@ class _Generation:
         rejected = len(draft) - accepted
         self._session.length -= rejected
         self._speculator.record(len(draft), accepted)
-        self._engine.draft_tokens.update(accepted=accepted, rejected=rejected)
+        self._engine.stats.accepted_draft_tokens += accepted
+        self._engine.stats.rejected_draft_tokens += rejected
         return [(self._completions[0], token) for token in sampled[: accepted + 1]]
 
     def _detokenize(self, accepted: list[tuple["_Completion", sv.SampledToken]]) -> list[TokenOutput]:
@@ -221,7 +233,7 @@ class _Generation:
         if self._speculator is None:
             return []
         completion = self._completions[0]
-        active_requests = self._engine.active_requests
+        active_requests = self._engine.stats.running
         draft = self._speculator.propose(
             completion.ids, completion.remaining - 1, active_requests, completion.sampling_params
         )
@@ -271,12 +283,19 @@ class _Completion:
     def sampling_params(self, draft: Sequence[int] = ()) -> sv.SamplingParams:
         """Return the parameters for the token after these draft tokens, with that position's seed and penalties."""
         request = self._request
-        params = sv.SamplingParams()
-        params.CopyFrom(request.params)
+        given = request.params
+        params = sv.SamplingParams(
+            temperature=given.temperature,
+            top_k=given.top_k,
+            top_p=given.top_p,
+            min_p=given.min_p,
+            bias=given.bias,
+            alternatives=given.alternatives,
+        )
         params.seed = derive_seed(request.params.seed, self.number, len(self.ids) + len(draft))
-        if request.frequency_penalty or request.presence_penalty:
+        if given.frequency_penalty or given.presence_penalty:
             for token, count in (self._token_counts + Counter(draft)).items():
-                params.bias[token] -= request.presence_penalty + count * request.frequency_penalty
+                params.bias[token] -= given.presence_penalty + count * given.frequency_penalty
         return params
 
     def append(self, sampled: sv.SampledToken) -> TokenOutput:
@@ -296,4 +315,4 @@ class _Completion:
         elif is_last:
             finish_reason = "length"
         self.is_finished = finish_reason is not None
-        return TokenOutput(self.number, text, sampled, token_text, finish_reason)
+        return TokenOutput(self.number, text, _plain(sampled), token_text, finish_reason)

@@ -40,7 +40,7 @@ class Constraint(Protocol):
         """Take in the tokens accepted since the last call, and return the masks for the next positions.
 
         Row i is for the token after `draft[:i]`, as in `SamplingBatch.masks`. The rows end where the draft leaves the
-        grammar, so there are 1 to len(draft) + 1. The draft is not taken in. Raises BadCall if the grammar is at a limit.
+        grammar, so there are 1 to len(draft) + 1. The draft is not taken in. Raises BadCall at a limit of the grammar.
         """
 
 

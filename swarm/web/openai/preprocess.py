@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from swarm.client.client import Client
-from swarm.client.generation.batched_sampler import BatchedSampler
-from swarm.client.generation.engine import GenerationEngine, GenerationRequest, ModelEnds
+from swarm.client.generation.engine import GenerationEngine
+from swarm.client.generation.requests import Deliver, GenerationRequest, ModelEnds, SamplingParams
 from swarm.client.generation.speculative import load_draft_model
 from swarm.coordinator.serving.preflight import ResolvedModel
 from swarm.data.chat.template import ChatFormat
@@ -18,7 +18,6 @@ from swarm.model.weights import derive_seed
 from swarm.settings import ApiSettings
 from swarm.web.openai.protocol import MAX_CHOICES, ApiError, ChatCompletionRequest, CompletionRequest, SamplingRequest
 from swarm.web.openai.served_models import NamedModel, adapted_model, base_model
-from swarm.wire import serving_pb2 as sv
 
 _DEFAULT_CONTEXT = 1 << 16  # For a model whose config gives none.
 _MAX_CHARACTERS_PER_TOKEN = 256  # A prompt with more for each token of the context is not even tokenized.
@@ -47,7 +46,7 @@ class RequestProcessor:
             self._draft_model = load_draft_model(settings.draft, base.tokenizer, self._device, base.config)
         self._max_positions: int = getattr(base.config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
 
-    def make_engine(self, invite: str) -> GenerationEngine:
+    def make_engine(self, invite: str, deliver: Deliver) -> GenerationEngine:
         """Connect to the swarm as a client, and load the embeddings and the LM heads."""
         client = Client(invite)
         dtype = torch.float32 if self._device.type == "cpu" else client.dtype
@@ -59,13 +58,11 @@ class RequestProcessor:
                 model.config, served.files, self._device, dtype, returns_tuples, replaced=model.replaced
             )
 
-        engine = GenerationEngine(client, load(self._base), self._base.tokenizer, self.settings.head, self._draft_model)
+        embed_head = load(self._base)
         for model in self.models.values():
-            model.ends = ModelEnds(model.tokenizer, engine.embed_head, engine.sampler)
-            if model.replaced:  # Workers have only the base's head.
-                embed_head = load(model)
-                model.ends = ModelEnds(model.tokenizer, embed_head, BatchedSampler(client, embed_head, "here"))
-        return engine
+            model.ends = ModelEnds(model.tokenizer, load(model) if model.replaced else embed_head)
+        assert self._base.ends
+        return GenerationEngine(client, self._base.ends, deliver, self.settings.head, self._draft_model)
 
     def model(self, name: str) -> NamedModel:
         """Return the model that a request names."""
@@ -115,12 +112,11 @@ class RequestProcessor:
                 count=body.n,
                 stops=stops,
                 end_tokens=frozenset() if body.ignore_eos else end_tokens,
-                frequency_penalty=body.frequency_penalty,
-                presence_penalty=body.presence_penalty,
                 adapter=model.adapter,
                 ends=model.ends,
                 continues_text=isinstance(body, CompletionRequest),
                 scores_prompt=scores_prompt,
+                prompt_alternatives=alternatives or 0,
                 speculate=self.settings.speculate if body.speculate is None else body.speculate,
             )
             for prompt in prompts
@@ -156,13 +152,15 @@ def _chat_prompt(chat: ChatFormat, body: ChatCompletionRequest) -> str:
         raise ApiError(400, f"the conversation cannot be used: {problem}", "messages") from None
 
 
-def _sampling_params(body: SamplingRequest, alternatives: int | None) -> sv.SamplingParams:
-    return sv.SamplingParams(
+def _sampling_params(body: SamplingRequest, alternatives: int | None) -> SamplingParams:
+    return SamplingParams(
         temperature=body.temperature if body.temperature > _GREEDY_TEMPERATURE else 0,
         top_k=max(0, body.top_k),
         top_p=body.top_p,
         min_p=body.min_p,
         seed=secrets.randbits(62) if body.seed is None else derive_seed(body.seed),
         bias=body.logit_bias,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
         alternatives=alternatives,
     )

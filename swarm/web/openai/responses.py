@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from swarm.client.generation.detokenizer import IncrementalDetokenizer
-from swarm.client.generation.engine import GenerationRequest, PromptLogprobs, TokenOutput
+from swarm.client.generation.requests import GenerationRequest, PromptLogprobs, SampledToken, TokenOutput
 from swarm.web.openai.protocol import ChatCompletionRequest, CompletionRequest, SamplingRequest
-from swarm.wire import serving_pb2 as sv
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -19,7 +18,7 @@ class _ScoredToken(NamedTuple):
 
     text: str
     offset: int  # Where it starts in the choice's text.
-    sampled: sv.SampledToken | None  # The first token of an echoed prompt has no score.
+    sampled: SampledToken | None  # The first token of an echoed prompt has no score.
 
     @property
     def logprob(self) -> float | None:
@@ -43,7 +42,7 @@ class ResponseBuilder:
         self._requests = requests
         self._tokenizer = tokenizer
         self._is_chat = isinstance(body, ChatCompletionRequest)
-        self._has_logprobs = requests[0].params.HasField("alternatives")
+        self._has_logprobs = requests[0].params.alternatives is not None
         if self._is_chat:
             id_prefix = "chatcmpl"
             object_type = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -101,7 +100,7 @@ class ResponseBuilder:
             delta.tokens = [each._replace(offset=max(0, each.offset - hidden_characters)) for each in delta.tokens]
             self._offsets[index] -= hidden_characters
 
-    def _add_scored_token(self, index: int, text: str, sampled: sv.SampledToken | None) -> None:
+    def _add_scored_token(self, index: int, text: str, sampled: SampledToken | None) -> None:
         if self._has_logprobs:
             self._deltas[index].tokens.append(_ScoredToken(text, self._offsets[index], sampled))
             self._offsets[index] += len(text)

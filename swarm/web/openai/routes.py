@@ -1,8 +1,7 @@
-"""The routes under /v1. Each prompt runs on a thread of its own, and the event loop only formats and sends."""
+"""The routes under /v1."""
 
 import asyncio
 import json
-import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +11,8 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import Counter, Gauge, Histogram
 
-from swarm.client.generation.engine import GenerationEngine, GenerationRequest
+from swarm.client.generation.engine import GenerationEngine
+from swarm.client.generation.requests import Finished, GenerationRequest, Output, TokenOutput
 from swarm.client.retry import CallTooLarge
 from swarm.errors import BadCall, MissingBlocks, describe
 from swarm.logs import log_exception
@@ -26,7 +26,6 @@ _LATE_STATUS = "status"  # Under this key, a request holds the status of a strea
 _DISCONNECTED = 499
 _LATENCY_BUCKETS = 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
-_FINISHED = object()  # A prompt's thread sends this last.
 
 
 def _to_api_error(error: Exception, request: web.Request) -> ApiError:
@@ -60,15 +59,14 @@ class OpenAiRoutes:
     def __init__(self, processor: RequestProcessor) -> None:
         self._processor = processor
         self._started_at = int(time.time())
-        self._threads = ThreadPoolExecutor(processor.settings.max_requests + 1, "completion")
-        self._cancellations: set[threading.Event] = set()  # Each running request has one.
+        self._threads = ThreadPoolExecutor(1, "load-engine")
         self._running_prompts = 0  # Only the event loop changes this.
         self.engine: Future[GenerationEngine]
 
     def attach(self, server: HttpServer, invite: str, token: Callable[[], str]) -> None:
         """Add the routes and their metrics to a server, and start loading the engine."""
         self._token = token
-        self.engine = self._threads.submit(self._processor.make_engine, invite)
+        self.engine = self._threads.submit(self._processor.make_engine, invite, self._deliver)
         shared: dict[str, Any] = {"namespace": "swarm", "subsystem": "api", "registry": server.registry}
         self._request_counter = Counter("requests", "Requests by status; 499 is a disconnect.", ["status"], **shared)
         self._token_counter = Counter("tokens", "Tokens of prompts and of completions.", ["kind"], **shared)
@@ -84,10 +82,9 @@ class OpenAiRoutes:
         server.app.add_subapp("/v1", app)
 
     def close(self) -> None:
-        for cancelled in list(self._cancellations):
-            cancelled.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self.engine.done() and not self.engine.exception():
+            self.engine.result().close()
             self.engine.result().client.close()
 
     @web.middleware
@@ -180,44 +177,33 @@ class OpenAiRoutes:
     async def _generate(
         self, engine: GenerationEngine, prompts: Sequence[GenerationRequest], builder: ResponseBuilder
     ) -> AsyncGenerator[None, None]:
-        """Run each prompt on a thread, and yield whenever the response has grown. Closing it cancels the work."""
-        loop = asyncio.get_running_loop()
+        """Submit each prompt, and yield whenever the response has grown. Closing it cancels the work."""
+        self._loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
-        cancelled = threading.Event()
-
-        def receive(index: int, item: Any) -> None:
-            if item is _FINISHED:
-                self._running_prompts -= 1
-            inbox.put_nowait((index, item))
-
-        def run_prompt(index: int) -> None:
-            def send(item: Any) -> None:
-                with suppress(RuntimeError):  # The event loop has stopped.
-                    loop.call_soon_threadsafe(receive, index, item)
-
-            try:
-                engine.complete(prompts[index], send, cancelled)
-            except Exception as error:
-                send(error)
-            send(_FINISHED)
-
         self._check_capacity(len(prompts))
         self._running_prompts += len(prompts)
-        self._cancellations.add(cancelled)
+        handles = [engine.submit(prompt, (inbox, index)) for index, prompt in enumerate(prompts)]
         try:
-            for index in range(len(prompts)):
-                self._threads.submit(run_prompt, index)
             unfinished = len(prompts)
             while unfinished:
                 index, item = await inbox.get()
                 if isinstance(item, Exception):
                     raise item
-                if item is _FINISHED:
+                if isinstance(item, Finished):
                     unfinished -= 1
                 else:
-                    builder.add(index, item)
+                    builder.add(index, [item] if isinstance(item, TokenOutput) else item)
                 if inbox.empty() or not unfinished:
                     yield
         finally:
-            cancelled.set()
-            self._cancellations.discard(cancelled)
+            self._running_prompts -= len(prompts)
+            for handle in handles:
+                handle.cancel()
+
+    def _deliver(self, outputs: list[tuple[Any, Output]]) -> None:
+        def dispatch() -> None:
+            for (inbox, index), output in outputs:
+                inbox.put_nowait((index, output))
+
+        with suppress(RuntimeError):  # The event loop has stopped.
+            self._loop.call_soon_threadsafe(dispatch)

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from swarm.client.adapter_snapshot import AdapterSnapshot
-from swarm.client.generation.engine import ModelEnds
 from swarm.client.generation.lora_loader import read_adapter
+from swarm.client.generation.requests import ModelEnds
 from swarm.coordinator.serving.preflight import ResolvedModel
 from swarm.data.chat.template import ChatFormat, configured_stop_ids
 from swarm.errors import InputError, describe
