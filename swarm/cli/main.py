@@ -199,6 +199,9 @@ def serve(
     workers: Annotated[
         int | None, typer.Option(min=0, help="How many Ray actors; by default one for each GPU, or one.")
     ] = None,
+    prefill_workers: Annotated[
+        int | None, typer.Option(min=0, help="How many of the actors only prefill prompts, for the others to decode.")
+    ] = None,
     max_blocks: MaxBlocks = None,
     precision: Annotated[
         Precision | None, typer.Option(help="The number format; by default fp32 on CPUs and 16 bits on GPUs.")
@@ -255,6 +258,7 @@ def serve(
         "model": model,
         "revision": revision,
         "workers": workers,
+        "prefill_workers": prefill_workers,
         "precision": precision and precision.value,
         "max_blocks": max_blocks,
         "threads": threads,

@@ -29,6 +29,7 @@ def _worker(member: pb.WorkerInfo) -> dict[str, Any]:
         "device": machine.device,
         "blocks": blocks,
         "sessions": member.load.sessions,
+        "prefill": member.is_prefill,
         "volunteer": machine.is_volunteer,
         "invite": machine.invite if machine.is_volunteer else None,
         "relayed": not machine.peer.address,
@@ -105,7 +106,8 @@ def _table(workers: list[dict[str, Any]], is_serving: bool) -> Table:
         if worker["relayed"]:
             details.append("relayed")
         host = ", ".join(filter(None, details))
-        cells = [name_ranges(worker["blocks"]), worker["worker"], worker["state"], host, worker["device"]]
+        state = f"{worker['state']}, prefill" if worker["prefill"] else worker["state"]
+        cells = [name_ranges(worker["blocks"]), worker["worker"], state, host, worker["device"]]
         if is_serving:
             cells += [worker["sessions"], worker["tokens_per_second"] or ""]
         table.add_row(*(Text(printable(str(cell))) for cell in cells))

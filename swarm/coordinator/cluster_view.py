@@ -62,7 +62,11 @@ class ClusterView:
                 if decision.state not in ("left", "lost"):
                     spans = [sv.Span(first=first, end=end) for first, end in decision.blocks]
                     self._members[id] = pb.WorkerInfo(
-                        machine=decision.machine, state=decision.state, blocks=spans, load=earlier.load
+                        machine=decision.machine,
+                        state=decision.state,
+                        blocks=spans,
+                        load=earlier.load,
+                        is_prefill=decision.is_prefill,
                     )
 
     def note_load(self, worker: str, load: sv.Occupancy) -> None:

@@ -74,6 +74,7 @@ class WorkerStats:
             "host": machine.host,
             "device": machine.device,
             "volunteer": machine.is_volunteer,
+            "prefill": member.is_prefill,
             "blocks": [[span.first, span.end] for span in member.blocks],
             "memory": machine.memory,
             "memory_used": window.memory_used,

@@ -26,6 +26,7 @@ class SchedulerConfig:
     pause: float = 10.0  # Training waits this long for a joiner to catch up, or one step's time if that is more.
 
     workers: int = 0  # The fleet has at most this many.
+    prefill_workers: int = 0  # This many of a served model's fleet workers only prefill.
     max_rollbacks: float = 10  # This many without getting any further end the run.
     clip_norm: float | None = None
     save_every: int | None = None
@@ -109,6 +110,7 @@ class WorkerChanged:
     state: str
     blocks: list[tuple[int, int]]
     reason: str = ""
+    is_prefill: bool = False
 
 
 @dataclass(frozen=True)

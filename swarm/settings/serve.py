@@ -1,9 +1,10 @@
 """The options of `swarm serve`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
+    model_validator,
 )
 
 from swarm.settings.section import Count, Name, Section
@@ -17,10 +18,17 @@ class ServeSettings(WorkerSettings):
     revision: Name = "main"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     workers: Annotated[int, Field(ge=0, le=4096)] | None = None
+    prefill_workers: Annotated[int, Field(ge=0, le=4096)] = 0
     max_blocks: Count | None = None
     quantize: Literal["int8", "int4"] | None = None
     activations: Literal["int8"] | None = None
     cache_share: Annotated[float, Field(ge=0.05, le=0.95)] = 0.6
+
+    @model_validator(mode="after")
+    def _has_enough_workers(self) -> Self:
+        if self.workers is not None and self.prefill_workers > self.workers:
+            raise ValueError(f"--prefill-workers counts among --workers, so it can be at most {self.workers}")
+        return self
 
 
 class ApiSettings(Section):

@@ -53,6 +53,8 @@ NEW_TOKENS = Capability(
 RESUME_POINTS = Capability("resume-points", keys=("checkpoint.resume_from", "data.skip_batches"))
 # A worker sends, keeps and loads copies of parts. Only the coordinator reads the keys.
 BACKUPS = Capability("backups", keys=("backup", "rebalance"), values=(("checkpoint.every", "auto"),))
+# A client without it decodes on prefill workers too, with the same results.
+PREFILL_POOL = Capability("prefill-pool", keys=("prefill_workers",))
 
 CAPABILITIES = [
     GPU_SHARES,
@@ -67,6 +69,7 @@ CAPABILITIES = [
     NEW_TOKENS,
     RESUME_POINTS,
     BACKUPS,
+    PREFILL_POOL,
 ]
 
 

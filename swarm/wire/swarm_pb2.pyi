@@ -99,16 +99,18 @@ class Upload(_message.Message):
     def __init__(self, save: _Optional[int] = ..., part: _Optional[str] = ..., data: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("machine", "state", "blocks", "load")
+    __slots__ = ("machine", "state", "blocks", "load", "is_prefill")
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    IS_PREFILL_FIELD_NUMBER: _ClassVar[int]
     machine: Machine
     state: str
     blocks: _containers.RepeatedCompositeFieldContainer[_serving_pb2.Span]
     load: _serving_pb2.Occupancy
-    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., state: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[_serving_pb2.Span, _Mapping]]] = ..., load: _Optional[_Union[_serving_pb2.Occupancy, _Mapping]] = ...) -> None: ...
+    is_prefill: bool
+    def __init__(self, machine: _Optional[_Union[Machine, _Mapping]] = ..., state: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[_serving_pb2.Span, _Mapping]]] = ..., load: _Optional[_Union[_serving_pb2.Occupancy, _Mapping]] = ..., is_prefill: bool = ...) -> None: ...
 
 class ClusterMap(_message.Message):
     __slots__ = ("members", "blocks", "banned", "step", "steps", "loss", "run", "risks")

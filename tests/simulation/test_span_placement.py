@@ -80,15 +80,15 @@ def test_routes_are_the_cheapest():
 
 
 class SimulatedSwarm:
-    def __init__(self, blocks):
-        self.scheduler = ServingScheduler(blocks, out.SchedulerConfig())
+    def __init__(self, blocks, prefill_workers=0):
+        self.scheduler = ServingScheduler(blocks, out.SchedulerConfig(prefill_workers=prefill_workers))
         self.now = 0.0
         self.log = []
         self.alive = {}
 
-    def join(self, id, capacity, span=None):
+    def join(self, id, capacity, span=None, is_volunteer=False):
         self.alive[id] = 0
-        machine = pb.Machine(peer=access.Peer(id=id), capacity=capacity)
+        machine = pb.Machine(peer=access.Peer(id=id), capacity=capacity, is_volunteer=is_volunteer)
         self.scheduler.at(self.now).report(id, pb.Hello(machine=machine, span=span))
 
     def run(self, seconds):
@@ -106,6 +106,100 @@ class SimulatedSwarm:
 
     def states(self):
         return {d.machine.peer.id: (d.state, d.blocks) for d in self.log if isinstance(d, out.WorkerChanged)}
+
+    def kill(self, id):
+        del self.alive[id]
+        self.scheduler.disconnected(id)
+
+    def pool(self, is_prefill):
+        """The blocks of its active workers, as the cluster map has them."""
+        latest = {d.machine.peer.id: d for d in self.log if isinstance(d, out.WorkerChanged)}
+        active = {id: d for id, d in latest.items() if d.state == "active"}
+        return {id: range(*d.blocks[0]) for id, d in active.items() if d.is_prefill == is_prefill}
+
+    def loads(self):
+        return sum(isinstance(d, out.Send) and isinstance(d.command, sv.Span) for d in self.log)
+
+    def notices(self):
+        return [d.text for d in self.log if isinstance(d, out.Notice)]
+
+
+def swarm_of(ids, blocks=4, capacity=2, **options):
+    swarm = SimulatedSwarm(blocks, **options)
+    for id in ids:
+        swarm.join(id, capacity)
+    swarm.run(5)
+    return swarm
+
+
+def test_prefill_workers_copy_the_decoding_spans_and_load_once():
+    swarm = swarm_of("abcdef", blocks=30, capacity=16, prefill_workers=2)
+    swarm.run(60)
+    assert sorted(swarm.pool(True).values(), key=min) == [range(16), range(14, 30)]
+    assert set(swarm.pool(False).values()) == {range(16), range(14, 30)}
+    assert swarm.loads() == 6 and not swarm.notices()
+
+
+@pytest.mark.parametrize("loss", ["kill", "drain"])
+def test_a_prefill_worker_stands_in_for_a_lost_decoder_and_the_replacement_prefills(loss):
+    swarm = swarm_of("abcd", prefill_workers=2)
+    span = swarm.pool(False)["b"]
+    (twin,) = (id for id, held in swarm.pool(True).items() if held == span)
+    swarm.kill("b") if loss == "kill" else swarm.scheduler.drain("b")
+    swarm.run(0.1)
+    assert swarm.pool(False)[twin] == span and len(swarm.pool(True)) == 1
+    swarm.join("e", 2)
+    swarm.run(60)
+    assert swarm.pool(True)["e"] == span and len(swarm.pool(True)) == 2 and swarm.loads() == 5
+
+
+def test_volunteers_never_prefill_but_free_the_fleet_to():
+    swarm = swarm_of("ab", prefill_workers=2)
+    swarm.run(20)
+    assert not swarm.pool(True) and [text[:34] for text in swarm.notices()] == ["no prefill worker holds blocks 0-3"]
+    for id in "vwx":
+        swarm.join(id, 2, is_volunteer=True)
+    swarm.run(1)
+    assert set(swarm.pool(True)) == {"a", "b"}
+
+
+def test_a_restarted_coordinator_gives_the_idle_twins_their_role_back_without_a_move():
+    swarm = SimulatedSwarm(4, prefill_workers=2)
+    for id, first in zip("abcdef", (0, 0, 0, 2, 2, 2), strict=True):
+        swarm.join(id, 2, sv.Span(first=first, end=first + 2))
+    swarm.alive |= dict.fromkeys("acde", 5)
+    swarm.run(60)
+    assert swarm.pool(True) == {"b": range(2), "f": range(2, 4)} and swarm.loads() == 6
+
+
+def test_decoding_is_covered_first_whoever_comes_and_goes():
+    aligned = 0
+    for seed in range(60):
+        rng = random.Random(seed)
+        blocks = rng.randint(2, 12)
+        swarm = SimulatedSwarm(blocks, prefill_workers=rng.randint(1, 3))
+        sizes = [rng.randint(1 + blocks // 4, blocks) for _ in range(rng.randint(1, 2))]
+        capacities = {}
+        for number in range(12):
+            if len(swarm.alive) > 1 and rng.random() < 0.3:
+                swarm.kill(rng.choice(list(swarm.alive)))
+            else:
+                id = f"{rng.choice('wwwv')}{number}"
+                capacities[id] = rng.choice(sizes)
+                swarm.join(id, capacities[id], is_volunteer=id[0] == "v")
+            swarm.run(rng.choice([0.2, 2]))
+            assert set().union(*swarm.pool(True).values()) <= set().union(*swarm.pool(False).values()), seed
+        swarm.run(75)
+        loads = swarm.loads()
+        swarm.run(36)
+        assert swarm.loads() == loads, seed
+        decoding = swarm.pool(False).values()
+        assert not gaps(blocks, decoding) or sum(map(capacities.get, swarm.alive)) < blocks, seed
+        assert not any(id[0] == "v" for id in swarm.pool(True))
+        if len(set(sizes)) == 1:
+            assert all(span in decoding for span in swarm.pool(True).values()), seed
+            aligned += len(swarm.pool(True))
+    assert aligned > 30
 
 
 def test_a_sole_replica_drains_for_the_grace_and_a_replaced_one_until_its_sessions_move():

@@ -75,7 +75,13 @@ class ServingCoordinator:
         self._has_said_it_waits = False
         self._is_over = False
         self._error: SwarmError | None = None
-        config = out.SchedulerConfig(timeouts.silence, timeouts.grace, timeouts.hang, workers=fleet.maximum)
+        config = out.SchedulerConfig(
+            timeouts.silence,
+            timeouts.grace,
+            timeouts.hang,
+            workers=fleet.maximum,
+            prefill_workers=served.settings.prefill_workers,
+        )
         self._scheduler = ServingScheduler(served.blocks, config)
         self.access_manager = AccessManager(state, address, advertise, fleet.head, self._reporter.notice)
         self.plane = ControlPlane(

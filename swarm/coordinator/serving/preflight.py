@@ -54,6 +54,8 @@ def resolve_served_model(settings: ServeSettings, notify: Callable[[str], None])
     if settings.quantize and meta_model.weight_format:
         raise InputError(f"--quantize: the model is already quantized, as {meta_model.weight_format.name}")
     parity = check_serving_parity(meta_model.config, settings.quantize)
+    if settings.prefill_workers and not parity.is_paged:
+        raise InputError("--prefill-workers: this model's KV cache is not paged, so it cannot move between workers")
     Pretrained(meta_model, files).check(files.known_shapes())
     model = sv.ServedModel(
         name=public_name(files),

@@ -1,6 +1,8 @@
 """The coordinator's side of a served model: who holds which span, and who may leave. Clients do the routing."""
 
+import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,7 @@ from swarm.scheduling.decisions import Decision, SchedulerConfig
 from swarm.scheduling.heartbeats import Heartbeats
 from swarm.scheduling.ranges import gaps, name_blocks
 from swarm.scheduling.serving.placement import SpanAssignment, next_move, place
+from swarm.scheduling.serving.prefill_pool import is_spare, prefill_span
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 
@@ -24,6 +27,7 @@ class _ServingWorker:
     assignment: SpanAssignment
     placed_at: float
     is_measured: bool = False
+    is_prefill: bool = False
     sessions: int = 0
     draining_since: float | None = None
     replaced_at: float | None = None
@@ -32,6 +36,27 @@ class _ServingWorker:
     @property
     def id(self) -> str:
         return self.machine.peer.id
+
+
+class _Shortage:
+    """Blocks that some workers lack. A shortage is reported once, when it has lasted for a while."""
+
+    def __init__(self) -> None:
+        self.blocks: list[range] = []
+        self._since = 0.0
+
+    def is_news(self, blocks: list[range], now: float) -> bool:
+        if blocks != self.blocks:
+            self.blocks = blocks
+            self._since = now
+        if not blocks or now - self._since <= _QUIET_WAIT_SECONDS:
+            return False
+        self._since = math.inf
+        return True
+
+
+def _pool(members: Iterable[_ServingWorker], is_prefill: bool) -> list[SpanAssignment]:
+    return [member.assignment for member in members if member.is_prefill == is_prefill]
 
 
 class ServingScheduler:
@@ -47,7 +72,8 @@ class ServingScheduler:
         self._heartbeats = Heartbeats(config.silence)
         self._reviewed_at = 0.0
         self._failures = 0
-        self._lacking: tuple[list[range], float] | None = None
+        self._lacking = _Shortage()
+        self._lacking_for_prefill = _Shortage()
 
     def take(self) -> list[Decision]:
         decisions = self._decisions
@@ -111,7 +137,7 @@ class ServingScheduler:
         for worker, seconds in self._heartbeats.silent(self._now).items():
             self._lose(self._workers[worker], f"silent for {seconds:.1f} s")
         self._release_leavers()
-        if self._now - self._reviewed_at > (1.0 if self._lacking else _REVIEW_SECONDS):
+        if self._now - self._reviewed_at > (1.0 if self._lacking.blocks else _REVIEW_SECONDS):
             self._review()
 
     def _staying(self) -> list[_ServingWorker]:
@@ -132,7 +158,7 @@ class ServingScheduler:
         member = _ServingWorker(
             hello.machine, assignment, self._now, draining_since=earlier.draining_since if earlier else None
         )
-        others = [other.assignment for other in self._dependable()]
+        others = self._dependable()
         self._workers[member.id] = member
         self._heartbeats.heard(member.id, self._now)
         self._decisions.append(out.Send(member.id, pb.Welcome()))
@@ -142,8 +168,17 @@ class ServingScheduler:
         speeds = [other.assignment.speed for other in self._workers.values() if other.is_measured]
         assignment.speed = statistics.median(speeds) if speeds else 1.0
         kept = range(hello.span.first, min(hello.span.end, self._blocks))
-        is_whole = len(kept) == assignment.capacity
-        self._assign(member, kept if is_whole else place(self._blocks, assignment.capacity, others))
+        decoders = _pool(others, is_prefill=False)
+        prefillers = _pool(others, is_prefill=True)
+        has_vacancy = len(prefillers) < self._config.prefill_workers and not member.machine.is_volunteer
+        if len(kept) == assignment.capacity:
+            member.is_prefill = bool(earlier and earlier.is_prefill)
+            self._assign(member, kept)
+        elif has_vacancy and not gaps(self._blocks, (decoder.span for decoder in decoders)):
+            member.is_prefill = True
+            self._assign(member, prefill_span(self._blocks, assignment, prefillers, decoders))
+        else:
+            self._assign(member, place(self._blocks, assignment.capacity, decoders))
 
     def _assign(self, member: _ServingWorker, span: range, reason: str = "") -> None:
         assignment = member.assignment
@@ -169,6 +204,7 @@ class ServingScheduler:
             if not member.is_measured:  # It is measured once, or noise would move workers about.
                 assignment.speed = 1 / max(1e-9, report.load.block_seconds)
                 member.is_measured = True
+            self._reclaim_for_decoding(self._dependable())
             self._announce(member)
             self._review()
 
@@ -181,7 +217,7 @@ class ServingScheduler:
         if member.announced != (state, held) or reason:
             member.announced = state, held
             blocks = [(held.start, held.stop)] if held else []
-            self._decisions.append(out.WorkerChanged(member.machine, state, blocks, reason))
+            self._decisions.append(out.WorkerChanged(member.machine, state, blocks, reason, member.is_prefill))
 
     def _remove(self, member: _ServingWorker) -> None:
         del self._workers[member.id]
@@ -227,24 +263,73 @@ class ServingScheduler:
         staying = self._dependable()
         for member in staying:
             member.assignment.may_move = self._now - member.placed_at > _REST_SECONDS
+        self._reclaim_for_decoding(staying)
         # A restarted coordinator first lets its workers come back.
         if self._now - (self._started_at or 0.0) > self._config.silence:
-            workers = {member.assignment: member for member in staying}
-            while move := next_move(self._blocks, list(workers)):
-                self._assign(
-                    workers[move.holder], move.span, f"moving to blocks {name_blocks([move.span])}: {move.reason}"
-                )
+            self._fill_prefill_pool(staying)
+            self._move_decoders(staying)
+            self._move_prefillers(staying)
+        self._say_what_lacks(staying)
+
+    def _move(self, member: _ServingWorker, span: range, reason: str) -> None:
+        self._assign(member, span, f"moving to blocks {name_blocks([span])}: {reason}")
+
+    def _move_decoders(self, staying: list[_ServingWorker]) -> None:
+        decoders = {member.assignment: member for member in staying if not member.is_prefill}
+        while move := next_move(self._blocks, list(decoders)):
+            self._move(decoders[move.holder], move.span, move.reason)
+
+    def _say_what_lacks(self, staying: list[_ServingWorker]) -> None:
         spans = [
             *(member.assignment.span for member in staying),
             *(member.assignment.held for member in self._workers.values()),
         ]
-        self._say_what_lacks(gaps(self._blocks, spans))
-
-    def _say_what_lacks(self, lacking: list[range]) -> None:
-        if not lacking:
-            self._lacking = None
-        elif not self._lacking or self._lacking[0] != lacking:
-            self._lacking = lacking, self._now
-        elif self._now - self._lacking[1] > _QUIET_WAIT_SECONDS:
-            self._lacking = lacking, float("inf")
+        lacking = gaps(self._blocks, spans)
+        if self._lacking.is_news(lacking, self._now):
             self._decisions.append(out.Notice(f"waiting for workers to hold blocks {name_blocks(lacking)}"))
+        if self._config.prefill_workers and not lacking:
+            lacking = gaps(self._blocks, (worker.span for worker in _pool(staying, is_prefill=True)))
+            if self._lacking_for_prefill.is_news(lacking, self._now):
+                advice = "it takes more --prefill-workers, or more --workers for decoding to spare them"
+                self._decisions.append(out.Notice(f"no prefill worker holds blocks {name_blocks(lacking)}: {advice}"))
+
+    # The prefill pool. It has only workers that decoding can do without.
+
+    def _reclaim_for_decoding(self, staying: list[_ServingWorker]) -> None:
+        """Take back the prefill workers that hold unserved blocks, and then any while memory is short."""
+        for member in [member for member in staying if member.is_prefill]:
+            decoders = _pool(staying, is_prefill=False)
+            if set(member.assignment.held).difference(*(decoder.held for decoder in decoders)):
+                member.is_prefill = False
+                self._announce(member, "now decodes, as no decoding worker serves its blocks")
+        for member in [member for member in staying if member.is_prefill]:
+            if sum(decoder.capacity for decoder in _pool(staying, is_prefill=False)) < self._blocks:
+                member.is_prefill = False
+                self._announce(member, "now decodes, as the decoding workers cannot hold the model")
+
+    def _fill_prefill_pool(self, staying: list[_ServingWorker]) -> None:
+        """Prefer a worker that need not move, and then the one with the fewest sessions."""
+        while len(prefillers := _pool(staying, is_prefill=True)) < self._config.prefill_workers:
+            decoders = _pool(staying, is_prefill=False)
+            costs = {}
+            for member in staying:
+                worker = member.assignment
+                if not (member.is_prefill or member.machine.is_volunteer) and is_spare(self._blocks, worker, decoders):
+                    rest = [decoder for decoder in decoders if decoder is not worker]
+                    costs[member] = prefill_span(self._blocks, worker, prefillers, rest) != worker.span, member.sessions
+            if not costs:
+                return
+            chosen = min(costs, key=costs.__getitem__)
+            chosen.is_prefill = True
+            self._announce(chosen, "now only prefills")
+
+    def _move_prefillers(self, staying: list[_ServingWorker]) -> None:
+        decoders = _pool(staying, is_prefill=False)
+        if gaps(self._blocks, (decoder.held for decoder in decoders)):
+            return  # Their spans are about to change.
+        for member in [member for member in staying if member.is_prefill and member.assignment.may_move]:
+            worker = member.assignment
+            others = [other for other in _pool(staying, is_prefill=True) if other is not worker]
+            span = prefill_span(self._blocks, worker, others, decoders)
+            if span != worker.span:
+                self._move(member, span, "prefill workers copy the decoding workers' spans")
