@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +16,9 @@ from swarm.model.labels import IGNORED
 from swarm.model.meta_model import MetaModel, block_part, build
 from swarm.model.quantized.formats import SETTINGS_KEY
 from swarm.model.recurrent import is_recurrent
+from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.model_runner import ModelRunner
 from swarm.model.serving.page_pool import PageTable
-from swarm.model.serving.paged_attention import SequenceChunk
 from swarm.model.serving.span import ForwardArgs, SpanModel
 from swarm.model.shrink import shrink
 from swarm.model.side_inputs import carry_side_inputs, has_side_inputs, stream_width
@@ -216,12 +217,13 @@ def _agrees_in_pages(span: SpanModel, states: list[Tensor], positions: Tensor, m
         tables = [PageTable(runner.pool, 1, b"") for _ in mask]
         results: list[list[Tensor]] = [[] for _ in mask]
         for counts in ((8, 5), (1, 6), (_LENGTH - 9, _LENGTH - 11)):
-            chunks = []
+            is_new = torch.zeros_like(mask)
             for row, (table, count) in enumerate(zip(tables, counts, strict=True)):
-                where = row, slice(table.length, table.length + count)
+                is_new[row, table.length : table.length + count] = True
                 table.extend([b""] * count)
-                chunks.append(SequenceChunk(table, hidden[where], positions[where].numpy(), mask[row].numpy()))
-            outputs = runner.run(range(index, index + 1), chunks).split(counts)
+            masks = list(mask.numpy())
+            inputs = BatchInputs(hidden[is_new], positions[is_new].numpy(), np.array(counts), tables, masks=masks)
+            outputs = runner.run(range(index, index + 1), inputs).split(counts)
             for result, output in zip(results, outputs, strict=True):
                 result.append(output)
         actual = torch.stack([torch.cat(result) for result in results])

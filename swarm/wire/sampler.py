@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from swarm.errors import BadCall
-from swarm.model.serving.adapter import random_bits
+from swarm.model.ops.random_bits import random_bits
 from swarm.wire import serving_pb2 as sv
 
 MAX_SAMPLES = 128  # The most tokens that are sampled in one batch.

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from swarm.model.meta_model import block_part
+from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.model_runner import ModelRunner
 from swarm.model.serving.page_pool import PageTable
-from swarm.model.serving.paged_attention import SequenceChunk
 from swarm.model.serving.span import SpanModel
 from swarm.model.training.stage import PipelineStage, StageInputs, StageOptions, trainable
 
@@ -70,8 +69,8 @@ def decoding_error(device: torch.device, precision: str) -> float:
     start = 0
     for end in range(_TOKENS - _DECODED_TOKENS, _TOKENS + 1):
         page_table.extend([b""] * (end - start))
-        chunk = SequenceChunk(page_table, hidden[start:end], np.arange(start, end), None)
-        outputs.append(runner.run(_BLOCKS, [chunk]).to("cpu", torch.float32, copy=True))
+        inputs = BatchInputs.of_one(page_table, hidden[start:end])
+        outputs.append(runner.run(_BLOCKS, inputs).to("cpu", torch.float32, copy=True))
         start = end
     logits = model.lm_head(model.model.norm(torch.cat(outputs)))
     return _relative_error(logits, model(ids).logits[0])

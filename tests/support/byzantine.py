@@ -97,9 +97,9 @@ class Cheat:
 
     def _decode(self, worker, spoil):
         run = ModelRunner.run
-        ModelRunner.run = lambda runner, blocks, runs, *rest: (
-            spoil if all(len(each.positions) == 1 and each.positions[0] for each in runs) else torch.clone
-        )(run(runner, blocks, runs, *rest))
+        ModelRunner.run = lambda runner, blocks, inputs: (
+            spoil if inputs.counts.max() == 1 and inputs.positions.all() else torch.clone
+        )(run(runner, blocks, inputs))
 
     def _blocks(self, worker, spoil):
         run = SpanModel.run

@@ -88,9 +88,9 @@ def faulty_server(*arguments, worker):
         is_batch = span.meta_model.config._attn_implementation == "swarm_paged"
         return run(call, cache) if is_batch else spoil(run(call, cache), [where], range(call.first, call.end))
 
-    def faulty_batch(blocks, runs, *rest):
-        phases = ["decode" if len(each.positions) == 1 else "prefill" for each in runs]
-        return spoil(run_batch(blocks, runs, *rest), phases, blocks)
+    def faulty_batch(blocks, inputs):
+        phases = ["decode" if count == 1 else "prefill" for count in inputs.counts]
+        return spoil(run_batch(blocks, inputs), phases, blocks)
 
     span.run = faulty
     if runner:

@@ -93,9 +93,9 @@ class Engine:
     def _deliver(self, request, output):
         self.outputs[request.session.id] = output
 
-    def _record_batch(self, blocks, chunks, max_position):
-        self.batches.append([len(chunk.positions) for chunk in chunks])
-        return self._run_batch(blocks, chunks, max_position)
+    def _record_batch(self, blocks, inputs):
+        self.batches.append(inputs.counts.tolist())
+        return self._run_batch(blocks, inputs)
 
     def open(self, client=None, tokens=1, adapter=None, rows=1, **more):
         request = sv.OpenSession(
@@ -334,22 +334,6 @@ def decode_three_rows(engine, span, steps=8):
         for id, own, length in zip(ids, hidden, lengths, strict=True):
             expected = alone(span, own[None, : length + step + 1])[:, -1:]
             assert_close(engine.outputs[id].float(), expected.float(), 1e-5 if span.dtype == torch.float32 else 0.05)
-
-
-def test_fixed_shapes_can_be_replayed_on_the_first_calls_tensors():
-    """What a CUDA graph does, without one."""
-    engine = Engine(span := held_span("mistral", **WIDE))
-    kept = {}
-
-    def replay(_name, compute, inputs):
-        first, first_inputs = kept.setdefault(tuple(tensor.shape for tensor in inputs()), (compute, inputs))
-        for fixed, tensor in zip(first_inputs(), inputs(), strict=True):
-            fixed.copy_(tensor.clone())
-        return first().clone()
-
-    engine.context.runner.graphs = SimpleNamespace(is_usable=True, run=replay)
-    decode_three_rows(engine, span)
-    assert len(kept) == 1
 
 
 @pytest.mark.gpu

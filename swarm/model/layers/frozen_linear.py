@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from swarm.model.kernels import cpu
 from swarm.model.layers.grad_accum_linear import product
+from swarm.model.ops import linear
 from swarm.model.quantized import cpu_kernels
 from swarm.model.quantized.packed_weight import PackedStack, PackedWeight
 
@@ -56,6 +57,9 @@ class FrozenLinear:
         self.dtype = dtype
         self.outputs = len(values)
         self.inputs = inputs
+        self.gpu_pieces: list[linear.QuantizedMatrix] = []  # This is the GPU kernels' view of quantized weights.
+        if values.is_cuda and scales is not None:
+            self.gpu_pieces = [linear.QuantizedMatrix.of_frozen(values, scales, inputs, GROUP)]
         self._address = 0  # The address of the kernels' view of it, if they can take it.
         if suits_kernels(values.device, dtype, self.outputs, inputs) and values.is_contiguous():
             pointers = (None if tensor is None else tensor.data_ptr() for tensor in (values, scales, bias))
@@ -121,6 +125,8 @@ class FrozenLinear:
             summand = None if add is None else add.data_ptr()
             cpu.kernels.multiply(self._address, rows, x.data_ptr(), summand, y.data_ptr(), torch.get_num_threads())
             return y
+        if self.gpu_pieces and (result := linear.multiply(self.gpu_pieces, x, self.bias, add)) is not None:
+            return result
         suits_int8_product = self.values.dtype == torch.int8 and self.inputs % 32 == 0 and self.outputs % 32 == 0
         if rows > _FEW_ROWS:
             y = product(x, self.dense())
@@ -157,6 +163,7 @@ class PackedLinear(FrozenLinear):
         self.dtype = dtype
         self.outputs = sum(piece.shape[0] for piece in pieces)
         self.inputs = pieces[0].shape[1]
+        self.gpu_pieces = [linear.QuantizedMatrix.of_packed(piece) for piece in self._pieces if device.type == "cuda"]
         self._address = 0
         self._has_kernels = all(cpu_kernels.suits_packed_kernels(piece, dtype) for piece in self._pieces)
 
@@ -215,16 +222,16 @@ class QuantizedExperts:
         self, stack: Tensor | PackedStack, device: torch.device, dtype: torch.dtype, quantize: str | None
     ) -> None:
         self.shape = torch.Size(stack.shape)
-        self._is_transposed = isinstance(stack, PackedStack) and stack.is_transposed
-        self._each: list[FrozenLinear]
+        self.is_transposed = isinstance(stack, PackedStack) and stack.is_transposed
+        self.matrices: list[FrozenLinear]
         if isinstance(stack, PackedStack):
-            self._each = [PackedLinear(pieces, None, device, dtype) for pieces in stack.experts]
+            self.matrices = [PackedLinear(pieces, None, device, dtype) for pieces in stack.experts]
         else:
-            self._each = [FrozenLinear.of(expert, None, device, dtype, quantize) for expert in stack]
+            self.matrices = [FrozenLinear.of(expert, None, device, dtype, quantize) for expert in stack]
 
     def __getitem__(self, index: Any) -> Tensor:
-        matrix = self._each[int(index)].dense()
-        return matrix.T if self._is_transposed else matrix
+        matrix = self.matrices[int(index)].dense()
+        return matrix.T if self.is_transposed else matrix
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:

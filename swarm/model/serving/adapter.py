@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from swarm.errors import BadCall
+from swarm.model.ops.random_bits import random_bits
 from swarm.model.weights import derive_seed
 
 KINDS = "lora_a", "lora_b", "left", "right", "parameter", "keys", "values"
@@ -55,15 +56,6 @@ class LoraWeights(NamedTuple):
             x = x * keep_mask(x, entry.dropout, seed, dropout.row) / max(1 - entry.dropout, 1e-9)
         term = functional.linear(functional.linear(x, self.a), self.b) * entry.scaling
         return (y + term).to(y.dtype)
-
-
-def random_bits(indices: Tensor, seed: int) -> Tensor:
-    """Return 31 random bits for each index. Unlike a generator's, they are the same on every device."""
-    low_bits = (1 << 31) - 1
-    mixed = (indices + seed % (1 << 31)).bitwise_and_(low_bits)
-    for key in (seed >> 31 & low_bits, 0):
-        mixed = (mixed ^ mixed >> 15 ^ key).mul_(0x2C1B3C6D).bitwise_and_(low_bits)
-    return (mixed ^ mixed >> 13).mul_(0x297A2D39).bitwise_and_(low_bits)
 
 
 def keep_mask(x: Tensor, rate: float, seed: int, first_row: int) -> Tensor:

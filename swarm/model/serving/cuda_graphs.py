@@ -2,53 +2,78 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_CALLS_BEFORE_CAPTURE = 3  # A graph is captured once this many calls have had the same shapes.
-_MAX_GRAPHS = 64
+from swarm.model.ops.transfer import packed_bytes, upload_arrays
+
+MAX_GRAPH_TOKENS = 512  # With more, the kernels take longer than launching them.
+_CALLS_BEFORE_CAPTURE = 3  # A graph is captured once this many calls have had the same key.
+_MAX_GRAPHS = 128
+_MIN_ARRAY_BYTES = 4 << 20
 
 
 class CudaGraphCache:
-    """Captures a graph for each computation and set of shapes that recurs, and replays it from then on."""
+    """Captures a graph for each computation that recurs, and replays it from then on.
 
-    def __init__(self, device: torch.device) -> None:
+    All graphs read the same two buffers, and write a third. So a replay takes two copies to the device and no kernel.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, width: int) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device)  # PyTorch's own is on whichever device captured first.
-        self._graphs: dict[Hashable, tuple[Any, list[Tensor], Tensor]] = {}
+        self._graphs: dict[Hashable, Any] = {}
         self._calls: Counter[Hashable] = Counter()
         self._memory_pool = torch.cuda.graph_pool_handle()
+        with torch.inference_mode(False):
+            self._hidden = torch.zeros(MAX_GRAPH_TOKENS, width, device=device, dtype=dtype)
+            self._output = torch.zeros_like(self._hidden)
+            self._arrays = torch.empty(_MIN_ARRAY_BYTES, device=device, dtype=torch.uint8)
         self.is_usable = True
         self.replays = 0
 
-    def run(self, name: Hashable, compute: Callable[[], Tensor], inputs: Callable[[], list[Tensor]]) -> Tensor:
-        """Return the result of `compute`, which may be repeated and reads only `inputs` and tensors that never move."""
-        tensors = inputs()
-        key = (name, *(tensor.shape for tensor in tensors))
+    def upload(self, hidden: Tensor, tokens: int, arrays: Mapping[str, np.ndarray]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Copy a batch into the buffers. The hidden states are padded to `tokens` rows, with whatever was there."""
+        size = packed_bytes(arrays)
+        if size > len(self._arrays):
+            self._graphs.clear()
+            self._calls.clear()
+            self._memory_pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
+            with torch.inference_mode(False):
+                self._arrays = torch.empty(2 * size, device=self._device, dtype=torch.uint8)
+        self._hidden[: len(hidden)].copy_(hidden.pin_memory() if hidden.is_cpu else hidden, non_blocking=True)
+        return self._hidden[:tokens], upload_arrays(arrays, self._device, self._arrays)
+
+    def run(self, key: Hashable, compute: Callable[[], Tensor], tokens: int) -> Tensor:
+        """Return the first `tokens` rows of what `compute` returns.
+
+        It may be repeated, and reads only the buffers and tensors that never move. The key fixes all of its shapes.
+        """
         if key in self._graphs:
-            graph, static_inputs, static_output = self._graphs[key]
-            torch._foreach_copy_(static_inputs, tensors)
-            graph.replay()
+            self._graphs[key].replay()
             self.replays += 1
-            return static_output.clone()
-        output = compute()
+            return self._output[:tokens].clone()
+        output = compute()[:tokens]
         self._calls[key] += 1
         if self._calls[key] == _CALLS_BEFORE_CAPTURE and len(self._graphs) < _MAX_GRAPHS:
-            self._capture(key, compute, inputs(), output)
+            self._capture(key, compute, output)
         return output
 
-    def _capture(self, key: Hashable, compute: Callable[[], Tensor], inputs: list[Tensor], expected: Tensor) -> None:
+    def _capture(self, key: Hashable, compute: Callable[[], Tensor], expected: Tensor) -> None:
         """Capture a graph, and keep it only if it gives what the eager call just gave."""
         try:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._memory_pool, self._stream, capture_error_mode="thread_local"):
                 output = compute()
+                self._output[: len(output)].copy_(output)
             graph.replay()
-            if (output - expected).float().norm() > 0.01 * expected.float().norm():
+            if (self._output[: len(expected)] - expected).float().norm() > 0.01 * expected.float().norm():
                 raise RuntimeError("its result differs")
-            self._graphs[key] = (graph, inputs, output)
+            self._graphs[key] = graph
         except RuntimeError as error:
             logging.getLogger("swarm").warning("decoding goes on without CUDA graphs: %s", error)
             self.is_usable = False

@@ -40,41 +40,41 @@ class FusedLlamaBlock:
     def __init__(self, index: int, block: Any, matrices: dict[tuple[str, ...], FrozenLinear]) -> None:
         attention = block.self_attn
         config = attention.config
-        self._index = index
-        self._head_size = attention.head_dim
-        self._scale = attention.scaling
-        self._query_heads = config.num_attention_heads
-        self._query_and_key_heads = config.num_attention_heads + config.num_key_value_heads
+        self.index = index
+        self.head_size = attention.head_dim
+        self.scale = attention.scaling
+        self.query_heads = config.num_attention_heads
+        self.query_and_key_heads = config.num_attention_heads + config.num_key_value_heads
         window_owner = config if config.model_type == "mistral" else attention
-        self._window: int = getattr(window_owner, "sliding_window", None) or 0
-        self._norms = (block.input_layernorm, block.post_attention_layernorm)
-        self._qk_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
-        self._qkv = matrices[QKV]
-        self._out = matrices[OUT]
-        self._gate_up = matrices[GATE_UP]
-        self._down = matrices[DOWN]
+        self.window: int = getattr(window_owner, "sliding_window", None) or 0
+        self.norms = (block.input_layernorm, block.post_attention_layernorm)
+        self.qk_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        self.qkv = matrices[QKV]
+        self.out = matrices[OUT]
+        self.gate_up = matrices[GATE_UP]
+        self.down = matrices[DOWN]
         self._widths = {names: [block.get_submodule(name).out_features for name in names] for names in FUSED}
-        is_aligned = self._qkv.inputs % 16 == 0 and self._down.inputs % 16 == 0
-        self._has_kernels = cpu.serves(self._qkv.values.device, self._qkv.dtype) and is_aligned
-        self._norm_arguments = [(norm.weight.data_ptr(), norm.variance_epsilon) for norm in self._norms]
+        is_aligned = self.qkv.inputs % 16 == 0 and self.down.inputs % 16 == 0
+        self.has_kernels = cpu.serves(self.qkv.values.device, self.qkv.dtype) and is_aligned
+        self._norm_arguments = [(norm.weight.data_ptr(), norm.variance_epsilon) for norm in self.norms]
 
     def buffers(self, hidden: Tensor) -> list[Tensor]:
         """Allocate the intermediate results of `__call__`, which all blocks of a span can share."""
         tokens, width = hidden.shape
-        widths = (width, self._qkv.outputs, width, self._gate_up.outputs, self._down.inputs, width)
+        widths = (width, self.qkv.outputs, width, self.gate_up.outputs, self.down.inputs, width)
         return [hidden.new_empty(tokens, each) for each in widths]
 
     def __call__(self, hidden: Tensor, batch: RaggedBatch, cos: Tensor, sin: Tensor, buffers: list[Tensor]) -> Tensor:
         normed, qkv, residual, gate_up, activated, output = buffers
         normed = self._normalize(_ATTENTION_NORM, hidden, normed)
-        qkv = self._project(self._qkv, QKV, normed, batch, None, qkv)
+        qkv = self._project(self.qkv, QKV, normed, batch, None, qkv)
         self._apply_rope(qkv, cos, sin)
-        attended = batch.attend(self._index, qkv, self._scale, self._window)
-        residual = self._project(self._out, OUT, attended, batch, hidden, residual)
+        attended = batch.attend(self.index, qkv, self.scale, self.window)
+        residual = self._project(self.out, OUT, attended, batch, hidden, residual)
         normed = self._normalize(_MLP_NORM, residual, normed)
-        gate_up = self._project(self._gate_up, GATE_UP, normed, batch, None, gate_up)
+        gate_up = self._project(self.gate_up, GATE_UP, normed, batch, None, gate_up)
         activated = self._silu_and_multiply(gate_up, activated)
-        return self._project(self._down, DOWN, activated, batch, residual, output)
+        return self._project(self.down, DOWN, activated, batch, residual, output)
 
     def _project(
         self,
@@ -87,20 +87,18 @@ class FusedLlamaBlock:
     ) -> Tensor:
         """Apply a fused matrix, and add the residual and each sequence's own LoRAs."""
         y = matrix.times(x, residual, out)
-        for tokens, adapter in batch.adapters:
-            for name, part in zip(names, y[tokens].split(self._widths[names], 1), strict=True):
-                for lora in adapter.loras.get((self._index, name), ()):
-                    part.copy_(lora.add_to(part, x[tokens], None))
+        if batch.loras:
+            batch.loras.add_to(y, x, self.index, names, self._widths[names])
         return y
 
     def _normalize(self, which: int, x: Tensor, out: Tensor) -> Tensor:
-        if not self._has_kernels:
-            return _rms_norm(x, self._norms[which])
+        if not self.has_kernels:
+            return _rms_norm(x, self.norms[which])
         cpu.kernels.normalize(*x.shape, x.data_ptr(), *self._norm_arguments[which], out.data_ptr())
         return out
 
     def _silu_and_multiply(self, gate_up: Tensor, out: Tensor) -> Tensor:
-        if not self._has_kernels:
+        if not self.has_kernels:
             gate, up = gate_up.chunk(2, 1)
             return functional.silu(gate) * up
         cpu.kernels.gate(*out.shape, gate_up.data_ptr(), out.data_ptr())
@@ -108,18 +106,18 @@ class FusedLlamaBlock:
 
     def _apply_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotate the queries and keys in place, after normalizing them if the family does so."""
-        rotated = self._query_and_key_heads
-        if self._qk_norms:
-            query_norm, key_norm = self._qk_norms
-            heads = qkv.unflatten(1, (-1, self._head_size))
-            queries = heads[:, : self._query_heads]
-            keys = heads[:, self._query_heads : rotated]
+        rotated = self.query_and_key_heads
+        if self.qk_norms:
+            query_norm, key_norm = self.qk_norms
+            heads = qkv.unflatten(1, (-1, self.head_size))
+            queries = heads[:, : self.query_heads]
+            keys = heads[:, self.query_heads : rotated]
             queries.copy_(_rms_norm(queries, query_norm))
             keys.copy_(_rms_norm(keys, key_norm))
-        if self._has_kernels:
-            cpu.kernels.rotate(*qkv.shape, rotated, self._head_size, qkv.data_ptr(), cos.data_ptr(), sin.data_ptr())
+        if self.has_kernels:
+            cpu.kernels.rotate(*qkv.shape, rotated, self.head_size, qkv.data_ptr(), cos.data_ptr(), sin.data_ptr())
         else:
-            heads = qkv.unflatten(1, (-1, self._head_size))[:, :rotated]
+            heads = qkv.unflatten(1, (-1, self.head_size))[:, :rotated]
             low, high = heads.chunk(2, 2)
             heads.copy_(heads * cos[:, None] + torch.cat([-high, low], 2) * sin[:, None])
 

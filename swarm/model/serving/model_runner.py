@@ -1,18 +1,22 @@
 """Runs a ragged batch through a span: on the fused blocks, or on the family's own blocks with paged attention."""
 
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from swarm.model.serving.batch_inputs import BatchInputs
+from swarm.model.serving.batch_layout import next_power_of_two
+from swarm.model.serving.cpu_span import run_on_cpu
 from swarm.model.serving.cuda_graphs import CudaGraphCache
 from swarm.model.serving.fused_llama import run_fused
 from swarm.model.serving.page_pool import PagePool
-from swarm.model.serving.paged_attention import RaggedBatch, SequenceChunk, next_power_of_two
+from swarm.model.serving.paged_attention import RaggedBatch, StaticShape
+from swarm.model.serving.rope import RopeTables
 from swarm.model.serving.span import ForwardArgs, SpanModel
+from swarm.model.side_inputs import stream_width
 
 _ATTENTION = "swarm_paged"
 _MAX_GRAPH_ROWS = 64
@@ -49,46 +53,58 @@ class ModelRunner:
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.pool = PagePool(memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype)
+        self._rope: RopeTables | None = None
         self.graphs: CudaGraphCache | None = None
         self.reset_graphs()
 
     def reset_graphs(self) -> None:
         """Drop the CUDA graphs. They point into the blocks' weights, so call this before any block is dropped."""
-        if self._span.device.type == "cuda":
-            self.graphs = CudaGraphCache(self._span.device)
+        span = self._span
+        if span.device.type == "cuda":
+            self.graphs = CudaGraphCache(span.device, span.dtype, stream_width(span.meta_model.config))
 
-    def run(self, blocks: range, chunks: Sequence[SequenceChunk], max_position: int = 0) -> Tensor:
-        """Return the outputs of all chunks' tokens, in order. Chunks with the same adapter should be adjacent."""
-        is_fused = blocks.start in self._span.fused_blocks
-        has_static_shapes = is_fused and self._suits_a_graph(chunks)
-        batch = RaggedBatch(self.pool, blocks, chunks, max_position, has_static_shapes)
-        output = self._run_fused(batch) if is_fused else self._run_family(batch)
-        return batch.store_output(output)
+    def run(self, blocks: range, inputs: BatchInputs) -> Tensor:
+        """Return the last block's output for every token. It is on the device, and the host has not waited for it."""
+        static = self._static_shape(blocks, inputs)
+        batch = RaggedBatch(self.pool, blocks, inputs, static)
+        if static is None:
+            return self._compute(batch)
+        return static.graphs.run((blocks, static), lambda: self._compute(batch), len(inputs.positions))
 
-    def _suits_a_graph(self, chunks: Sequence[SequenceChunk]) -> bool:
-        """Return whether this is a small decode batch that needs little padding."""
-        if not (self.graphs and self.graphs.is_usable) or len(chunks) > _MAX_GRAPH_ROWS:
-            return False
-        if any(len(chunk.positions) != 1 or chunk.adapter for chunk in chunks):
-            return False
-        # A graph reads as many pages for every row as for the longest, and keeps that memory.
-        pages = [len(chunk.page_table.pages) for chunk in chunks]
+    def _static_shape(self, blocks: range, inputs: BatchInputs) -> StaticShape | None:
+        """Return the shape for a CUDA graph, if this is a small batch that needs little padding."""
+        tokens = len(inputs.positions)
+        if not (self.graphs and self.graphs.is_usable) or tokens > _MAX_GRAPH_ROWS or any(inputs.adapters or ()):
+            return None
+        if blocks.start not in self._span.fused_blocks or not self._rope_tables().is_fixed:
+            return None
+        # A graph reads as many pages for every token as for the longest sequence, and keeps that memory.
+        pages = [len(table.pages) for table in inputs.page_tables]
+        shape = StaticShape(self.graphs, next_power_of_two(tokens), next_power_of_two(max(pages)))
         needed_bytes = sum(pages) * self.pool.slot_bytes
-        padded_bytes = next_power_of_two(len(pages)) * next_power_of_two(max(pages)) * self.pool.slot_bytes
-        return padded_bytes <= min(_MAX_GRAPH_BYTES, max(_NEGLIGIBLE_GRAPH_BYTES, 4 * needed_bytes))
+        padded_bytes = shape.tokens * shape.pages * self.pool.slot_bytes
+        is_small = padded_bytes <= min(_MAX_GRAPH_BYTES, max(_NEGLIGIBLE_GRAPH_BYTES, 4 * needed_bytes))
+        return shape if is_small else None
+
+    def _rope_tables(self) -> RopeTables:
+        if self._rope is None:
+            self._rope = RopeTables(self._span.meta_model.decoder.rotary_emb)
+        return self._rope
+
+    def _compute(self, batch: RaggedBatch) -> Tensor:
+        if batch.paged:
+            batch.paged.derived.clear()  # A graph must include the kernels that derive them.
+        is_fused = batch.blocks.start in self._span.fused_blocks
+        output = self._run_fused(batch) if is_fused else self._run_family(batch)
+        batch.store_output(output)
+        return output
 
     def _run_fused(self, batch: RaggedBatch) -> Tensor:
         span = self._span
-        rope_tables = span.meta_model.decoder.rotary_emb(batch.hidden, batch.positions)
-        cos, sin = (table[0].contiguous() for table in rope_tables)
-
-        def compute() -> Tensor:
-            blocks = [span.fused_blocks[index] for index in batch.blocks]
-            return run_fused(blocks, batch, cos, sin, span.on_progress)
-
-        if self.graphs and batch.has_static_shapes:
-            return self.graphs.run(batch.blocks, compute, lambda: [cos, sin, *batch.graph_inputs()])
-        return compute()
+        cos, sin = self._rope_tables()(batch.hidden, batch.positions)
+        blocks = [span.fused_blocks[index] for index in batch.blocks]
+        run = run_on_cpu if batch.kernel_batch else run_fused
+        return run(blocks, batch, cos, sin, span.on_progress)
 
     def _run_family(self, batch: RaggedBatch) -> Tensor:
         call = ForwardArgs(
@@ -97,7 +113,7 @@ class ModelRunner:
             batch.hidden[None],
             batch.positions,
             max_position=batch.max_position,
-            batch_adapters=batch.adapters,
+            batch_loras=batch.loras,
         )
         config = self._span.meta_model.config
         usual_attention = config._attn_implementation

@@ -11,6 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from swarm.model.common import upload
 
 PAGE = 16  # Tokens in a page. kernels/cpu.c has the same constant.
 _MAX_SLOTS = 1 << 22
@@ -46,29 +49,56 @@ class PagePool:
         self.output_slots = (hidden_size + self.kv_width - 1) // self.kv_width
         self.total = min(int(size // self.slot_bytes), _MAX_SLOTS)
         self.used = 0  # The slots of the pages that are referenced.
-        self.tensor = torch.empty(self.total, PAGE, 2, kv_heads, head_size, device=device, dtype=dtype)
+        self.device = device
+        self.padding_slot = self.total  # A batch's padding writes its keys and values here.
+        self._tensor = torch.empty(self.total + 1, PAGE, 2, kv_heads, head_size, device=device, dtype=dtype)
+        self._copies: dict[Page, np.ndarray] = {}  # These pages have yet to be filled from these slots.
         self._free = np.arange(self.total)[::-1].copy()  # A stack, whose top is at `_free_count`.
         self._free_count = self.total
         self._prefix_cache: dict[bytes, Page] = {}
         self._idle: OrderedDict[Page, None] = OrderedDict()  # Cached but unreferenced pages, the oldest first.
         self._max_idle = _MAX_IDLE_CPU_PAGES if device.type == "cpu" else _MAX_IDLE_PAGES
 
+    @property
+    def tensor(self) -> Tensor:
+        """All slots, as [slots, PAGE, 2, key heads, head size]. Read it anew after `allocate` has copied a page."""
+        if self._copies:
+            self._finish_copies()
+        return self._tensor
+
+    @tensor.setter
+    def tensor(self, tensor: Tensor) -> None:
+        self._copies.clear()
+        self._tensor = tensor
+
+    def _finish_copies(self) -> None:
+        """Make all copies at once, which takes as many kernels as one would."""
+        targets = np.concatenate([page.slots for page in self._copies])
+        slots = upload(torch.from_numpy(np.stack([targets, np.concatenate(list(self._copies.values()))])), self.device)
+        self._tensor[slots[0]] = self._tensor[slots[1]]
+        self._copies.clear()
+
+    def clear(self, slots: np.ndarray) -> None:
+        """Zero the slots of new pages. Attention may read whole pages, and a mask does not hide a NaN."""
+        if len(slots):
+            self.tensor.index_fill_(0, upload(torch.from_numpy(slots), self.device), 0)
+
     def slots_for(self, blocks: int, pages: int) -> int:
         return pages * (blocks + self.output_slots)
 
     def allocate(self, blocks: int, original: Page | None = None) -> Page:
-        """Return a new page, or a copy of one. The caller has made sure that `used` leaves room."""
+        """Return a page with any contents, or a copy of one. The caller has made sure that `used` leaves room."""
         count = self.slots_for(blocks, 1)
         while self._free_count < count:
             self._evict_oldest()
         self._free_count -= count
         self.used += count
         slots = self._free[self._free_count : self._free_count + count].copy()
-        if original:
-            self.tensor[slots] = self.tensor[original.slots]
-            return Page(slots, list(original.digests))
-        self.tensor[slots] = 0  # Attention reads whole pages, and a mask does not hide a NaN.
-        return Page(slots, [])
+        if original is None:
+            return Page(slots, [])
+        page = Page(slots, list(original.digests))
+        self._copies[page] = self._copies.get(original, original.slots)
+        return page
 
     def retain(self, page: Page) -> Page:
         """Add a reference to a page."""
@@ -112,6 +142,7 @@ class PagePool:
         self._free_slots(page)
 
     def _free_slots(self, page: Page) -> None:
+        self._copies.pop(page, None)
         self._free[self._free_count : self._free_count + len(page.slots)] = page.slots
         self._free_count += len(page.slots)
 
@@ -130,13 +161,15 @@ class PageTable:
         self._scope = scope
         self.pages: list[Page] = []
         self.length = 0  # In tokens.
-        self._slots: np.ndarray | None = None
+        self._slots = np.empty((pool.slots_for(blocks, 1), 0), np.int64)  # It may lack the newest pages.
 
     @property
     def slots(self) -> np.ndarray:
         """The pool's slot numbers, as [slots of a page, pages]."""
-        if self._slots is None:
-            self._slots = np.stack([page.slots for page in self.pages], 1)
+        known = self._slots.shape[1]
+        if known < len(self.pages):
+            newest = np.array([page.slots for page in self.pages[known:]])
+            self._slots = np.concatenate([self._slots, newest.T], 1)
         return self._slots
 
     def fork(self) -> "PageTable":
@@ -152,7 +185,8 @@ class PageTable:
         kept_pages = pages_for(length)
         while len(self.pages) > kept_pages:
             self._pool.release(self.pages.pop())
-            self._slots = None
+        if self._slots.shape[1] > kept_pages:
+            self._slots = self._slots[:, :kept_pages]
         self.length = length
 
     def _key(self, number: int, digests: Sequence[bytes]) -> bytes:
@@ -176,7 +210,6 @@ class PageTable:
             self.cut(number * PAGE)
             self.pages.append(page)
             self.length = (number + 1) * PAGE
-            self._slots = None
             covered += wanted
 
     def slots_to_add(self, tokens: int) -> int:
@@ -194,14 +227,13 @@ class PageTable:
             last = self.pages[-1]
             if last.ref_count > 1:
                 self.pages[-1] = pool.allocate(self._blocks, last)
-                self._slots = None
+                self._slots = self._slots[:, : len(self.pages) - 1]
                 pool.release(last)
             pool.unpublish(self.pages[-1])
             del self.pages[-1].digests[filled:]
         for digest in digests:
             if self.length % PAGE == 0:
                 self.pages.append(pool.allocate(self._blocks))
-                self._slots = None
             self.pages[-1].digests.append(digest)
             self.length += 1
 

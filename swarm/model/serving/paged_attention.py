@@ -1,220 +1,133 @@
 """Paged attention over a ragged batch, in which the tokens of many sequences stand side by side with no padding."""
 
 import ctypes
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from swarm.model.common import upload
 from swarm.model.kernels import cpu
-from swarm.model.serving.adapter import Adapter
+from swarm.model.ops import attention
+from swarm.model.ops.attention import PagedTokens
+from swarm.model.ops.transfer import upload_arrays
+from swarm.model.serving.batch_inputs import BatchInputs
+from swarm.model.serving.batch_layout import BatchLayout
+from swarm.model.serving.batch_loras import BatchLoras
+from swarm.model.serving.cuda_graphs import CudaGraphCache
 from swarm.model.serving.page_pool import PAGE, PagePool, PageTable
 
-_MAX_KERNEL_TOKENS = 24  # For a longer chunk, PyTorch's attention is quicker than the CPU kernel.
-_KERNEL_HEAD_SIZES = range(16, 257, 16)
+_MAX_CPU_KERNEL_TOKENS = 24  # For more new tokens of one sequence, PyTorch's attention is quicker than the CPU kernel.
+_CPU_KERNEL_HEAD_SIZES = range(16, 257, 16)
 
 
-class SequenceChunk(NamedTuple):
-    """The newest tokens of a sequence, whose page table has been extended by them."""
+class StaticShape(NamedTuple):
+    """The sizes that a batch is padded to, so that they recur, and the graphs in whose buffers it is to lie."""
 
-    page_table: PageTable
-    hidden: Tensor
-    positions: np.ndarray
-    visible: np.ndarray | None  # The attention mask over the whole sequence.
-    adapter: Adapter | None = None
-
-
-@dataclass
-class _AttentionGroup:
-    """Chunks with as many tokens and about as many pages, which go through PyTorch's attention in one call."""
-
-    batch_indices: Tensor  # [chunks, tokens]: where the tokens are in the batch.
-    sequence_indices: Tensor  # [chunks, tokens]: where they are in their sequences.
-    tables: Tensor  # [blocks, chunks, pages]
-    visible: Tensor  # [chunks, pages * PAGE]
-
-    def __post_init__(self) -> None:
-        self.masks: dict[int, Tensor] = {}
-
-    def mask(self, window: int) -> Tensor:
-        """Return the causal mask for a sliding window, or for none if it is 0."""
-        if window not in self.masks:
-            key_indices = torch.arange(self.visible.shape[1], device=self.visible.device)
-            distance = self.sequence_indices[..., None] - key_indices
-            sees_earlier = (distance > 0) & self.visible[:, None]
-            if window:
-                sees_earlier = sees_earlier & (distance < window)
-            # A token always sees itself, so that padding gives no NaN.
-            self.masks[window] = (sees_earlier | (distance == 0))[:, None]
-        return self.masks[window]
-
-
-def next_power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+    graphs: CudaGraphCache
+    tokens: int
+    pages: int  # PyTorch's attention reads this many for every token.
 
 
 class RaggedBatch:
-    """The inputs of one iteration, and where each token's keys and values are in the pool.
+    """The inputs of one iteration on the device, and where each token's keys and values are in the pool."""
 
-    With `has_static_shapes`, chunks of one token each are padded to shapes that recur, as a CUDA graph needs.
-    """
-
-    def __init__(
-        self,
-        pool: PagePool,
-        blocks: range,
-        chunks: Sequence[SequenceChunk],
-        max_position: int = 0,
-        has_static_shapes: bool = False,
-    ) -> None:
+    def __init__(self, pool: PagePool, blocks: range, inputs: BatchInputs, static: StaticShape | None = None) -> None:
         self.pool = pool
         self.blocks = blocks
-        self.max_position = max_position
-        self.has_static_shapes = has_static_shapes
-        self._device = pool.tensor.device
-        self._real_tokens = sum(len(chunk.positions) for chunk in chunks)
-        if has_static_shapes:
-            padding = next_power_of_two(len(chunks)) - len(chunks)
-            chunks = [*chunks, *itertools.repeat(chunks[0], padding)]
-        self._starts = [0, *itertools.accumulate(len(chunk.positions) for chunk in chunks)]
-        self.hidden = torch.cat([chunk.hidden for chunk in chunks]).to(self._device)
-        self.positions = self._to_tensor(np.concatenate([chunk.positions for chunk in chunks])[None])
-        self.adapters = _adapter_slices(chunks)
-        self._lay_out(chunks)
-
-    def _lay_out(self, chunks: Sequence[SequenceChunk]) -> None:
-        """Build the page tables, and give each chunk to the CPU kernel or to a group for PyTorch."""
-        pool = self.pool.tensor
-        pages = max(len(chunk.page_table.pages) for chunk in chunks)
-        if self.has_static_shapes:
-            pages = next_power_of_two(pages)
-        has_kernel = cpu.serves(self._device, pool.dtype) and pool.shape[-1] in _KERNEL_HEAD_SIZES
-        uses_kernel = has_kernel and not self.has_static_shapes
-        # The kernel reads these three arrays by address, so the batch keeps them alive.
-        tables = self._tables = np.empty((len(chunks[0].page_table.slots), len(chunks), pages), np.int64)
-        visible = self._visible = np.ones((len(chunks), pages * PAGE), np.bool_)
-        # For each token: its chunk, its index in its sequence, and whether the kernel attends for it.
-        places = self._places = np.empty((self._starts[-1], 3), np.int64)
-        groups: dict[Any, list[int]] = {}
-        for number, chunk in enumerate(chunks):
-            start = self._starts[number]
-            count = len(chunk.positions)
-            slots = chunk.page_table.slots
-            length = chunk.page_table.length
-            own_pages = slots.shape[1]
-            tables[:, number, :own_pages] = slots
-            tables[:, number, own_pages:] = slots[:, :1]
-            if chunk.visible is not None:
-                visible[number, :length] = chunk.visible[:length]
-            is_for_kernel = uses_kernel and count <= _MAX_KERNEL_TOKENS
-            places[start : start + count] = (number, 0, is_for_kernel)
-            places[start : start + count, 1] = np.arange(length - count, length)
-            if not is_for_kernel:
-                shape = None if self.has_static_shapes else (count, next_power_of_two(own_pages))
-                groups.setdefault(shape, []).append(number)
-        self._slots = self._to_tensor(tables[:, places[:, 0], places[:, 1] // PAGE])
-        self._offsets = self._to_tensor(places[:, 1] % PAGE)
-        self._groups = [self._group(chunks, numbers) for numbers in groups.values()]
-        self._kernel_batch = None
-        if uses_kernel:
-            is_masked = any(chunk.visible is not None for chunk in chunks)
-            mask_address = visible.ctypes.data if is_masked else None
-            addresses = (pool.data_ptr(), tables.ctypes.data, places.ctypes.data, mask_address)
-            self._kernel_batch = cpu.KernelBatch(*addresses, len(places), len(chunks), pages, 0, *pool.shape[-2:])
-
-    def _to_tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
-
-    def _group(self, chunks: Sequence[SequenceChunk], numbers: list[int]) -> _AttentionGroup:
-        if self.has_static_shapes:
-            pages = self._tables.shape[2]
+        self.max_position = inputs.max_position
+        storage = pool.tensor
+        padding = static.tokens - len(inputs.positions) if static else 0
+        self.layout = layout = BatchLayout(inputs, padding, pool.padding_slot)
+        pool.clear(layout.unfilled_slots())
+        self.loras = BatchLoras(inputs) if inputs.adapters and any(inputs.adapters) else None
+        self.kernel_batch: cpu.KernelBatch | None = None  # This is the batch as cpu.c takes it, if it does.
+        self.paged: PagedTokens | None = None  # This is None if cpu.c attends for every token.
+        if not static and cpu.serves(pool.device, storage.dtype) and storage.shape[-1] in _CPU_KERNEL_HEAD_SIZES:
+            groups = self._prepare_cpu_kernel(storage)
+            if not groups and not self.loras:
+                self.hidden = inputs.hidden.contiguous()
+                self.positions = torch.from_numpy(inputs.positions[None])
+                return
+        elif static:
+            groups = [(np.arange(static.tokens)[:, None], static.pages)]
         else:
-            pages = max(len(chunks[number].page_table.pages) for number in numbers)
-        batch_indices = np.array([range(self._starts[number], self._starts[number + 1]) for number in numbers])
-        return _AttentionGroup(
-            batch_indices=self._to_tensor(batch_indices),
-            sequence_indices=self._to_tensor(self._places[batch_indices, 1]),
-            tables=self._to_tensor(self._tables[:, numbers, :pages]),
-            visible=self._to_tensor(self._visible[numbers, : pages * PAGE]),
-        )
+            groups = layout.groups(1)
+        self._upload(inputs, groups, static)
 
-    def graph_inputs(self) -> list[Tensor]:
-        """Return every tensor that the blocks read of it. Masks are then made anew, so that a graph includes that."""
-        tensors = [self.hidden, self._slots, self._offsets]
-        for group in self._groups:
-            group.masks.clear()
-            tensors += [group.batch_indices, group.sequence_indices, group.tables, group.visible]
-        return tensors
+    def _prepare_cpu_kernel(self, storage: Tensor) -> list[tuple[np.ndarray, int]]:
+        """Describe the batch to cpu.c, and return the groups of sequences that are left for PyTorch."""
+        layout = self.layout
+        groups = []
+        if layout.tokens - len(layout.counts) >= _MAX_CPU_KERNEL_TOKENS:
+            groups = layout.groups(_MAX_CPU_KERNEL_TOKENS + 1)
+        for tokens, _ in groups:
+            layout.places[tokens, 2] = 0
+        visible = None if layout.visible is None else layout.visible.ctypes.data
+        addresses = (storage.data_ptr(), layout.tables.ctypes.data, layout.places.ctypes.data, visible)
+        # To the kernel, each page is a run of one page, and a sequence goes on into the runs after its first.
+        self.kernel_batch = cpu.KernelBatch(*addresses, layout.tokens, layout.tables.shape[1], 1, 0, *storage.shape[3:])
+        return groups
+
+    def _upload(self, inputs: BatchInputs, groups: list[tuple[np.ndarray, int]], static: StaticShape | None) -> None:
+        layout = self.layout
+        positions = np.zeros((1, layout.tokens), np.int64)
+        positions[0, : len(inputs.positions)] = inputs.positions
+        arrays = {
+            "positions": positions,
+            "places": layout.places[:, :2].astype(np.int32),
+            **{f"group {number}": tokens for number, (tokens, _) in enumerate(groups)},
+            **(self.loras.arrays if self.loras else {}),
+            "pages": layout.page_rows(),
+        }
+        if static:
+            self.hidden, tensors = static.graphs.upload(inputs.hidden, static.tokens, arrays)
+        else:
+            self.hidden = upload(inputs.hidden, self.pool.device).contiguous()
+            tensors = upload_arrays(arrays, self.pool.device)
+        self.positions = tensors["positions"]
+        device_groups = [(tensors[f"group {number}"], pages) for number, (_, pages) in enumerate(groups)]
+        self.paged = PagedTokens(self.pool.tensor, tensors["places"], tensors["pages"], device_groups)
+        if self.loras:
+            self.loras.bind(tensors)
 
     def attend(self, block: int, qkv: Tensor, scale: float, window: int = 0, softcap: float = 0.0) -> Tensor:
         """Write the new keys and values into the pool, and return the attention's output.
 
         `qkv` is contiguous, and each of its rows has one token's queries, keys and values.
         """
-        pool = self.pool.tensor
         layer = block - self.blocks.start
-        tokens = qkv.shape[0]
-        head_size = pool.shape[-1]
         query_width = qkv.shape[1] - self.pool.kv_width
-        output = qkv.new_empty(tokens, query_width)
-        if self._kernel_batch:
-            self._kernel_batch.heads = query_width // head_size
-            address = ctypes.addressof(self._kernel_batch)
+        output = qkv.new_empty(qkv.shape[0], query_width)
+        if self.kernel_batch:
+            self.kernel_batch.heads = query_width // self.kernel_batch.size
+            address = ctypes.addressof(self.kernel_batch)
             threads = torch.get_num_threads()
             cpu.kernels.attend(address, layer, qkv.data_ptr(), scale, window, softcap, output.data_ptr(), threads)
-        else:
-            pool[self._slots[layer], self._offsets] = qkv[:, query_width:].view(tokens, *pool.shape[2:])
-        for group in self._groups:
-            queries = qkv[:, :query_width][group.batch_indices].unflatten(2, (-1, head_size)).transpose(1, 2)
-            keys, values = pool[group.tables[layer]].flatten(1, 2).permute(2, 0, 3, 1, 4)
-            attended = _attention(queries, keys, values, group.mask(window), scale, softcap)
-            output[group.batch_indices] = attended.transpose(1, 2).flatten(2)
+        if self.paged:
+            if not self.kernel_batch:
+                attention.store(self.paged, layer, qkv[:, query_width:])
+            attention.attend(self.paged, layer, qkv[:, :query_width], scale, window, softcap, output)
         return output
 
-    def store_output(self, output: Tensor) -> Tensor:
-        """Store the last block's output in the pages for the prefix cache, and return it without any padding."""
+    def store_output(self, output: Tensor) -> None:
+        """Store the last block's output in the pages, for the prefix cache."""
         pool = self.pool
-        padded = functional.pad(output, (0, -output.shape[1] % pool.kv_width))
-        output_slots = self._slots[len(self.blocks) :].T
-        pool.tensor[output_slots, self._offsets[:, None]] = padded.view(len(output), -1, *pool.tensor.shape[2:])
-        return output[: self._real_tokens]
-
-
-def _adapter_slices(chunks: Sequence[SequenceChunk]) -> list[tuple[slice, Adapter]]:
-    """Return each adapter with the batch's tokens that it applies to."""
-    slices = []
-    start = 0
-    for adapter, group in itertools.groupby(chunks, lambda chunk: chunk.adapter):
-        end = start + sum(len(chunk.positions) for chunk in group)
-        if adapter:
-            slices.append((slice(start, end), adapter))
-        start = end
-    return slices
+        storage = pool.tensor
+        spare_width = -output.shape[1] % pool.kv_width
+        padded = functional.pad(output, (0, spare_width)) if spare_width else output
+        if self.paged:
+            pages, offsets = self.paged.own_slots()
+            storage[pages[:, len(self.blocks) : -1], offsets[:, None]] = padded.unflatten(1, (-1, *storage.shape[2:]))
+        else:
+            rows = self.layout.pool_rows(len(self.blocks))
+            storage.numpy().reshape(-1, pool.kv_width)[rows] = padded.numpy(force=True).reshape(*rows.shape, -1)
 
 
 def stored_output(pool: PagePool, page_table: PageTable, start: int, hidden_size: int) -> Tensor:
     """Return what `store_output` stored for a sequence's tokens from `start` on."""
-    slots = np.ascontiguousarray(page_table.slots[-pool.output_slots :, start // PAGE :].T)
-    by_token = pool.tensor[slots].transpose(1, 2).flatten(0, 1).flatten(1)
+    slots = torch.from_numpy(page_table.slots[-pool.output_slots :, start // PAGE :].T.copy())
+    by_token = pool.tensor[upload(slots, pool.device)].transpose(1, 2).flatten(0, 1).flatten(1)
     return by_token[start % PAGE :][: page_table.length - start, :hidden_size]
-
-
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float) -> Tensor:
-    """Grouped-query attention. Heads that share keys become further queries, which every kernel takes uncopied."""
-    chunks, heads, tokens, head_size = queries.shape
-    heads_per_key = heads // keys.shape[1]
-    queries = queries.reshape(chunks, -1, heads_per_key * tokens, head_size)
-    if tokens > 1:
-        mask = mask.repeat(1, 1, heads_per_key, 1)
-    if softcap:
-        scores = softcap * torch.tanh(queries @ keys.mT * (scale / softcap))
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, torch.float32)
-        output = weights.to(values.dtype) @ values
-    else:
-        output = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-    return output.reshape(chunks, heads, tokens, head_size)

@@ -21,6 +21,7 @@ from swarm.model.meta_model import EMBEDDING, MetaModel, block_part
 from swarm.model.quantized.packed_weight import Packed, PackedStack, PackedWeight
 from swarm.model.recurrent import NO_PREFIX_TUNING, avoid_fused_mixers, block_kinds, has_only_state, is_recurrent
 from swarm.model.serving.adapter import Adapter, Dropout
+from swarm.model.serving.batch_loras import BatchLoras
 from swarm.model.serving.family_hooks import zero_parameter
 from swarm.model.serving.fused_llama import FUSED, FusedLlamaBlock, can_fuse
 from swarm.model.serving.kv_cache import CACHE, ContiguousKVCache
@@ -46,7 +47,7 @@ class ForwardArgs:
     adapter: Adapter | None = None
     dropout: Dropout | None = None
     with_base_dropout: bool = False
-    batch_adapters: Sequence[tuple[slice, Adapter]] = ()  # In a ragged batch, each LoRA with its tokens.
+    batch_loras: BatchLoras | None = None  # In a ragged batch, each sequence has its own adapter.
 
     def to(self, device: torch.device) -> "ForwardArgs":
         mask = None if self.mask is None else self.mask.to(device)
@@ -286,9 +287,8 @@ class SpanModel:
         if call.adapter:
             for lora in call.adapter.loras.get(key, ()):
                 y = lora.add_to(y, x, call.dropout)
-        for tokens, adapter in call.batch_adapters:
-            for lora in adapter.loras.get(key, ()):
-                y[..., tokens, :] = lora.add_to(y[..., tokens, :], x[..., tokens, :], None)
+        if call.batch_loras:
+            call.batch_loras.add_to(y, x, key[0], key[1:], y.shape[-1:])
         return y
 
     def _rope_tables(self, forward: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:

@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from swarm.errors import BadCall
+from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.kv_cache import ContiguousKVCache
 from swarm.model.serving.page_pool import PAGE
-from swarm.model.serving.paged_attention import SequenceChunk
 from swarm.model.serving.span import ForwardArgs
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.serving_codec import MAX_ROWS
@@ -181,9 +182,8 @@ class BatchScheduler:
             batch_tokens += rows * tokens
             if is_chunked:
                 prefill_budget -= rows * tokens
-        # A later request may have preempted an earlier one. Requests with the same adapter must be adjacent.
-        batch = [scheduled for scheduled in batch if not scheduled.request.session.is_closed]
-        return sorted(batch, key=lambda scheduled: id(scheduled.request.session.adapter))
+        # A later request may have preempted an earlier one.
+        return [scheduled for scheduled in batch if not scheduled.request.session.is_closed]
 
     def _max_requests(self, blocks: range, users: int) -> int:
         """Return one hop's share of the users. If all moved as one batch, every hop but one would stand idle."""
@@ -291,18 +291,16 @@ class BatchScheduler:
         context = self._context
         assert context.runner
         first = batch[0].request
-        chunks: list[SequenceChunk] = []
         sizes = []
         working_bytes = 0.0
         for request, tokens in batch:
             kv_cache = request.paged_cache
             rows = len(kv_cache.page_tables)
-            chunks += _sequence_chunks(request, tokens)
             sizes.append(rows * tokens)
             working_bytes += context.profile.working_bytes(rows, tokens, kv_cache.length - tokens)
         start = time.perf_counter()
         context.budget.evict_optional(working_bytes)
-        output = context.runner.run(first.session.blocks, chunks, first.max_position).cpu()
+        output = context.runner.run(first.session.blocks, _batch_inputs(batch)).cpu()
         if first.session.adapter is None:
             seconds = time.perf_counter() - start
             context.profile.observe(seconds, len(first.session.blocks), sum(sizes), first.paged_cache.length)
@@ -359,17 +357,28 @@ class BatchScheduler:
             self._deliver(request, whole_output)
 
 
-def _sequence_chunks(request: StepRequest, tokens: int) -> list[SequenceChunk]:
-    """Return the next tokens of each of a request's rows."""
-    assert request.positions is not None
-    where = slice(request.done, request.done + tokens)
-    positions = request.positions.numpy()
-    adapter = request.session.adapter
-    chunks = []
-    for row, page_table in enumerate(request.paged_cache.page_tables):
-        visible = None if request.mask is None else request.mask[row].numpy()
-        chunks.append(SequenceChunk(page_table, request.hidden[row, where], positions[row, where], visible, adapter))
-    return chunks
+def _batch_inputs(batch: list[_Scheduled]) -> BatchInputs:
+    """Return the next tokens of each row of each request."""
+    hidden = []
+    positions = []
+    counts = []
+    page_tables = []
+    adapters = []
+    masks = []
+    for request, tokens in batch:
+        assert request.positions is not None
+        where = slice(request.done, request.done + tokens)
+        for row, page_table in enumerate(request.paged_cache.page_tables):
+            hidden.append(request.hidden[row, where])
+            positions.append(request.positions.numpy()[row, where])
+            counts.append(tokens)
+            page_tables.append(page_table)
+            adapters.append(request.session.adapter)
+            masks.append(None if request.mask is None else request.mask[row].numpy())
+    max_position = batch[0].request.max_position
+    return BatchInputs(
+        torch.cat(hidden), np.concatenate(positions), np.array(counts), page_tables, adapters, masks, max_position
+    )
 
 
 def _combine_reorders(session: Session, step: sv.SessionStep) -> Tensor | None:

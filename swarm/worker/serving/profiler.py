@@ -5,14 +5,13 @@ import statistics
 import time
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from swarm.model.common import counting_activations, synchronize
 from swarm.model.recurrent import block_kinds, is_recurrent
+from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.model_runner import ModelRunner
 from swarm.model.serving.page_pool import PageTable, pages_for
-from swarm.model.serving.paged_attention import SequenceChunk
 from swarm.model.serving.span import ForwardArgs, SpanModel
 from swarm.model.side_inputs import stream_width
 
@@ -98,7 +97,7 @@ def _run_once(span: SpanModel, runner: ModelRunner | None, blocks: range, tokens
         return
     page_table = PageTable(runner.pool, len(blocks), b"")
     page_table.extend([b""] * tokens)
-    runner.run(blocks, [SequenceChunk(page_table, call.hidden[0], np.arange(tokens), None)])
+    runner.run(blocks, BatchInputs.of_one(page_table, call.hidden[0]))
     page_table.cut(0)
 
 
