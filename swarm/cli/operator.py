@@ -1,12 +1,14 @@
-"""`swarm invite`, `swarm revoke` and `swarm remove`."""
+"""What the commands of a swarm's operator share."""
 
+import sys
 from contextlib import closing
 from pathlib import Path
 
 from pytimeparse2 import parse
 
 from swarm.coordinator.state_dir import LOCAL_OPERATOR, running_swarms
-from swarm.errors import InputError
+from swarm.errors import InputError, SwarmError
+from swarm.wire import api_pb2 as api
 from swarm.wire.auth.pki import parse_invite
 from swarm.wire.coordinator_channel import CoordinatorChannel, connect
 
@@ -35,3 +37,11 @@ def _operators_invite(state: Path | None) -> str:
 def connect_as_operator(state: Path | None, invite: str | None) -> closing[CoordinatorChannel]:
     """Connect to the swarm that a state folder or an operator's invite names, or else to the one running here."""
     return closing(connect(parse_invite(invite if invite and not state else _operators_invite(state))))
+
+
+def check_rollout(rollout: api.Rollout) -> None:
+    """Warn of front ends that have not applied a change yet, and raise SwarmError if any cannot."""
+    if rollout.unconfirmed:
+        print(f"warning: {rollout.unconfirmed} front end(s) have not confirmed it yet", file=sys.stderr)
+    if rollout.errors:
+        raise SwarmError(f"the change was made, but is not in force everywhere: {'; '.join(rollout.errors)}")

@@ -1,6 +1,7 @@
 """`swarm serve`."""
 
 import gc
+import re
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -15,6 +16,15 @@ from swarm.settings import ApiSettings, ServeSettings, parse_section
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def worker_range(text: str | None) -> dict[str, int]:
+    """Return the settings for `--workers N` or `--workers MIN:MAX`."""
+    if text is None:
+        return {}
+    if not re.fullmatch(r"[0-9]{1,9}(:[0-9]{1,9})?", text):
+        raise InputError(f"--workers takes a number, or MIN:MAX as in 2:8, not {text!r}")
+    return dict(zip(("workers", "max_workers"), map(int, text.split(":")), strict=False))
 
 
 def serve(

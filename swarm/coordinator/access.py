@@ -80,6 +80,7 @@ class AccessManager:
         self.fleet_invite = self._authority.invite(fleet_address, access.Grant(id=FLEET, role=FLEET))
         self.own_invite = self._authority.invite(self._own_address, access.Grant(id=COORDINATOR, role=CLIENT))
         self.invites: dict[str, str] = {}
+        self.on_new_token: Callable[[str], None] = lambda _: None
         with self._starting():
             self._renew_standing()
 
@@ -146,7 +147,10 @@ class AccessManager:
             except InputError:
                 raise ValueError("that is neither an invite nor the id of one that this swarm issued") from None
             name = self._authority.read_grant(invite.grant, invite.mac).invite
+        token = self.http_token
         self.ban(name)
+        if self.http_token != token:
+            self.on_new_token(self.http_token)
 
     def ban(self, id: str) -> None:
         with self._changing():

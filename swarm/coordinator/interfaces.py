@@ -1,5 +1,6 @@
 """What a coordinator needs of the things around it: the fleet of workers, and whatever shows its events."""
 
+from collections.abc import Collection
 from typing import Any, Protocol
 
 from swarm.coordinator.access import AccessManager
@@ -32,6 +33,9 @@ class Fleet(Protocol):
     def discard(self, worker: str) -> None:
         """Replace a worker that is of no use."""
 
+    def resize(self, count: int, keep: Collection[str]) -> None:
+        """Have this many workers from now on. Any that are too many drain, but none of those in `keep`."""
+
     def stop(self, keep_workers: bool) -> None: ...
 
 
@@ -45,6 +49,9 @@ class NoFleet:
         return []
 
     def discard(self, worker: str) -> None:
+        pass
+
+    def resize(self, count: int, keep: Collection[str]) -> None:
         pass
 
     def stop(self, keep_workers: bool) -> None:

@@ -5,7 +5,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -88,7 +88,8 @@ def serving_fleet(
     found = discover_resources(cluster, served.settings, notify, served.settings.precision == "auto")
     served = served.on_devices(device_precision(found.has_gpus, has_bf16=not found.old_gpus))
     workers = served.settings.workers or max(found.gpus, 1)
-    return served, RayFleet(cluster, found, served.settings, (workers, workers), served.id, swarm, notify)
+    bounds = workers, served.settings.max_workers or workers
+    return served, RayFleet(cluster, found, served.settings, bounds, served.id, swarm, notify)
 
 
 class RayFleet:
@@ -105,6 +106,9 @@ class RayFleet:
         notify: Callable[[str], None] = print,
     ) -> None:
         self.minimum, self.maximum = workers
+        # A run takes all the workers that it can get. A served model has the fewest until `resize` asks for more.
+        is_serving = isinstance(settings, ServeSettings)
+        self._wanted = self.minimum if is_serving else self.maximum
         self._selector = None if cluster.is_private else node_selector(found, settings.precision, notify)
         self._review_at = 0.0
         self.head = None if cluster.is_private else ray.get_runtime_context().gcs_address
@@ -116,13 +120,14 @@ class RayFleet:
             memory=settings.memory,
             most_workers=self.maximum,
             cpus=0 if cluster.is_private or found.has_gpus else threads or 1,
-            gpus=gpu_share(found, settings, self.minimum, cluster.is_private),
+            gpus=gpu_share(found, settings, self.maximum if is_serving else self.minimum, cluster.is_private),
             orphan_seconds=settings.timeouts.orphan,
             max_blocks=settings.max_blocks if isinstance(settings, ServeSettings) else None,
         )
         self._namespace = "swarm-" + hashlib.sha256(subject.encode()).hexdigest()[:16]
         self._actors: dict[str, _ActorRecord] = {}
         self._discarded: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._resizes: queue.SimpleQueue[tuple[int, Collection[str]]] = queue.SimpleQueue()
         self._failed_starts: list[float] = []  # At these times workers were discarded, or failed to start.
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fleet", daemon=True)
@@ -144,11 +149,15 @@ class RayFleet:
             actor.attach.remote(*self._coordinator, self._options.run)
             self._actors[id] = _ActorRecord(actor, actor.status.remote())
         survivors = list(self._actors)
+        self._wanted = max(self._wanted, min(len(survivors), self.maximum))
         self._thread.start()
         return survivors
 
     def discard(self, worker: str) -> None:
         self._discarded.put(worker)
+
+    def resize(self, count: int, keep: Collection[str]) -> None:
+        self._resizes.put((count, keep))
 
     def stop(self, keep_workers: bool) -> None:
         self._stopping.set()
@@ -163,6 +172,8 @@ class RayFleet:
         while not self._stopping.is_set():
             try:
                 self._reap()
+                while not self._resizes.empty():
+                    self._resize(*self._resizes.get())
                 self._pass_on_drains()
                 self._review_waiting()
                 self._top_up()
@@ -179,6 +190,17 @@ class RayFleet:
         with suppress(Exception):
             if pending := [record.status for record in self._actors.values()]:
                 ray.wait(pending, timeout=_POLL_SECONDS)
+
+    def _resize(self, count: int, keep: Collection[str]) -> None:
+        """Actors that wait for a node go first, which withdraws their demand from Ray's autoscaler."""
+        self._wanted = count
+        staying = [id for id, record in self._actors.items() if not record.is_draining]
+        spare = sorted((id for id in staying if id not in keep), key=lambda id: bool(self._actors[id].node))
+        for id in spare[: max(0, len(staying) - count)]:
+            if self._actors[id].node:
+                self._actors[id].is_draining = True
+            else:
+                ray.kill(self._actors.pop(id).actor)
 
     def _review_waiting(self) -> None:
         """Withdraw the actors that wait for the wrong nodes, as a selector cannot be changed. Others replace them."""
@@ -200,7 +222,7 @@ class RayFleet:
         now = time.monotonic()
         self._failed_starts = [at for at in self._failed_starts if now - at < _FAILED_START_MEMORY_SECONDS]
         if self._failed_starts:
-            delay = 2 ** min(8, len(self._failed_starts) // self.maximum) - 2
+            delay = 2 ** min(8, len(self._failed_starts) // self._wanted) - 2
             if now < self._failed_starts[-1] + delay:
                 return
         for _ in range(self._missing()):
@@ -208,7 +230,7 @@ class RayFleet:
 
     def _missing(self) -> int:
         staying = sum(not record.is_draining for record in self._actors.values())
-        return max(0, self.maximum - staying)
+        return max(0, self._wanted - staying)
 
     def _add(self) -> None:
         id = f"w-{secrets.token_hex(4)}"

@@ -10,6 +10,9 @@ from pydantic import (
 from swarm.settings.section import Count, Name, Section
 from swarm.settings.workers import WorkerSettings
 
+ADAPTER_NAME = r"^[\w][\w./:-]{0,199}$"
+_SHRINK_AFTER = 60.0
+
 
 class ServeSettings(WorkerSettings):
     """The options of `swarm serve`."""
@@ -18,6 +21,9 @@ class ServeSettings(WorkerSettings):
     revision: Name = "main"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     workers: Annotated[int, Field(ge=0, le=4096)] | None = None
+    max_workers: Annotated[int, Field(ge=1, le=4096)] | None = None  # With this, `workers` is the fewest.
+    requests_per_worker: Count | None = None
+    shrink_after: Annotated[float, Field(ge=1, le=3600)] = _SHRINK_AFTER
     prefill_workers: Annotated[int, Field(ge=0, le=4096)] = 0
     max_blocks: Count | None = None
     quantize: Literal["int8", "int4"] | None = None
@@ -26,6 +32,10 @@ class ServeSettings(WorkerSettings):
 
     @model_validator(mode="after")
     def _has_enough_workers(self) -> Self:
+        if self.max_workers and not 1 <= (self.workers or 0) <= self.max_workers:
+            raise ValueError("--workers MIN:MAX needs a MIN from 1 to MAX")
+        if not self.max_workers and (self.requests_per_worker or self.shrink_after != _SHRINK_AFTER):
+            raise ValueError("--requests-per-worker and --shrink-after need --workers MIN:MAX")
         if self.workers is not None and self.prefill_workers > self.workers:
             raise ValueError(f"--prefill-workers counts among --workers, so it can be at most {self.workers}")
         return self
@@ -34,7 +44,7 @@ class ServeSettings(WorkerSettings):
 class ApiSettings(Section):
     """The options of `swarm serve` that concern its OpenAI routes."""
 
-    adapter: dict[Annotated[str, Field(pattern=r"^[\w][\w./:-]{0,199}$")], Name] = Field(default={})
+    adapter: dict[Annotated[str, Field(pattern=ADAPTER_NAME)], Name] = Field(default={})
     draft: Name | None = None
     speculate: Annotated[int, Field(ge=0, le=32)] = 8
     max_requests: Annotated[int, Field(gt=0, le=4096)] = 256

@@ -55,6 +55,9 @@ RESUME_POINTS = Capability("resume-points", keys=("checkpoint.resume_from", "dat
 BACKUPS = Capability("backups", keys=("backup", "rebalance"), values=(("checkpoint.every", "auto"),))
 # A client without it decodes on prefill workers too, with the same results.
 PREFILL_POOL = Capability("prefill-pool", keys=("prefill_workers",))
+# Only the coordinator reads these keys.
+AUTOSCALING = Capability("autoscaling", keys=("max_workers", "requests_per_worker", "shrink_after"))
+API_SYNC = Capability("api-sync")  # The coordinator has the service `Api`.
 
 CAPABILITIES = [
     GPU_SHARES,
@@ -70,6 +73,8 @@ CAPABILITIES = [
     RESUME_POINTS,
     BACKUPS,
     PREFILL_POOL,
+    AUTOSCALING,
+    API_SYNC,
 ]
 
 

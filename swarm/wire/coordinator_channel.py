@@ -1,9 +1,10 @@
 """Exchanging an invite for a certificate, and calling the coordinator with it."""
 
 import hashlib
+import itertools
 import socket
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,13 +13,15 @@ from google.protobuf.message import Message
 
 from swarm.errors import InputError, SwarmError
 from swarm.wire import access_pb2 as access
+from swarm.wire import api_pb2 as api
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import COORDINATOR, Credentials, RootCertificate, new_key, public_der
 from swarm.wire.capabilities import own_capabilities
 from swarm.wire.channels import VERSION, dial, signed, split_address
-from swarm.wire.swarm_pb2_grpc import CoordinatorStub
+from swarm.wire.swarm_pb2_grpc import ApiStub, CoordinatorStub
 
 ANSWER_SECONDS = 10.0
+_UPLOAD_SECONDS = 3600.0
 Answer = TypeVar("Answer")
 _Code = grpc.StatusCode
 _FINAL = _Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED, _Code.FAILED_PRECONDITION, _Code.INVALID_ARGUMENT
@@ -41,6 +44,8 @@ def explained(address: str) -> Iterator[None]:
     except grpc.RpcError as error:
         if error.code() in _FINAL:
             raise Refused(f"the swarm refuses: {error.details()}") from None
+        if error.code() == _Code.UNIMPLEMENTED:
+            raise Refused("that swarm is training; only one that `swarm serve` started has an API") from None
         raise NoAnswer(address, str(error.details())) from None
 
 
@@ -82,6 +87,7 @@ class CoordinatorChannel:
         self.credentials = credentials
         self._channel = dial(address, credentials.root, COORDINATOR, patience)
         self._stub = CoordinatorStub(self._channel)
+        self._api = ApiStub(self._channel)
         self._metadata = signed(credentials, COORDINATOR)
 
     def _call(self, method: Callable[..., Answer], request: Message, timeout: float = ANSWER_SECONDS) -> Answer:
@@ -127,7 +133,36 @@ class CoordinatorChannel:
     def write_shard(self, uploads: Iterator[pb.Upload]) -> grpc.Future:
         return self._stub.WriteShard.future(uploads, metadata=self._metadata)
 
+    # The API's front ends.
+
+    def sync(self, report: api.FrontEndReport, timeout: float) -> api.ApiConfig:
+        return self._call(self._api.Sync, report, timeout)
+
+    def read_adapter(self, digest: str) -> Any:
+        return self._api.ReadAdapter(access.Id(id=digest), metadata=self._metadata)
+
+    def list_adapters(self) -> api.AdapterList:
+        return self._call(self._api.ListAdapters, pb.Empty())
+
     # The operator.
+
+    def create_key(self, name: str, limits: api.KeyLimits) -> api.Rollout:
+        return self._call(self._api.CreateKey, api.KeyRequest(name=name, limits=limits))
+
+    def revoke_key(self, name: str) -> api.Rollout:
+        return self._call(self._api.RevokeKey, access.Id(id=name))
+
+    def list_keys(self) -> api.KeyList:
+        return self._call(self._api.ListKeys, pb.Empty())
+
+    def add_adapter(self, name: str, chunks: Iterable[api.AdapterChunk]) -> api.Rollout:
+        upload = itertools.chain([api.AdapterChunk(name=name)], chunks)
+        with explained(self.address):
+            rollout: api.Rollout = self._api.AddAdapter(upload, metadata=self._metadata, timeout=_UPLOAD_SECONDS)
+        return rollout
+
+    def remove_adapter(self, name: str) -> api.Rollout:
+        return self._call(self._api.RemoveAdapter, access.Id(id=name), _UPLOAD_SECONDS)  # It waits for any upload.
 
     def issue(self, request: access.InviteRequest) -> access.IssuedInvite:
         return self._call(self._stub.Issue, request)

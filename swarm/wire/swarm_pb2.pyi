@@ -1,4 +1,5 @@
 from swarm.wire import access_pb2 as _access_pb2
+from swarm.wire import api_pb2 as _api_pb2
 from swarm.wire import serving_pb2 as _serving_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from swarm.wire import access_pb2 as swarm_dot_wire_dot_access__pb2
+from swarm.wire import api_pb2 as swarm_dot_wire_dot_api__pb2
 from swarm.wire import swarm_pb2 as swarm_dot_wire_dot_swarm__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -702,6 +703,386 @@ class Coordinator(object):
             '/swarm.v1.Coordinator/Remove',
             swarm_dot_wire_dot_access__pb2.Id.SerializeToString,
             swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class ApiStub(object):
+    """The coordinator of a served model has this too.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Sync = channel.unary_unary(
+                '/swarm.v1.Api/Sync',
+                request_serializer=swarm_dot_wire_dot_api__pb2.FrontEndReport.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.ApiConfig.FromString,
+                _registered_method=True)
+        self.ReadAdapter = channel.unary_stream(
+                '/swarm.v1.Api/ReadAdapter',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Id.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.AdapterChunk.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/swarm.v1.Api/ListAdapters',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.AdapterList.FromString,
+                _registered_method=True)
+        self.CreateKey = channel.unary_unary(
+                '/swarm.v1.Api/CreateKey',
+                request_serializer=swarm_dot_wire_dot_api__pb2.KeyRequest.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.Rollout.FromString,
+                _registered_method=True)
+        self.RevokeKey = channel.unary_unary(
+                '/swarm.v1.Api/RevokeKey',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Id.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.Rollout.FromString,
+                _registered_method=True)
+        self.ListKeys = channel.unary_unary(
+                '/swarm.v1.Api/ListKeys',
+                request_serializer=swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.KeyList.FromString,
+                _registered_method=True)
+        self.AddAdapter = channel.stream_unary(
+                '/swarm.v1.Api/AddAdapter',
+                request_serializer=swarm_dot_wire_dot_api__pb2.AdapterChunk.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.Rollout.FromString,
+                _registered_method=True)
+        self.RemoveAdapter = channel.unary_unary(
+                '/swarm.v1.Api/RemoveAdapter',
+                request_serializer=swarm_dot_wire_dot_access__pb2.Id.SerializeToString,
+                response_deserializer=swarm_dot_wire_dot_api__pb2.Rollout.FromString,
+                _registered_method=True)
+
+
+class ApiServicer(object):
+    """The coordinator of a served model has this too.
+    """
+
+    def Sync(self, request, context):
+        """A front end calls this again as soon as it is answered: after a second, or when the config changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadAdapter(self, request, context):
+        """by its digest
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateKey(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeKey(self, request, context):
+        """by its name
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListKeys(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddAdapter(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """by its name
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ApiServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Sync': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sync,
+                    request_deserializer=swarm_dot_wire_dot_api__pb2.FrontEndReport.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.ApiConfig.SerializeToString,
+            ),
+            'ReadAdapter': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadAdapter,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Id.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.AdapterChunk.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.AdapterList.SerializeToString,
+            ),
+            'CreateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateKey,
+                    request_deserializer=swarm_dot_wire_dot_api__pb2.KeyRequest.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.Rollout.SerializeToString,
+            ),
+            'RevokeKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeKey,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Id.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.Rollout.SerializeToString,
+            ),
+            'ListKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListKeys,
+                    request_deserializer=swarm_dot_wire_dot_swarm__pb2.Empty.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.KeyList.SerializeToString,
+            ),
+            'AddAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.AddAdapter,
+                    request_deserializer=swarm_dot_wire_dot_api__pb2.AdapterChunk.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.Rollout.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=swarm_dot_wire_dot_access__pb2.Id.FromString,
+                    response_serializer=swarm_dot_wire_dot_api__pb2.Rollout.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'swarm.v1.Api', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('swarm.v1.Api', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Api(object):
+    """The coordinator of a served model has this too.
+    """
+
+    @staticmethod
+    def Sync(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Api/Sync',
+            swarm_dot_wire_dot_api__pb2.FrontEndReport.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.ApiConfig.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/swarm.v1.Api/ReadAdapter',
+            swarm_dot_wire_dot_access__pb2.Id.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.AdapterChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Api/ListAdapters',
+            swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.AdapterList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Api/CreateKey',
+            swarm_dot_wire_dot_api__pb2.KeyRequest.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.Rollout.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Api/RevokeKey',
+            swarm_dot_wire_dot_access__pb2.Id.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.Rollout.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Api/ListKeys',
+            swarm_dot_wire_dot_swarm__pb2.Empty.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.KeyList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/swarm.v1.Api/AddAdapter',
+            swarm_dot_wire_dot_api__pb2.AdapterChunk.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.Rollout.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/swarm.v1.Api/RemoveAdapter',
+            swarm_dot_wire_dot_access__pb2.Id.SerializeToString,
+            swarm_dot_wire_dot_api__pb2.Rollout.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,8 +44,9 @@ METHODS = [
 # Written out again here, so that a change of anybody's rights has to be made twice.
 RIGHTS = {
     "worker": "Enroll Describe Watch Vouch Control Relay Listen Answer ReadModel ReadShard WriteShard Push OpenLink",
-    "client": "Enroll Describe Watch Relay ReadModel Doubt Attach",
-    "operator": "Enroll Describe Watch Relay ReadModel Doubt Attach Issue Revoke Remove",
+    "client": "Enroll Describe Watch Relay ReadModel Doubt Attach Sync ReadAdapter ListAdapters",
+    "operator": "Enroll Describe Watch Relay ReadModel Doubt Attach Sync ReadAdapter ListAdapters Issue Revoke Remove "
+    "CreateKey RevokeKey ListKeys AddAdapter RemoveAdapter",
 }
 
 
@@ -116,7 +117,7 @@ def test_every_rpc_refuses_every_bad_credential(serving, role):
         "revoked": both_credentials(revoked.invite, credentials[revoked.invite]),
     }
     eventually(lambda: call(serving, "swarm.v1.Worker/Push", bad["revoked"])[0] == Code.UNAUTHENTICATED)
-    assert len(METHODS) == 18
+    assert len(METHODS) == 26
     for method in METHODS:
         for reason, metadata in bad.items():
             code, details = call(serving, method, metadata)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Protocol
 
 from swarm.coordinator.access import AccessManager
@@ -15,12 +16,15 @@ from swarm.coordinator.file_proxy import ModelFileProxy
 from swarm.coordinator.inbox import Inbox
 from swarm.coordinator.interfaces import EventSink, Fleet, NoEventSink
 from swarm.coordinator.service import CoordinatorService
+from swarm.coordinator.serving.adapter_store import AdapterStore
+from swarm.coordinator.serving.api_service import ApiService
 from swarm.coordinator.serving.preflight import ResolvedModel
 from swarm.coordinator.state_dir import StateDir
 from swarm.coordinator.worker_stats import serving_capacities, token_latency
 from swarm.errors import InputError, SwarmError
 from swarm.logs import log_exception
 from swarm.scheduling import decisions as out
+from swarm.scheduling.serving.autoscaler import Autoscaler, ScalingConfig
 from swarm.scheduling.serving.scheduler import ServingScheduler
 from swarm.storage.model_files import ModelFiles
 from swarm.wire import swarm_pb2 as pb
@@ -45,6 +49,10 @@ class Prober(Protocol):
         """Return whether other workers contradict this one."""
 
 
+def _refuse_adapter(name: str, folder: Path) -> None:
+    raise InputError("this swarm offers no API")
+
+
 class ServingCoordinator:
     """One thread runs `serve`. Any thread may call `stop`."""
 
@@ -58,7 +66,9 @@ class ServingCoordinator:
         address: str | None = None,
         advertise: str | None = None,
         event_sink: EventSink | None = None,
+        adapters: AdapterStore | None = None,
     ) -> None:
+        adapters = adapters or AdapterStore(state, served.model.name, _refuse_adapter)
         event_sink = event_sink or NoEventSink()
         timeouts = served.settings.timeouts
         self._served = served
@@ -100,13 +110,16 @@ class ServingCoordinator:
             self._describe, self.access_manager, self.plane.view, self.plane, self._model, on_doubt=self._doubt
         )
         service.add_to_server()
+        self._api = ApiService(self.access_manager, adapters, self._notify_from_any_thread)
+        self._api.add_to_server()
 
     def serve(self) -> None:
         """Run until `stop`. Volunteers stay, and come back if the swarm does."""
         try:
             self.plane.listen()
             self._publish_vitals()
-            self.plane.start_fleet(generation=int(time.time()))
+            survivors = self.plane.start_fleet(generation=int(time.time()))
+            autoscaler = self._make_autoscaler(len(survivors))
             while not self._is_over:
                 self.plane.handle_next()
                 for decision in self._scheduler.take():
@@ -117,10 +130,13 @@ class ServingCoordinator:
                 self._await_workers()
                 if self.plane.are_vitals_due:
                     self._publish_vitals()
+                    if autoscaler:
+                        self._scale(autoscaler)
             if self._error:
                 raise self._error
         finally:
             self._examiner.shutdown(wait=False, cancel_futures=True)
+            self._api.close()
             self.plane.close("the swarm has stopped", keep_volunteers=True)
 
     def stop(self) -> None:
@@ -130,6 +146,9 @@ class ServingCoordinator:
     def _end(self, error: SwarmError | None = None) -> None:
         self._is_over = True
         self._error = error
+
+    def _notify_from_any_thread(self, text: str) -> None:
+        self._inbox.post(self._reporter.notice, text)
 
     def _describe(self, caller: Caller, capabilities: Collection[str]) -> pb.RunSpec:
         """gRPC's threads call this."""
@@ -156,8 +175,26 @@ class ServingCoordinator:
             "stages": serving_capacities(blocks, members),
             "sessions": sessions,
             "latency": token_latency(blocks, members),
+            "front_ends": len(self._api.front_ends.reports()),
+            "keys": self._api.keys.usage_by_name(),
         }
         self.plane.publish_vitals(overview)
+
+    def _make_autoscaler(self, survivors: int) -> Autoscaler | None:
+        fleet = self._fleet
+        if fleet.minimum == fleet.maximum:
+            return None
+        settings = self._served.settings
+        config = ScalingConfig(fleet.minimum, fleet.maximum, settings.requests_per_worker, settings.shrink_after)
+        return Autoscaler(self._served.blocks, config, survivors)
+
+    def _scale(self, autoscaler: Autoscaler) -> None:
+        reports = self._api.front_ends.reports()
+        waiting = sum(report.waiting for report in reports)
+        running = sum(report.running for report in reports)
+        if resize := autoscaler.observe(time.monotonic(), self.plane.view.members.values(), waiting, running):
+            self._reporter.notice(resize.reason)
+            self._fleet.resize(resize.count, resize.keep)
 
     def _await_workers(self) -> None:
         """Volunteers may take any time to come, but a fleet that gets no node is an error."""
@@ -190,6 +227,7 @@ class ServingCoordinator:
                 self._inbox.post(self._on_overflow)
                 return
             self._prober.probe(invite)
+            self._api.await_adapters()
         except Exception as error:
             self._inbox.post(self._on_probe_failed, log_exception(error, "sending a first token"))
         else:

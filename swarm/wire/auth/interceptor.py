@@ -26,6 +26,8 @@ ROLES = {
     **{f"Coordinator/{name}": _WORKERS for name in ("Vouch", "Control", "Listen", "Answer", "ReadShard", "WriteShard")},
     **{f"Coordinator/{name}": {OPERATOR} for name in ("Issue", "Revoke", "Remove")},
     "Coordinator/Doubt": _USERS,
+    **{f"Api/{name}": _USERS for name in ("Sync", "ReadAdapter", "ListAdapters")},
+    **{f"Api/{name}": {OPERATOR} for name in ("CreateKey", "RevokeKey", "ListKeys", "AddAdapter", "RemoveAdapter")},
     "Worker/Push": _WORKERS,
     "Worker/OpenLink": _WORKERS,
     "Worker/Attach": _USERS,

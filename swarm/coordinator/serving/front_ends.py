@@ -1,0 +1,83 @@
+"""The API's front ends as the coordinator sees them: what each has reported, and the config that they wait for."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from swarm.wire import api_pb2 as api
+
+_POLL_SECONDS = 1.0  # A report is answered after this long, or as soon as the config changes.
+_SILENCE_SECONDS = 3.0  # A front end that has not reported for this long no longer counts.
+
+
+class _Heard(NamedTuple):
+    at: float
+    report: api.FrontEndReport
+
+
+class FrontEnds:
+    """Any thread may call it."""
+
+    def __init__(self, current: Callable[[], api.ApiConfig]) -> None:
+        self._current = current
+        self._changed = threading.Condition()
+        self._heard: dict[str, _Heard] = {}
+        self.publish()
+
+    def publish(self) -> None:
+        """Give every front end the current config. Each then reports at once."""
+        with self._changed:
+            self._config = self._current()
+            self._config.version = secrets.token_hex(8)
+            self._changed.notify_all()
+
+    def exchange(self, front_end: str, report: api.FrontEndReport) -> api.ApiConfig:
+        """Take a report, and wait a while for a config that the front end lacks."""
+        with self._changed:
+            self._heard.pop(front_end, None)
+            if not report.is_last:
+                self._heard[front_end] = _Heard(time.monotonic(), report)
+            self._changed.notify_all()
+            if self._changed.wait_for(lambda: self._config.version != report.version or report.is_last, _POLL_SECONDS):
+                return self._config
+        return api.ApiConfig(version=report.version)
+
+    def reports(self) -> list[api.FrontEndReport]:
+        """Return the latest report of each front end that is still there."""
+        with self._changed:
+            horizon = time.monotonic() - _SILENCE_SECONDS
+            self._heard = {id: heard for id, heard in self._heard.items() if heard.at > horizon}
+            return [heard.report for heard in self._heard.values()]
+
+    def await_config(self, seconds: float) -> api.Rollout:
+        """Wait until every front end has the keys, and no longer offers an adapter that was removed."""
+
+        def has_applied(report: api.FrontEndReport) -> bool:
+            return report.version == self._config.version
+
+        return api.Rollout(unconfirmed=self._await(has_applied, seconds))
+
+    def await_adapters(self, seconds: float, name: str | None = None) -> api.Rollout:
+        """Wait until every front end has loaded the adapter of this name, or all adapters, or has failed to."""
+
+        def has_tried(report: api.FrontEndReport) -> bool:
+            tried = {(adapter.name, adapter.digest) for adapter in report.adapters}
+            return all((each.name, each.digest) in tried for each in self._config.adapters if name in (None, each.name))
+
+        unconfirmed = self._await(has_tried, seconds)
+        adapters = [adapter for report in self.reports() if has_tried(report) for adapter in report.adapters]
+        errors = [f"{each.name}: {each.error[:600]}" for each in adapters if each.error and name in (None, each.name)]
+        return api.Rollout(unconfirmed=unconfirmed, errors=errors[:10])
+
+    def _await(self, is_done: Callable[[api.FrontEndReport], bool], seconds: float) -> int:
+        """Return how many front ends are not done in time."""
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            while True:
+                behind = sum(not is_done(report) for report in self.reports())
+                left = deadline - time.monotonic()
+                if not behind or left <= 0:
+                    return behind
+                self._changed.wait(min(left, _POLL_SECONDS))
