@@ -1,7 +1,8 @@
 """A run summary's figures for Prometheus. docs/monitoring.md lists them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -20,6 +21,7 @@ _GAUGES = {
     "mfu": ("model_flops_utilization", "The model's operations over the workers' measured peak."),
     "sessions": ("sessions", "Sessions that are open now."),
     "latency": ("token_latency_seconds", "Compute time of a token through every block."),
+    "front_ends": ("front_ends", "Front ends of the API that report to the coordinator."),
     "missing": ("missing_blocks", "Blocks that nobody holds."),
 }
 _TOTALS = {
@@ -37,6 +39,12 @@ _WORKERS = {
     "memory": ("worker_memory_bytes", "The memory that a worker plans with."),
     "cache_used": ("worker_cache_used_bytes", "The part of a worker's KV cache that sessions hold."),
     "cache_size": ("worker_cache_bytes", "The size of a worker's KV cache."),
+}
+_KEYS = {
+    "requests": "Requests with a key, at all front ends.",
+    "refused": "Requests with a key that were refused for a limit.",
+    "prompt_tokens": "Tokens of a key's prompts.",
+    "completion_tokens": "Tokens of a key's completions.",
 }
 _STATES = "joined", "active", "draining"
 _TRAINING_ONLY = "step", "steps"
@@ -77,3 +85,13 @@ class PrometheusCollector(Collector):
             for worker in workers:
                 family.add_metric([worker["worker"], worker["host"], worker["device"]], worker[key])
             yield family
+        if is_serving:
+            yield from _usage_by_key(figures.get("keys", ()))
+
+
+def _usage_by_key(rows: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
+    for name, text in _KEYS.items():
+        family = CounterMetricFamily(f"swarm_key_{name}", text, labels=["key"])
+        for row in rows:
+            family.add_metric([row["key"]], row[name])
+        yield family

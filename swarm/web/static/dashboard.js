@@ -4,6 +4,7 @@ import "./chat.js";
 import { $, MARKS, ask, clock, count, element } from "./page.js";
 
 const QUIET_SECONDS = 60; // After this long without news in its output, a run may have died.
+const KEYS_SHOWN = 50;
 const percent = (share) => (share == null ? "–" : `${(100 * share).toFixed(share > 0 && share < 0.1 ? 1 : 0)}%`);
 const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
 const range = ([first, end]) => (end > first + 1 ? `${first}–${end - 1}` : `${first}`);
@@ -120,7 +121,7 @@ function charts({ kind, curves, marks }) {
 function workers(swarm) {
   const columns = {
     Worker: (worker) => worker.worker,
-    State: (worker) => element("span", `pill ${worker.state}`, worker.state),
+    State: (worker) => element("span", `pill ${worker.state}`, worker.state + (worker.prefill ? " · prefill" : "")),
     Host: (worker) => (worker.volunteer ? `volunteer · ${worker.host}` : worker.host),
     Device: (worker) => worker.device,
     Blocks: (worker) => worker.blocks.map(range).join(", ") || "–",
@@ -131,14 +132,31 @@ function workers(swarm) {
       Sessions: (worker) => `${worker.sessions} · ${percent(worker.cache_used / (worker.cache_size || 1))} of cache`,
     }),
   };
-  const row = (worker) => Object.entries(columns).map(([label, value]) => {
-    const cell = element("td", "", value(worker));
+  fillTable($("columns"), $("workers"), columns, swarm.workers);
+}
+
+function keys(swarm) {
+  const columns = {
+    Key: (key) => key.key,
+    Requests: (key) => count(key.requests),
+    Refused: (key) => count(key.refused),
+    "Prompt tokens": (key) => count(key.prompt_tokens),
+    "Completion tokens": (key) => count(key.completion_tokens),
+  };
+  const busiest = (swarm.keys ?? []).toSorted((a, b) => b.completion_tokens - a.completion_tokens).slice(0, KEYS_SHOWN);
+  $("keys-card").hidden = !busiest.length;
+  fillTable($("key-columns"), $("keys"), columns, busiest);
+}
+
+function fillTable(head, body, columns, items) {
+  const row = (item) => Object.entries(columns).map(([label, value]) => {
+    const cell = element("td", "", value(item));
     cell.dataset.label = label;
     cell.title = cell.textContent;
     return cell;
   });
-  $("columns").replaceChildren(...Object.keys(columns).map((label) => element("th", "", label)));
-  $("workers").replaceChildren(...swarm.workers.map((worker) => element("tr", "", ...row(worker))));
+  head.replaceChildren(...Object.keys(columns).map((label) => element("th", "", label)));
+  body.replaceChildren(...items.map((item) => element("tr", "", ...row(item))));
 }
 
 function log(swarm) {
@@ -158,6 +176,7 @@ function render() {
     map(swarm);
     charts(swarm);
     workers(swarm);
+    keys(swarm);
   }
   log(swarm);
 }

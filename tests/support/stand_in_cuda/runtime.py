@@ -1,6 +1,7 @@
 """`torch.cuda` for the stand-in. Kernels finish as they are launched, so streams and events have little to do."""
 
 import os
+import signal
 import threading
 import time
 from contextlib import contextmanager, nullcontext
@@ -209,3 +210,5 @@ def install():
     torch.accelerator.current_stream = lambda device=None: _stream_stack()[-1]
     torch.accelerator.synchronize = lambda device=None: _synchronize("device_syncs")
     torch.Tensor.record_stream = _record_stream
+    if threading.current_thread() is threading.main_thread():  # With this a test breaks another process's device.
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(properties, "sticky_error", "uncorrectable ECC error"))
