@@ -1,0 +1,112 @@
+"""Renders a request's conversation and tools, and supplies what a model's template leaves out."""
+
+import hashlib
+import json
+from typing import Any
+
+from swarm.data.chat.conversation import Conversation, Turn, read_turns
+from swarm.data.chat.template import RESERVED_OPTIONS, ChatTemplate
+from swarm.errors import BadRow
+from swarm.web.chat.formats import ANY_ID, CallFormat
+from swarm.web.chat.probes import THINKING_SWITCHES, TemplateTraits
+from swarm.web.chat.requests import BadField, ChatRequest, Tool
+
+_END_OF_TEXT = "zqContinueHere"
+
+
+def render_prompt(template: ChatTemplate, traits: TemplateTraits, request: ChatRequest, tools: list[Tool]) -> str:
+    """Return the text that the reply continues. Raises BadField."""
+    try:
+        turns = [turn for turn, _ in read_turns(list(request.messages), template.source)]
+        turns = _with_history_shown(turns, traits)
+        listed = [_listed(tool) for tool in tools] or None
+        if listed and not traits.shows_tools:
+            assert traits.format.calls
+            turns = _with_tools_described(turns, listed, traits.format.calls)
+        if request.continues_last_message:
+            turns[-1] = turns[-1] | {"content": turns[-1]["content"] + _END_OF_TEXT}
+        as_prompt = request.add_generation_prompt and not request.continues_last_message
+        text = template.render(Conversation(turns, listed, _template_options(request)), as_prompt)
+    except BadRow as problem:
+        raise BadField("messages", f"the conversation cannot be used: {problem}") from None
+    except RecursionError:
+        raise BadField("tools" if tools else "messages", "the chat template recurses too deeply on them") from None
+    if not request.continues_last_message:
+        return text
+    if _END_OF_TEXT not in text:
+        raise BadField("messages", "the chat template does not show the last message, so it cannot be continued")
+    return text.rpartition(_END_OF_TEXT)[0]
+
+
+def _template_options(request: ChatRequest) -> dict[str, Any]:
+    if reserved := RESERVED_OPTIONS & request.template_options.keys():
+        raise BadField("chat_template_kwargs", f"{min(reserved)} cannot be set here")
+    options: dict[str, Any] = {}
+    thinks = request.thinks
+    if request.reasoning_effort is not None:
+        options["reasoning_effort"] = request.reasoning_effort
+        if thinks is None:
+            thinks = request.reasoning_effort != "none"
+    if thinks is not None:
+        options |= dict.fromkeys(THINKING_SWITCHES, thinks)
+    return options | dict(request.template_options)
+
+
+def _listed(tool: Tool) -> dict[str, Any]:
+    """Many templates fail on a tool that lacks a description or properties."""
+    parameters = tool.parameters or {"type": "object"}
+    if "properties" not in parameters:
+        parameters = parameters | {"properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _written_calls(calls: CallFormat, functions: list[dict[str, Any]]) -> str:
+    each = [
+        function["name"] + calls.middle[0] + json.dumps(function["arguments"], ensure_ascii=False)
+        for function in functions
+    ]
+    between = calls.between[0] if calls.between else calls.end[0] + calls.start[0]
+    return (calls.start[0] + between.join(each) + calls.end[0]).replace(ANY_ID, "0")
+
+
+def _with_history_shown(turns: list[Turn], traits: TemplateTraits) -> list[Turn]:
+    """Raises BadRow if earlier calls or results would be lost."""
+    shown = []
+    for turn in turns:
+        if turn["role"] == "tool" and not traits.shows_results:
+            raise BadRow("the model's chat template does not show the results of tools")
+        if "tool_calls" in turn and not traits.shows_calls:
+            if traits.format.calls is None:
+                raise BadRow("the model's chat template does not show tool calls")
+            written = _written_calls(traits.format.calls, [call["function"] for call in turn["tool_calls"]])
+            turn = {key: value for key, value in turn.items() if key != "tool_calls"}
+            turn["content"] += written
+        shown.append(_with_short_ids(turn) if traits.needs_short_ids else turn)
+    return shown
+
+
+def _with_short_ids(turn: Turn) -> Turn:
+    """Mistral's templates refuse an id unless it has nine letters and digits."""
+
+    def shortened(fields: dict[str, Any], key: str) -> dict[str, Any]:
+        if key not in fields:
+            return fields
+        return fields | {key: hashlib.sha256(str(fields[key]).encode()).hexdigest()[:9]}
+
+    if "tool_calls" in turn:
+        return turn | {"tool_calls": [shortened(call, "id") for call in turn["tool_calls"]]}
+    return shortened(turn, "tool_call_id")
+
+
+def _with_tools_described(turns: list[Turn], tools: list[dict[str, Any]], calls: CallFormat) -> list[Turn]:
+    """DeepSeek's templates write calls, and leave it to the system message to list the tools."""
+    lines = ["## Tools", "You can call these tools:"]
+    lines += [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
+    if not calls.tagged:
+        example = _written_calls(calls, [{"name": "tool_name", "arguments": {"parameter": "value"}}])
+        lines += ["Write a call in exactly this form:", example]
+    description = "\n".join(lines)
+    if turns[0]["role"] == "system":
+        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{description}"}, *turns[1:]]
+    return [{"role": "system", "content": description}, *turns]
