@@ -52,6 +52,7 @@ class TerminalSummary:
         self._shows_secrets = shows_secrets
         self._is_volunteer = is_volunteer
         self._is_serving = False
+        self._is_front_end = False
         self._contributions: dict[str, Event] = {}
         self.steps = 0
         self.step = 0
@@ -63,6 +64,7 @@ class TerminalSummary:
         match event["event"]:
             case "listening":
                 self._throughput.restart()
+                self._is_front_end = "models" in event
             case "plan":
                 self.steps = event["steps"]
             case "contribution":
@@ -92,6 +94,8 @@ class TerminalSummary:
     def line(self, event: Event) -> str | None:
         """Return the text that reports an event, or None if it has none."""
         match event["event"]:
+            case "listening" if "models" in event:
+                return self._api_addresses(event)
             case "listening":
                 return self._invitation(event)
             case "contribution":
@@ -145,6 +149,13 @@ class TerminalSummary:
             lines += [f"  to lend a machine: swarm join {event['join']}", f"  for clients: {event['connect']}"]
         return "\n".join(lines)
 
+    def _api_addresses(self, event: Event) -> str:
+        lines = [printable(f"answering for {', '.join(event['models'])}; the key is in api.token in {event['state']}")]
+        lines += [f"  API: {event[kind]}/v1" for kind in ("http", "https") if kind in event]
+        if self._shows_secrets:
+            lines.append(f"  its key: {event['http_token']}")
+        return "\n".join(lines)
+
     def _contribution_line(self) -> str:
         tokens = sum(event["tokens"] for event in self._contributions.values())
         fetched = sum(event["fetched_bytes"] for event in self._contributions.values())
@@ -153,6 +164,8 @@ class TerminalSummary:
     def panel(self) -> Group:
         if self._is_volunteer:
             return Group(Text(f"{self._contribution_line()}; Ctrl-C hands over and leaves", "bold"), self._table())
+        if self._is_front_end:
+            return Group(Text("answering the API; Ctrl-C stops", "bold"))
         if self._is_serving:
             return Group(Text(f"serving with {len(self.workers)} worker(s); Ctrl-C stops", "bold"), self._table())
         if not self.steps:

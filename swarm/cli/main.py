@@ -51,6 +51,23 @@ ClusterFile = Annotated[
 ]
 Job = Annotated[str | None, typer.Argument(help="A job's id; by default the running job, or else the newest.")]
 
+# These are the options of the API, in `serve` and in `api`.
+Adapters = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=PATH", help="A LoRA adapter to offer through the API.")
+]
+Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="A small draft model for speculative decoding.")]
+Speculate = Annotated[int | None, typer.Option(help="The most draft tokens in a speculative step; 0 for none.")]
+MaxRequests = Annotated[int | None, typer.Option(help="The most prompts at a time; beyond it the API answers 429.")]
+Head = Annotated[
+    str | None, typer.Option(metavar="auto|here|workers", help="Where the API runs the LM head and samples.")
+]
+GenerationConfig = Annotated[
+    bool, typer.Option(help="Whether the model's generation_config.json sets the API's defaults for sampling.")
+]
+CorsOrigins = Annotated[
+    list[str] | None, typer.Option(metavar="ORIGIN", help="An origin whose pages may call the API, or * for any.")
+]
+
 
 class InviteRole(StrEnum):
     worker = "worker"
@@ -226,21 +243,13 @@ def serve(
     cache_share: Annotated[
         float | None, typer.Option(help="The KV cache's share of the memory beside the weights.")
     ] = None,
-    adapter: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=PATH", help="A LoRA adapter to offer through the API.")
-    ] = None,
-    draft: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A small draft model for speculative decoding.")
-    ] = None,
-    speculate: Annotated[
-        int | None, typer.Option(help="The most draft tokens in a speculative step; 0 for none.")
-    ] = None,
-    max_requests: Annotated[
-        int | None, typer.Option(help="The most prompts at a time; beyond it the API answers 429.")
-    ] = None,
-    head: Annotated[
-        str | None, typer.Option(metavar="auto|here|workers", help="Where the API runs the LM head and samples.")
-    ] = None,
+    adapter: Adapters = None,
+    draft: Draft = None,
+    speculate: Speculate = None,
+    max_requests: MaxRequests = None,
+    head: Head = None,
+    generation_config: GenerationConfig = True,
+    cors_origin: CorsOrigins = None,
     device: Annotated[
         str | None, typer.Option(metavar="cpu|cuda", help="The kind of device; by default GPUs, if there are any.")
     ] = None,
@@ -281,7 +290,45 @@ def serve(
         "checks": None if check_rate is None else {"rate": check_rate},
     }
     api = {"draft": draft, "speculate": speculate, "max_requests": max_requests, "head": head}
+    api |= {"generation_config": generation_config, "cors_origins": cors_origin}
     serve(options, api, adapter or [], as_json, ListenOptions(listen, advertise, state, (http_port, https_port)))
+
+
+@app.command()
+def api(
+    invites: Annotated[
+        list[str],
+        typer.Argument(metavar="INVITE...", envvar="SWARM_INVITE", help="The invite for clients of each swarm."),
+    ],
+    adapter: Adapters = None,
+    draft: Draft = None,
+    speculate: Speculate = None,
+    max_requests: MaxRequests = None,
+    head: Head = None,
+    generation_config: GenerationConfig = True,
+    cors_origin: CorsOrigins = None,
+    device: Annotated[
+        str, typer.Option(metavar="cpu|cuda:N", help="The device for the embeddings, the LM head and a draft model.")
+    ] = "cpu",
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for the same.")] = None,
+    as_json: Json = False,
+    listen: Annotated[str | None, typer.Option(metavar="HOST", help="Where to answer HTTPS, as in 0.0.0.0.")] = None,
+    advertise: Annotated[str | None, typer.Option(metavar="HOST", help="The name to put in its certificate.")] = None,
+    state: Annotated[
+        Path | None, typer.Option("--state", metavar="DIR", help="The folder for its ports, token and certificate.")
+    ] = None,
+    http_port: Annotated[int | None, typer.Option(min=0, max=65535, help="The loopback port of the API.")] = None,
+    https_port: Annotated[int | None, typer.Option(min=0, max=65535, help="A TLS port for the same.")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Answer the API for one or several served models, apart from their coordinators, until Ctrl-C."""
+    _log_as("front end", verbose)
+    from swarm.cli.api import api, parse_api_settings
+
+    options: dict[str, Any] = {"draft": draft, "speculate": speculate, "max_requests": max_requests, "head": head}
+    options |= {"generation_config": generation_config, "cors_origins": cors_origin}
+    settings = parse_api_settings(options, adapter or [])
+    api(invites, settings, device, threads, as_json, ListenOptions(listen, advertise, state, (http_port, https_port)))
 
 
 @app.command()

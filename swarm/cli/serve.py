@@ -6,12 +6,13 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+from swarm.cli.api import parse_api_settings
 from swarm.cli.display import display
 from swarm.cli.listen_options import ListenOptions
 from swarm.cli.signals import on_stop_signals, unwind
 from swarm.errors import InputError
 from swarm.precision import stored_precision
-from swarm.settings import ApiSettings, ServeSettings, parse_section
+from swarm.settings import ServeSettings, parse_section
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -30,11 +31,8 @@ def worker_range(text: str | None) -> dict[str, int]:
 def serve(
     options: dict[str, Any], api: dict[str, Any], adapters: list[str], as_json: bool, listen_options: ListenOptions
 ) -> None:
-    named = dict(adapter.partition("=")[::2] for adapter in adapters)
-    if len(named) != len(adapters) or not all(named.values()):
-        raise InputError("--adapter takes NAME=PATH, with a name of its own for each")
     settings = parse_section(ServeSettings, _given(options))
-    api_settings = parse_section(ApiSettings, _given(api) | {"adapter": named})
+    api_settings = parse_api_settings(api, adapters)
 
     # Imported only now, so that a mistake in the options is reported at once.
     import torch
@@ -47,9 +45,9 @@ def serve(
     from swarm.coordinator.state_dir import StateDir
     from swarm.fleet.cluster import ray_cluster
     from swarm.model.serving.span import avoid_cudnn_attention
+    from swarm.web.api.deployment import Deployment
+    from swarm.web.api.front_end import FrontEnd
     from swarm.web.app import WebApp
-    from swarm.web.openai.preprocess import RequestProcessor
-    from swarm.web.openai.routes import OpenAiRoutes
     from swarm.wire.channels import split_address
 
     if listen_options.listen:
@@ -58,7 +56,7 @@ def serve(
     with display(as_json) as show, ExitStack() as stack:
         notify = Reporter(show).notice
         served = resolve_served_model(settings, notify)
-        processor = RequestProcessor(served, api_settings)
+        front_end = FrontEnd([Deployment.beside_coordinator(served, api_settings)], api_settings)
         state = StateDir(listen_options.state, served.settings.model)
         fleet: Fleet = NoFleet()
         if settings.workers == 0:
@@ -71,7 +69,7 @@ def serve(
             from swarm.fleet.actor_pool import serving_fleet
 
             served, fleet = serving_fleet(cluster, served, state.authority.root.pin.hex(), notify)
-        web_app = WebApp(listen_options.http_ports, notify, api=OpenAiRoutes(processor))
+        web_app = WebApp(listen_options.http_ports, notify, api=front_end)
         coordinator = ServingCoordinator(
             served, fleet, show, probe, state, listen_options.listen, listen_options.advertise, web_app
         )

@@ -127,6 +127,12 @@ class Client:
         members = self._watcher.members
         return {id: range(span.first, span.end) for id, member in members.items() for span in member.blocks}
 
+    @property
+    def cache_usage(self) -> float:
+        """The share of the fullest worker's KV cache that is in use."""
+        loads = [member.load for member in self._watcher.members.values()]
+        return max((load.cache_used / load.cache_size for load in loads if load.cache_size), default=0.0)
+
     def may_use(self, worker: str) -> bool:
         if self.allowed_workers is not None and worker not in self.allowed_workers:
             return False

@@ -27,7 +27,7 @@ _PROBE_SECONDS = 2.0
 _UNROUTED = "192.0.2.1:9"  # It is reserved for documentation, so the route to it is the default one.
 
 
-def _outward_host() -> str:
+def outward_host() -> str:
     try:
         return own_host_towards(_UNROUTED)
     except OSError:
@@ -71,7 +71,7 @@ class AccessManager:
         self.host = host
         port = self._listen(host, asked_port)
         if host in ("0.0.0.0", "[::]"):
-            host = own_host_towards(head) if head else _outward_host()
+            host = own_host_towards(head) if head else outward_host()
         self._own_address = f"{host}:{port}"
         self.address = _with_port(advertise or host, port)
         if advertise and host == "127.0.0.1":

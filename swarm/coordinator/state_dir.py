@@ -56,10 +56,13 @@ def running_swarms() -> list[Path]:
 class StateDir:
     """A swarm's state folder, which one coordinator at a time holds locked."""
 
-    def __init__(self, folder: Path | None, subject: str) -> None:
-        """Without a folder, take the first free one of those that are named after `subject`."""
+    def __init__(self, folder: Path | None, subject: str, group: str = "") -> None:
+        """Without a folder, take the first free one of those that are named after `subject`.
+
+        Default folders in a `group` are not taken for those of swarms.
+        """
         stem = hashlib.sha256(subject.encode()).hexdigest()[:12]
-        defaults = (_home() / f"{stem}-{number}" for number in itertools.count(1))
+        defaults = (_home() / group / f"{stem}-{number}" for number in itertools.count(1))
         try:
             self._lock = self._lock_first_free([folder] if folder else defaults)
             self.is_second = not folder and not self.folder.name.endswith("-1")

@@ -1,5 +1,6 @@
 """The options of `swarm serve`."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -42,10 +43,19 @@ class ServeSettings(WorkerSettings):
 
 
 class ApiSettings(Section):
-    """The options of `swarm serve` that concern its OpenAI routes."""
+    """The options of `swarm serve` and `swarm api` that concern the API."""
 
     adapter: dict[Annotated[str, Field(pattern=ADAPTER_NAME)], Name] = Field(default={})
     draft: Name | None = None
     speculate: Annotated[int, Field(ge=0, le=32)] = 8
     max_requests: Annotated[int, Field(gt=0, le=4096)] = 256
     head: Literal["auto", "here", "workers"] = "auto"
+    generation_config: bool = True
+    cors_origins: list[str] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _has_plain_origins(self) -> Self:
+        for origin in self.cors_origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+                raise ValueError(f"--cors-origin takes * or an origin such as https://chat.example.org, not {origin!r}")
+        return self

@@ -13,6 +13,7 @@ from swarm.model.weights import Pretrained
 from swarm.storage.model_files import ModelFiles
 
 _SAMPLED_VALUES = 64
+NO_HEAD_KEY = "swarm_has_no_head"  # A served config has this if the model gives hidden states, and no logits.
 
 
 def completed_config(config: dict[str, Any], files: ModelFiles) -> dict[str, Any]:
@@ -38,7 +39,20 @@ def served_config(files: ModelFiles) -> dict[str, Any]:
         if isinstance(section, dict):
             section.pop("output_router_logits", None)  # It only adds a loss in training.
             section.pop(STORED_VOCABULARY_KEY, None)  # A run's checkpoints have the rows that its base lacked.
+    if _lacks_head(config, files):  # With a tied head in its place, it is built and loaded like any other.
+        config |= {"tie_word_embeddings": True, NO_HEAD_KEY: True}
     return completed_config(config, files)
+
+
+def _lacks_head(config: dict[str, Any], files: ModelFiles) -> bool:
+    """Whether it was saved as a bare decoder, as embedding models are, and has no tensor that could be its head."""
+    architecture = str((config.get("architectures") or [""])[0])
+    if not architecture.endswith("Model") or architecture.endswith("LMHeadModel"):
+        return False
+    meta_model = MetaModel(parse_config(config))
+    head = meta_model.model.get_output_embeddings()
+    own_tensors = {name for name in meta_model.aliases.values() if meta_model.module_of(name) is head}
+    return bool(own_tensors - WeightNameMapper(meta_model).sources(files.names()).keys())
 
 
 def _has_own_head(meta_model: MetaModel, files: ModelFiles) -> bool:

@@ -36,7 +36,14 @@ TEMPLATES = "additional_chat_templates"  # This folder holds the chat templates 
 _TEMPLATE_FILE = re.compile(TEMPLATES + r"/\w[\w.-]*\.jinja")
 _TEMPLATE_BUNDLE = "named-chat-templates.json"  # Peers cannot list a folder, so they get it as this one file.
 _USUAL_TEMPLATE = f"{TEMPLATES}/tool_use.jinja"
-_SHARED = {"config.json", "generation_config.json", WEIGHTS_INDEX, *_VOCABULARIES, *_TOKENIZER_EXTRAS}
+# An embedding model has these for sentence-transformers.
+_MODULES = "modules.json"
+_POOLING = "1_Pooling"
+_MODULE_CONFIGS = f"{_POOLING}/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+_SHARED = {
+    *("config.json", "generation_config.json", WEIGHTS_INDEX, _MODULES),
+    *(*_VOCABULARIES, *_TOKENIZER_EXTRAS, *_MODULE_CONFIGS),
+}
 
 
 def is_path(name: str) -> bool:
@@ -87,8 +94,8 @@ class ModelFiles:
             return set()
         try:
             files = set(self._folder.sizes())
-            if TEMPLATES in files:
-                files.update(f"{TEMPLATES}/{name}" for name in (self._folder / TEMPLATES).sizes())
+            for inner in files & {TEMPLATES, _POOLING}:
+                files.update(f"{inner}/{name}" for name in (self._folder / inner).sizes())
         except Exception as error:
             raise InputError(f"cannot read model {self.name}: {describe(error)}") from None
         return files
@@ -173,6 +180,11 @@ class ModelFiles:
     def tokenizer_files(self) -> dict[str, bytes]:
         """Return the tokenizer's files and the chat templates as they are stored, by their relative paths."""
         return self.read_files([*_VOCABULARIES, *_TOKENIZER_EXTRAS]) | self._named_templates()
+
+    def sentence_transformer_files(self) -> dict[str, bytes]:
+        """Return the files that say how an embedding model pools, by their relative paths."""
+        modules = self.read_files([_MODULES])
+        return modules | self.read_files(_MODULE_CONFIGS) if modules else {}
 
     def tokenizer(self) -> Any:
         """Load the tokenizer, or return None if the model has none."""

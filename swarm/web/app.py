@@ -1,33 +1,23 @@
-"""A running swarm's HTTP ports and certificate, and the thread that feeds events to its summary and trackers."""
+"""A running swarm's HTTP server, and the thread that feeds events to its summary and trackers."""
 
 import queue
-import ssl
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from swarm.coordinator.access import AccessManager
 from swarm.coordinator.events import Event, make_event
-from swarm.coordinator.state_dir import StateDir
 from swarm.logs import log_exception
+from swarm.web.ports import open_ports
 from swarm.web.run_summary import RunSummary
-from swarm.web.server import HttpServer, bind, is_loopback
+from swarm.web.server import HttpServer
 from swarm.web.trackers import Tracker
 from swarm.wire.channels import split_address
 
 if TYPE_CHECKING:
-    from swarm.web.openai.routes import OpenAiRoutes
+    from swarm.web.api.front_end import FrontEnd
 
 _CLOSE_SECONDS = 60.0
-
-
-def _tls_context(state: StateDir, host: str) -> ssl.SSLContext:
-    """Issue a certificate for HTTPS, and leave the swarm's root certificate beside it for clients to trust."""
-    state.write("https.pem", state.authority.certify_https([host, "localhost", "127.0.0.1"]))
-    state.write("authority.crt", state.authority.root.pem)
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(state.folder / "https.pem")
-    return context
 
 
 class WebApp:
@@ -39,7 +29,7 @@ class WebApp:
         notify: Callable[[str], None],
         history: Callable[[], Iterable[Event]] = tuple,
         trackers: Sequence[Tracker] = (),
-        api: "OpenAiRoutes | None" = None,
+        api: "FrontEnd | None" = None,
     ) -> None:
         """`ports` are those asked for, for HTTP and HTTPS. `history` has the events of earlier coordinators."""
         self._ports = ports
@@ -54,26 +44,14 @@ class WebApp:
 
     def open(self, access_manager: AccessManager) -> dict[str, Any]:
         """Start serving, and return the URLs by scheme."""
-        state = access_manager.state
-        asked_http, asked_https = self._ports
-        http_port, https_port = state.http_ports  # These are remembered from the last start.
-        plain = bind("127.0.0.1", asked_http, http_port)
-        http_port = plain.getsockname()[1]
-        sockets: list[tuple[Any, ssl.SSLContext | None]] = [(plain, None)]
-        urls = {"http": f"http://127.0.0.1:{http_port}"}
-        if not is_loopback(access_manager.host) or asked_https is not None:
-            secure = bind(access_manager.host, asked_https, https_port)
-            https_port = secure.getsockname()[1]
-            host, _ = split_address(access_manager.address)
-            sockets.append((secure, _tls_context(state, host)))
-            urls["https"] = f"https://{host}:{https_port}"
-        state.update(http_ports=(http_port, https_port))
+        advertised_host, _ = split_address(access_manager.address)
+        ports = open_ports(access_manager.state, self._ports, access_manager.host, advertised_host)
         self._server = HttpServer(self._summary, lambda: access_manager.http_token)
         if self._api:
-            self._api.attach(self._server, access_manager.own_invite, lambda: access_manager.http_token)
-        self._server.start(sockets)
+            self._api.attach(self._server, lambda: access_manager.http_token, access_manager.own_invite)
+        self._server.start(ports.sockets)
         self._thread.start()
-        return urls
+        return ports.urls
 
     def add(self, event: Event) -> None:
         self._events.put(event)

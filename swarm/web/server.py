@@ -13,6 +13,7 @@ from importlib import resources
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from swarm.errors import InputError
@@ -67,30 +68,41 @@ def _is_local(request: web.Request) -> bool:
     return False
 
 
-def has_token(request: web.Request, token: str) -> bool:
+def bearer_token(request: web.Request) -> str:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    is_same = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
-    return bool(token) and scheme.lower() == "bearer" and is_same
+    return given.strip() if scheme.lower() == "bearer" else ""
+
+
+def _has_token(request: web.Request, token: str) -> bool:
+    return bool(token) and hmac.compare_digest(bearer_token(request).encode(errors="replace"), token.encode())
 
 
 class HttpServer:
-    """Serves the dashboard, its state and the metrics. The OpenAI routes are added to `app`."""
+    """Serves the metrics and, if it has a summary, the dashboard. A front end adds the API's routes."""
 
-    def __init__(self, summary: RunSummary, token: Callable[[], str], is_live: bool = True) -> None:
+    def __init__(self, summary: RunSummary | None, token: Callable[[], str], is_live: bool = True) -> None:
         self._summary = summary
         self._token = token
         self._is_live = is_live
+        self._open_routes: set[web.AbstractRoute] = set()
         self.registry = CollectorRegistry()
-        self.registry.register(PrometheusCollector(summary))
         self.app = web.Application(middlewares=[self._authenticate], client_max_size=MAX_BODY_BYTES)
         self.app.on_response_prepare.append(self._add_security_headers)
-        for path in _FILES:
-            self.app.router.add_get(path, self._file)
-        self.app.router.add_get("/api/state", self._state)
+        if summary:
+            self.registry.register(PrometheusCollector(summary))
+            for path in _FILES:
+                self.app.router.add_get(path, self._file)
+            self.app.router.add_get("/api/state", self._state)
         self.app.router.add_get("/metrics", self._metrics)
         self.app.router.add_get("/healthz", self._health)
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._runner: web.AppRunner | None = None
+
+    def add_open_route(self, method: str, path: str, handler: Handler) -> web.AbstractRoute:
+        """Add a route that checks its callers itself."""
+        route = self.app.router.add_route(method, path, handler)
+        self._open_routes.add(route)
+        return route
 
     def start(self, sockets: Iterable[tuple[socket.socket, ssl.SSLContext | None]]) -> None:
         async def begin() -> None:
@@ -99,19 +111,18 @@ class HttpServer:
             for listener, tls in sockets:
                 await web.SockSite(self._runner, listener, ssl_context=tls, backlog=1024).start()
 
-        threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
-        asyncio.run_coroutine_threadsafe(begin(), self._loop).result()
+        threading.Thread(target=self.loop.run_forever, name="http", daemon=True).start()
+        asyncio.run_coroutine_threadsafe(begin(), self.loop).result()
 
     def close(self) -> None:
         if self._runner:
-            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self.loop).result()
+            self.loop.call_soon_threadsafe(self.loop.stop)
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Any) -> web.StreamResponse:
-        # The OpenAI routes check the token themselves.
-        is_api = request.path.startswith("/v1/") and request.match_info.apps[-1] is not self.app
-        if is_api or request.path in _OPEN or _is_local(request) or has_token(request, self._token()):
+        is_open = request.match_info.route in self._open_routes or request.path in _OPEN
+        if is_open or _is_local(request) or _has_token(request, self._token()):
             return await handler(request)
         raise web.HTTPUnauthorized(text="this needs the swarm's http_token\n", headers={"WWW-Authenticate": "Bearer"})
 
@@ -124,6 +135,7 @@ class HttpServer:
         return web.Response(body=body, content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
 
     async def _state(self, _: web.Request) -> web.Response:
+        assert self._summary
         now = time.time()
         page = self._summary.page(now if self._is_live else None)
         return web.json_response(page | {"now": now, "live": self._is_live})

@@ -81,7 +81,7 @@ def serving(name, tuned, tmp_path_factory):
 @pytest.fixture
 def client(serving):
     yield connect(serving)
-    assert eventually(lambda: serving.api._running_prompts == 0)
+    assert eventually(lambda: serving.api.services.callers.running_prompts == 0)
 
 
 def test_chat_gives_the_local_reply_whole_and_streamed(client, local):

@@ -19,9 +19,9 @@ from swarm.coordinator.serving.preflight import resolve_served_model
 from swarm.coordinator.state_dir import StateDir
 from swarm.model.weights import derive_seed
 from swarm.settings import ApiSettings, ServeSettings
+from swarm.web.api.deployment import Deployment
+from swarm.web.api.front_end import FrontEnd
 from swarm.web.app import WebApp
-from swarm.web.openai.preprocess import RequestProcessor
-from swarm.web.openai.routes import OpenAiRoutes
 from tests.support.tiny_models import VOCABULARY
 from tests.support.training_swarm import DEADLINE, Events, ProcessFleet, eventually
 
@@ -34,7 +34,10 @@ class Serving:
         self.folder = Path(folder)
         self._faults = faults
         self._served = resolve_served_model(ServeSettings(model=self.name, **settings), print).on_devices("fp32")
-        self.api = api is not None and OpenAiRoutes(RequestProcessor(self._served, ApiSettings(**api)))
+        self.api = None
+        if api is not None:
+            self.deployment = Deployment.beside_coordinator(self._served, ApiSettings(**api))
+            self.api = FrontEnd([self.deployment], ApiSettings(**api))
         self._site = WebApp((None, None), print, api=self.api) if self.api else site
         options = [worker if isinstance(worker, dict) else {"max_blocks": worker} for worker in workers]
         self.fleet = ProcessFleet(options, faults, self.folder, replace=False)
@@ -94,7 +97,7 @@ class Serving:
     @property
     def engine(self):
         """The API's generation engine, once it has loaded."""
-        return self.api.engine.result()
+        return self.deployment.engine.result()
 
     def status(self):
         return {worker["worker"]: worker for worker in read_status(self.invite)["workers"]}

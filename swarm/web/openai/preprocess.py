@@ -1,166 +1,192 @@
-"""Turns the body of an HTTP request into generation requests: model, chat template, tokens and sampling parameters."""
+"""Turns the body of a request into tokens and options. This runs off the event loop, often in a helper process."""
 
-import secrets
-from typing import Any
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-import torch
+from swarm.data.chat.conversation import Conversation
+from swarm.errors import BadRow
+from swarm.web.api.errors import ApiError, too_long, unsupported
+from swarm.web.api.parsing import parse
+from swarm.web.api.prompter import Catalog, Prompter
+from swarm.web.openai.protocol import (
+    MAX_CHOICES,
+    ChatCompletionRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    SamplingRequest,
+)
 
-from swarm.client.client import Client
-from swarm.client.generation.engine import GenerationEngine
-from swarm.client.generation.requests import Deliver, GenerationRequest, ModelEnds, SamplingParams
-from swarm.client.generation.speculative import load_draft_model
-from swarm.coordinator.serving.preflight import ResolvedModel
-from swarm.data.chat.template import ChatFormat
-from swarm.errors import BadRow, InputError
-from swarm.model.meta_model import parse_config
-from swarm.model.serving.embed_head import EmbeddingAndHead
-from swarm.model.weights import derive_seed
-from swarm.settings import ApiSettings
-from swarm.web.openai.protocol import MAX_CHOICES, ApiError, ChatCompletionRequest, CompletionRequest, SamplingRequest
-from swarm.web.openai.served_models import NamedModel, adapted_model, base_model
-
-_DEFAULT_CONTEXT = 1 << 16  # For a model whose config gives none.
-_MAX_CHARACTERS_PER_TOKEN = 256  # A prompt with more for each token of the context is not even tokenized.
 _MAX_REPEATED_TOKENS = 1 << 17  # This limits a prompt's tokens times n, as each completion keeps its own history.
-_GREEDY_TEMPERATURE = 1e-5  # A temperature up to this is taken as 0.
+BodyT = TypeVar("BodyT", bound=SamplingRequest)
 
 
-class RequestProcessor:
-    """Holds what is served over HTTP (the model, its adapters and its draft model), and checks requests against it."""
+@dataclass
+class Prepared(Generic[BodyT]):
+    """A checked request for completions. It is small, however large the request was, except for the prompts."""
 
-    def __init__(self, served: ResolvedModel, settings: ApiSettings) -> None:
-        """Raises InputError for a wrong adapter or draft model."""
-        self._served = served
-        self.settings = settings
-        self._base = base = base_model(served, parse_config(served.config))
-        # If the swarm starts workers of its own, this machine's GPUs are theirs.
-        has_free_gpu = served.settings.workers == 0 and torch.cuda.is_available()
-        self._device = torch.device("cuda" if has_free_gpu else "cpu")
-        if served.model.name in settings.adapter:
-            raise InputError(f"--adapter {served.model.name}: that is the name of the model itself")
-        self.models = {served.model.name: base}
-        for name, path in settings.adapter.items():
-            self.models[name] = adapted_model(base, served, name, path)
-        self._draft_model = None
-        if settings.draft:
-            self._draft_model = load_draft_model(settings.draft, base.tokenizer, self._device, base.config)
-        self._max_positions: int = getattr(base.config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
+    body: BodyT  # It has the model's defaults, and no longer has its prompts.
+    prompts: list[Sequence[int]]
+    max_tokens: list[int]  # For each prompt.
+    end_tokens: frozenset[int]
+    stops: Sequence[str]
+    alternatives: int | None  # It is None unless the completions' log-probabilities are asked for.
+    echoes: list[str] = field(default_factory=list)  # The prompts' texts, if they are to be sent back.
 
-    def make_engine(self, invite: str, deliver: Deliver) -> GenerationEngine:
-        """Connect to the swarm as a client, and load the embeddings and the LM heads."""
-        client = Client(invite)
-        dtype = torch.float32 if self._device.type == "cpu" else client.dtype
-        served = self._served
-
-        def load(model: NamedModel) -> EmbeddingAndHead:
-            returns_tuples = served.model.blocks_return_tuples
-            return EmbeddingAndHead(
-                model.config, served.files, self._device, dtype, returns_tuples, replaced=model.replaced
-            )
-
-        embed_head = load(self._base)
-        for model in self.models.values():
-            model.ends = ModelEnds(model.tokenizer, load(model) if model.replaced else embed_head)
-        assert self._base.ends
-        return GenerationEngine(client, self._base.ends, deliver, self.settings.head, self._draft_model)
-
-    def model(self, name: str) -> NamedModel:
-        """Return the model that a request names."""
-        if name == self._served.settings.model:
-            name = self._served.model.name
-        if name not in self.models:
-            message = f"there is no model {name[:200]!r}; there is {', '.join(self.models)}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return self.models[name]
-
-    def generation_requests(self, body: SamplingRequest) -> list[GenerationRequest]:
-        """Return a generation request for each prompt."""
-        model = self.model(body.model)
-        if not hasattr(model.tokenizer, "backend_tokenizer"):
-            raise ApiError(400, "the model has no tokenizer.json, so it can be used only through the SDK", "model")
-        if max(body.logit_bias, default=0) >= model.config.vocab_size:
-            raise ApiError(400, f"logit_bias: the model has {model.config.vocab_size} tokens", "logit_bias")
-        end_tokens, stops = model.end_tokens, body.stop
-        if isinstance(body, ChatCompletionRequest):
-            chat = model.chat
-            if chat is None:
-                raise ApiError(400, "the model has no chat template: use /v1/completions", "messages")
-            prompt_field = "messages"
-            prompts = [self._tokenize(model, _chat_prompt(chat, body), add_special_tokens=False)]
-            end_tokens = frozenset(chat.stop_ids)
-            if chat.stop_text and not body.ignore_eos:
-                stops = [*stops, chat.stop_text]
-            max_tokens = body.max_completion_tokens or body.max_tokens
-            alternatives = body.top_logprobs if body.logprobs or body.top_logprobs else None
-            scores_prompt = False
-        else:
-            assert isinstance(body, CompletionRequest)
-            if len(body.prompt) * body.n > MAX_CHOICES:
-                raise ApiError(400, f"prompts times n is at most {MAX_CHOICES}", "prompt")
-            prompt_field = "prompt"
-            prompts = [self._tokenize(model, prompt) for prompt in body.prompt]
-            max_tokens = body.max_tokens
-            alternatives = body.logprobs
-            scores_prompt = body.echo and alternatives is not None
-        if body.n > 1 and body.n * max(map(len, prompts)) > _MAX_REPEATED_TOKENS:
-            raise ApiError(400, f"n times the prompt's tokens is at most {_MAX_REPEATED_TOKENS:,}", "n")
-        return [
-            GenerationRequest(
-                prompt=prompt,
-                max_tokens=self._fit_max_tokens(prompt, max_tokens, prompt_field),
-                params=_sampling_params(body, alternatives),
-                count=body.n,
-                stops=stops,
-                end_tokens=frozenset() if body.ignore_eos else end_tokens,
-                adapter=model.adapter,
-                ends=model.ends,
-                continues_text=isinstance(body, CompletionRequest),
-                scores_prompt=scores_prompt,
-                prompt_alternatives=alternatives or 0,
-                speculate=self.settings.speculate if body.speculate is None else body.speculate,
-            )
-            for prompt in prompts
-        ]
-
-    def _tokenize(self, model: NamedModel, prompt: str | list[int], **options: Any) -> list[int]:
-        if len(prompt) > _MAX_CHARACTERS_PER_TOKEN * self._max_positions:
-            message = f"the prompt is far beyond the context of {self._max_positions} tokens"
-            raise ApiError(400, message, code="context_length_exceeded")
-        ids = model.tokenizer.encode(prompt, verbose=False, **options) if isinstance(prompt, str) else prompt
-        if not ids and model.tokenizer.bos_token_id is not None:
-            return [model.tokenizer.bos_token_id]
-        if not ids or min(ids) < 0 or max(ids) >= model.config.vocab_size:
-            raise ApiError(400, f"a prompt needs a token, and ids are below {model.config.vocab_size}", "prompt")
-        return ids
-
-    def _fit_max_tokens(self, prompt: list[int], asked: int | None, prompt_field: str) -> int:
-        """Return the number of tokens to generate, which by default fills the context."""
-        room = self._max_positions + 1 - len(prompt)  # The last token is never fed back, so it needs no position.
-        if room <= 0 or (asked or 0) > room:
-            message = f"the model's maximum context length is {self._max_positions} tokens"
-            message += f", and the {prompt_field} took {len(prompt)}"
-            if asked:
-                message += f" with {asked} more asked for"
-            raise ApiError(400, message, prompt_field, "context_length_exceeded")
-        return room if asked is None else asked
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many of the likeliest tokens go with each of the prompts'. It is None unless those are scored."""
+        asked = [self.body.prompt_logprobs, self.alternatives if self.echoes else None]
+        return max((count for count in asked if count is not None), default=None)
 
 
-def _chat_prompt(chat: ChatFormat, body: ChatCompletionRequest) -> str:
+def prepare_completion(catalog: Catalog, data: bytes) -> Prepared[CompletionRequest]:
+    body = parse(catalog, CompletionRequest, data)
+    model = catalog.find(body.model)
+    body = _checked(model, body)
+    if len(body.prompt) * body.n > MAX_CHOICES:
+        raise ApiError(400, f"prompts times n is at most {MAX_CHOICES}", "prompt")
+    prompts = [_prompt_ids(model, prompt, "prompt", body.add_special_tokens) for prompt in body.prompt]
+    prepared = Prepared(
+        body=body.model_copy(update={"prompt": []}),
+        prompts=prompts,
+        max_tokens=_fit_max_tokens(model, prompts, body, body.max_tokens, "prompt"),
+        end_tokens=_end_tokens(body, model.end_tokens),
+        stops=body.stop,
+        alternatives=body.logprobs,
+    )
+    if body.echo:
+        prepared.echoes = [each if isinstance(each, str) else model.tokenizer.decode(each) for each in body.prompt]
+    return prepared
+
+
+def prepare_chat(catalog: Catalog, data: bytes) -> Prepared[ChatCompletionRequest]:
+    return prepare_chat_body(catalog, parse(catalog, ChatCompletionRequest, data))
+
+
+def prepare_chat_body(catalog: Catalog, body: ChatCompletionRequest) -> Prepared[ChatCompletionRequest]:
+    model = catalog.find(body.model)
+    body = _checked(model, body)
+    prompts = [_prompt_ids(model, chat_prompt(model, body), "messages", body.add_special_tokens)]
+    stops = body.stop
+    if model.chat.stop_text and not body.ignore_eos:
+        stops = [*stops, model.chat.stop_text]
+    return Prepared(
+        body=body.model_copy(update={"messages": []}),
+        prompts=prompts,
+        max_tokens=_fit_max_tokens(model, prompts, body, body.max_completion_tokens or body.max_tokens, "messages"),
+        end_tokens=_end_tokens(body, frozenset(model.chat.stop_ids)),
+        stops=stops,
+        alternatives=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+    )
+
+
+def chat_prompt(model: Prompter, body: ChatCompletionRequest) -> str:
     try:
-        return chat.prompt([{"role": message.role, "content": message.content} for message in body.messages])
+        return model.chat.prompt([{"role": message.role, "content": message.content} for message in body.messages])
     except BadRow as problem:
         raise ApiError(400, f"the conversation cannot be used: {problem}", "messages") from None
 
 
-def _sampling_params(body: SamplingRequest, alternatives: int | None) -> SamplingParams:
-    return SamplingParams(
-        temperature=body.temperature if body.temperature > _GREEDY_TEMPERATURE else 0,
-        top_k=max(0, body.top_k),
-        top_p=body.top_p,
-        min_p=body.min_p,
-        seed=secrets.randbits(62) if body.seed is None else derive_seed(body.seed),
-        bias=body.logit_bias,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        alternatives=alternatives,
-    )
+def _checked(model: Prompter, body: BodyT) -> BodyT:
+    """Check what both routes take, and return the body with the model's defaults for the fields that it left out."""
+    if not model.has_head:
+        raise ApiError(400, "the model has no LM head, so it only answers /v1/embeddings", "model")
+    if body.best_of not in (1, body.n):
+        raise unsupported("best_of")
+    if body.stream and body.prompt_logprobs is not None:
+        raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
+    model.check_ids(list(body.logit_bias), "logit_bias")
+    model.check_ids(body.stop_token_ids, "stop_token_ids")
+    unset = type(body).model_fields.keys() - body.model_fields_set
+    return body.model_copy(update={name: value for name, value in model.defaults.items() if name in unset})
+
+
+def _end_tokens(body: SamplingRequest, own: frozenset[int]) -> frozenset[int]:
+    return frozenset(body.stop_token_ids) | (frozenset() if body.ignore_eos else own)
+
+
+def _prompt_ids(model: Prompter, prompt: str | list[int], param: str, add_special_tokens: bool) -> Sequence[int]:
+    ids = model.encode(prompt, param, add_special_tokens) if isinstance(prompt, str) else prompt
+    if len(ids) > model.context:
+        raise too_long(model.context, param, str(len(ids)))
+    start_token = model.tokenizer.bos_token_id
+    if not ids and start_token is not None:
+        ids = [start_token]
+    if not ids:
+        raise ApiError(400, "a prompt needs a token", param)
+    model.check_ids(ids, param)
+    return array("i", ids)  # Unlike a list, this is unpickled in no time.
+
+
+def _fit_max_tokens(
+    model: Prompter, prompts: Sequence[Sequence[int]], body: SamplingRequest, asked: int | None, param: str
+) -> list[int]:
+    """Return the number of tokens to generate for each prompt, which by default fills the context."""
+    longest = max(map(len, prompts))
+    if body.n > 1 and body.n * longest > _MAX_REPEATED_TOKENS:
+        raise ApiError(400, f"n times the prompt's tokens is at most {_MAX_REPEATED_TOKENS:,}", "n")
+    positions = model.context + 1  # The last token is never fed back, so it needs no position.
+    needed = body.min_tokens if asked is None else asked
+    if longest + needed > positions:
+        raise too_long(model.context, param, str(longest), needed)
+    if asked is None:
+        default = max(model.defaults.get("max_new_tokens", positions), body.min_tokens)
+        return [min(default, positions - len(prompt)) for prompt in prompts]
+    if body.min_tokens > asked:
+        raise ApiError(400, f"min_tokens is at most max_tokens, which is {asked}", "min_tokens")
+    return [asked] * len(prompts)
+
+
+# Embeddings.
+
+
+@dataclass
+class PreparedEmbedding:
+    body: EmbeddingRequest  # It no longer has its inputs.
+    inputs: list[Sequence[int]]
+
+
+def prepare_embedding(catalog: Catalog, data: bytes) -> PreparedEmbedding:
+    body = parse(catalog, EmbeddingRequest, data)
+    model = catalog.find(body.model)
+    pooling = model.pooling
+    if pooling.refusal:
+        raise ApiError(400, f"the model's embeddings cannot be made here: {pooling.refusal}", "model")
+    instruction = _instruction(model, body.prompt_name or pooling.default_prompt)
+    limit = min(pooling.max_tokens or model.context, model.context)
+    inputs: list[Sequence[int]] = []
+    for given in body.input:
+        if not given:
+            raise ApiError(400, "an input cannot be empty", "input")
+        if body.prompt_name and not isinstance(given, str):
+            raise ApiError(400, "prompt_name goes with texts, and not with ids", "prompt_name")
+        text = _embedded_text(model, instruction, given) if isinstance(given, str) else given
+        inputs.append(_prompt_ids(model, text, "input", add_special_tokens=not pooling.uses_chat_template))
+        if len(inputs[-1]) > limit:
+            raise too_long(limit, "input", str(len(inputs[-1])))
+    return PreparedEmbedding(body.model_copy(update={"input": []}), inputs)
+
+
+def _instruction(model: Prompter, name: str | None) -> str:
+    prompts = model.pooling.prompts
+    if name is None:
+        return ""
+    if name not in prompts:
+        raise ApiError(400, f"the model has no prompt {name!r}; it has {', '.join(prompts) or 'none'}", "prompt_name")
+    if prompts[name] and not model.pooling.pools_prompt:
+        raise ApiError(400, "the model leaves its prompts out of the pooling, which is not supported", "prompt_name")
+    return prompts[name] or ""
+
+
+def _embedded_text(model: Prompter, instruction: str, text: str) -> str:
+    if not model.pooling.uses_chat_template:
+        return instruction + text
+    turns = [{"role": "user", "content": text}]
+    if instruction:
+        turns.insert(0, {"role": "system", "content": instruction})
+    try:
+        return model.chat.template().render(Conversation(turns))
+    except BadRow as problem:
+        raise ApiError(400, f"the input cannot be used: {problem}", "input") from None

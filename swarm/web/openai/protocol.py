@@ -1,42 +1,15 @@
-"""The bodies of requests, and errors in OpenAI's shape. An option that cannot be honoured is refused."""
+"""The bodies of requests."""
 
-import json
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
-from swarm.wire.sampler import MAX_ALTERNATIVES
+from swarm.web.api.parsing import RequestBody, Text
 
 MAX_CHOICES = 128  # The limit on prompts times n.
-# These options are not supported, except with the values that ask for nothing.
-_UNSUPPORTED = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "suffix": ("",),
-    "best_of": (1,),
-    "store": (False,),
-    "repetition_penalty": (1,),
-}
-_IGNORED = "user", "metadata", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key"
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-
-
-class ApiError(Exception):
-    """An HTTP status, with a body in the shape of OpenAI's errors."""
-
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        self.status = status
-        error_type = _ERROR_TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message, "type": error_type, "param": param, "code": code}}
-
-
-def _check_unicode(text: str) -> str:
-    text.encode()  # This raises for half of a surrogate pair, which JSON can hold.
-    return text
+MAX_ALTERNATIVES = 20
+MAX_INPUTS = 2048
 
 
 def _as_list(value: Any) -> Any:
@@ -47,52 +20,81 @@ def _as_list(value: Any) -> Any:
     return value
 
 
-Text = Annotated[str, AfterValidator(_check_unicode)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 StopString = Annotated[Text, Field(max_length=1000)]
 TokenId = Annotated[int, Field(ge=0)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+# With `fail_fast`, a list of millions of wrong items makes one error.
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+_OneOrMoreStops = BeforeValidator(_as_list, json_schema_input_type=str | list[str])
+_OneOrMorePrompts = BeforeValidator(_as_list, json_schema_input_type=str | list[int] | list[str | list[int]])
 
 
 class StreamOptions(BaseModel):
     """The `stream_options` of a request."""
 
-    include_usage: bool = False
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None  # With `include_usage`, every chunk has the usage so far.
 
 
-class SamplingRequest(BaseModel):
+class SamplingRequest(RequestBody):
     """The fields that both completion routes take."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    ignored = frozenset(
+        {
+            *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
+            *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+        }
+    )
+    inert_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "suffix": ("",),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+    }
 
     model: str
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Probability = 1.0
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    best_of: Annotated[int, Field(description="It must be 1 or `n`.")] = 1
     seed: int | None = None
-    stop: Annotated[list[StopString], BeforeValidator(_as_list), Field(max_length=64)] = []
+    stop: Annotated[list[StopString], Field(max_length=64, fail_fast=True), _OneOrMoreStops] = Field(default=[])
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=1024)] = {}
+    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=1024)] = Field(default={})
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # OpenAI's API lacks the fields below.
     top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = 0
     min_p: Probability = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024, fail_fast=True)] = Field(default=[])
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: Alternatives | None = None
     ignore_eos: bool = False
-    speculate: Annotated[int, Field(ge=0, le=32)] | None = None
+    speculate: Annotated[int, Field(ge=0, le=32)] = 0
 
 
 class CompletionRequest(SamplingRequest):
     """The body of POST /v1/completions."""
 
-    prompt: Annotated[list[Text | list[StrictInt]], BeforeValidator(_as_list), Field(min_length=1)]
+    prompt: Annotated[list[Text | Ids], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True), _OneOrMorePrompts]
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     logprobs: Alternatives | None = None
     echo: bool = False
+    add_special_tokens: bool = True
 
 
 def _join_text_parts(content: Any) -> Any:
@@ -119,39 +121,43 @@ class ChatMessage(BaseModel):
 class ChatCompletionRequest(SamplingRequest):
     """The body of POST /v1/chat/completions."""
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    add_special_tokens: bool = False  # The template adds its own.
 
 
-RequestT = TypeVar("RequestT", bound=SamplingRequest)
+class EmbeddingRequest(RequestBody):
+    """The body of POST /v1/embeddings."""
+
+    ignored = frozenset({"user"})
+
+    model: str
+    input: Annotated[list[Text | Ids], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True), _OneOrMorePrompts]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+    prompt_name: Annotated[str, Field(max_length=200)] | None = None  # One of the model's own, such as `query`.
 
 
-def parse(request_type: type[RequestT], data: bytes) -> RequestT:
-    """Return a checked body, or raise ApiError."""
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    given = {name: value for name, value in fields.items() if value is not None and name not in _IGNORED}
-    for name in given.keys() & _UNSUPPORTED.keys():
-        if given.pop(name) not in _UNSUPPORTED[name]:
-            raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter")
-    try:
-        return request_type.model_validate(given)
-    except ValidationError as error:
-        raise _first_problem(error) from None
+class TokenizeRequest(RequestBody):
+    """The body of POST /tokenize. With `messages`, it also takes the fields of a chat that shape its prompt."""
+
+    model: str | None = None
+    prompt: Text | None = None
+    content: Text | None = None  # This is llama.cpp's name for `prompt`.
+    messages: list[Any] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    tools: list[Any] | None = None
 
 
-def _first_problem(error: ValidationError) -> ApiError:
-    problem = error.errors()[0]
-    # Pydantic's path also names the members of unions, which mean nothing to a user.
-    path = [str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum()]
-    param = ".".join(path)[:200]
-    if problem["type"] == "extra_forbidden":
-        return ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
-    reason = problem["msg"].removeprefix("Value error, ").lower()
-    return ApiError(400, f"{param}: {reason}", param)
+class DetokenizeRequest(RequestBody):
+    """The body of POST /detokenize."""
+
+    model: str | None = None
+    tokens: Ids

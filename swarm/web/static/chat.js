@@ -18,7 +18,7 @@ async function* deltas(response) {
       if (data === "[DONE]") continue;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk.choices[0].delta.content;
+      yield chunk.choices[0].delta.content ?? "";
     }
   }
 }

@@ -1,0 +1,9 @@
+"""Every route of the API."""
+
+from swarm.web.api.endpoint import Endpoint
+from swarm.web.openai.routes import OPENAI_ENDPOINTS
+
+
+def all_endpoints() -> list[Endpoint]:
+    """Each front end calls this once, so routes that keep state can make it here."""
+    return [*OPENAI_ENDPOINTS]
