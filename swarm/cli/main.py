@@ -289,7 +289,7 @@ def serve(
         "cache_share": cache_share,
         "checks": None if check_rate is None else {"rate": check_rate},
     }
-    api = {"draft": draft, "speculate": speculate, "max_requests": max_requests, "head": head}
+    api: dict[str, Any] = {"draft": draft, "speculate": speculate, "max_requests": max_requests, "head": head}
     api |= {"generation_config": generation_config, "cors_origins": cors_origin}
     serve(options, api, adapter or [], as_json, ListenOptions(listen, advertise, state, (http_port, https_port)))
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -129,7 +129,7 @@ class ApiMetrics(Collector):
 
 
 def _by_model(
-    kind: type[CounterMetricFamily] | type[GaugeMetricFamily], name: str, text: str, values: dict[str, float]
+    kind: type[CounterMetricFamily] | type[GaugeMetricFamily], name: str, text: str, values: Mapping[str, float]
 ) -> Metric:
     family = kind(f"swarm_{name}", text, labels=[_LABEL])
     for model, value in values.items():
