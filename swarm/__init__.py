@@ -2,7 +2,11 @@
 
 import importlib
 import logging
+import os
 from typing import Any
+
+# gRPC's fork handlers restart its threads in a forked child, which at times kills it, as with a DataLoader's workers.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # transformers imports torchao, which would warn of compiled kernels and of deprecations that concern nobody here.
 logging.getLogger("torchao").addFilter(

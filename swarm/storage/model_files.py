@@ -76,6 +76,10 @@ class ModelFiles:
         if self._folder is None:
             self.revision = Path(config_folder.path).name  # The hub's cache names a snapshot by its commit.
 
+    def __deepcopy__(self, _memo: Any) -> "ModelFiles":
+        """Copies of an SDK model share the files, which never change."""
+        return self
+
     def _has_gguf(self) -> bool:
         """A repository of such files on the hub says so in its name."""
         if self._folder is None:

@@ -208,15 +208,9 @@ def test_hooks_on_blocks_read_and_steer(serving):
         each.model.layers[1].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
         generate(each, prompts(1))
         each.model.layers[2].register_forward_hook(lambda _, __, output: output + 0.5)
-        results.append((torch.cat(seen, 1), generate(each, prompts(1), use_cache=False).float()))
+        results.append((torch.cat(seen, 1), generate(each, prompts(1)).float()))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)
-    (model := serving.model()).model.layers[0].register_forward_hook(lambda _, __, output: output + 0.5)
-    with pytest.raises(BadCall, match="needs use_cache=False"):
-        generate(model, prompts(1))
-    model.model.layers[0].mlp.register_forward_hook(print)
-    with pytest.raises(BadCall, match="mlp of block 0 would never run"):
-        model(**prompts())
 
 
 def test_guidance_has_a_cache_of_its_own_inside_a_session(model, local):

@@ -1,14 +1,15 @@
 """A remote session in the shape of a `transformers` cache, so that `generate` drives it as it would a local one."""
 
 import threading
+import weakref
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
 from swarm.client.client import Client
-from swarm.client.session.remote_session import RemoteSession
+from swarm.client.session.session_chain import SessionChain
 from swarm.errors import BadCall
 from swarm.model.recurrent import NO_PREFIX_TUNING
 from swarm.model.serving.adapter import KEYS, VALUES, TensorSpec
@@ -33,14 +34,14 @@ _entered = _EnteredSessions()
 class RemoteLayer(DynamicLayer):
     """Stands for all of a cache's layers, whose keys and values are on the workers."""
 
-    def __init__(self, session: RemoteSession, survives_restarts: bool = False) -> None:
+    def __init__(self, session: SessionChain, survives_restarts: bool = False) -> None:
         super().__init__()
         self._session = session
         self._survives_restarts = survives_restarts
         self._restarts = session.restarts
 
     @property
-    def session(self) -> RemoteSession:
+    def session(self) -> SessionChain:
         if not self._survives_restarts and self._restarts != self._session.restarts:
             raise BadCall("this cache belongs to an earlier call of a session that has moved on since")
         return self._session
@@ -77,7 +78,7 @@ class RemoteLayer(DynamicLayer):
         self.session.reorder(torch.arange(self.session.rows).repeat_interleave(repeats))
 
 
-def session_in(cache: Any) -> RemoteSession | None:
+def session_in(cache: Any) -> SessionChain | None:
     """Return the session behind a cache, or None if the cache is local."""
     if not isinstance(cache, Cache):
         raise BadCall(f"a cache is a transformers.DynamicCache or a session, not a {type(cache).__name__}")
@@ -109,16 +110,16 @@ def prefix_in(cache: Any, config: Any) -> tuple[list[TensorSpec], list[Tensor]]:
     return entries, tensors
 
 
-def move_to_workers(cache: Any, session: RemoteSession) -> None:
+def move_to_workers(cache: Any, session: SessionChain) -> None:
     """Make a local cache remote. It changes in place, since callers expect the cache that they passed to grow."""
     cache.layers = [RemoteLayer(session)]
     cache.layer_class_to_replicate = None
 
 
-def entered_session(client: Client) -> RemoteSession | None:
-    """Return the session of this thread's innermost `with model.inference_session()`, if there is one."""
+def entered_session(decoder: nn.Module) -> SessionChain | None:
+    """Return the session of this thread's innermost `with model.inference_session()` for this decoder, if any."""
     for session in reversed(_entered.stack):
-        if session.client is client:
+        if session._decoder() is decoder:
             return session_in(session)
     return None
 
@@ -130,12 +131,13 @@ class InferenceSession(Cache):
     also a `transformers` cache: passed as one, it is appended to.
     """
 
-    def __init__(self, client: Client) -> None:
-        super().__init__(layers=[RemoteLayer(RemoteSession(client), survives_restarts=True)])
+    def __init__(self, client: Client, decoder: nn.Module | None = None) -> None:
+        super().__init__(layers=[RemoteLayer(SessionChain(client), survives_restarts=True)])
         self.client = client
+        self._decoder = weakref.ref(decoder) if decoder else lambda: None  # A deep copy of a session shares the model.
 
     @property
-    def _remote(self) -> RemoteSession:
+    def _remote(self) -> SessionChain:
         return self.layers[0].session
 
     @property

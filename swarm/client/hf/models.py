@@ -27,7 +27,10 @@ from swarm.client.hf.adapter_loading import (
 )
 from swarm.client.hf.adapter_names import key_mapping
 from swarm.client.hf.cache import InferenceSession
+from swarm.client.hf.decoder_call import pinning_adapters
+from swarm.client.hf.forking import note_connection, refuse_in_forked_child
 from swarm.client.hf.model_check import matching_files
+from swarm.client.hf.module_records import LOCAL_SETTINGS
 from swarm.client.hf.peft_adapters import check_config
 from swarm.client.hf.remote_decoder import RemoteDecoder
 from swarm.client.hf.stub_blocks import load_client_model
@@ -37,11 +40,6 @@ from swarm.model.meta_model import MetaModel, parse_config
 from swarm.model.multimodal import layout_of
 from swarm.storage.model_files import WEIGHTS, ModelFiles
 
-# These settings of the config concern only the modules on this machine.
-_LOCAL_SETTINGS = (
-    *("num_labels", "id2label", "label2id", "problem_type"),
-    *("pad_token_id", "bos_token_id", "eos_token_id", "use_cache", "output_hidden_states"),
-)
 _GENERATION_SETTINGS = "pad_token_id", "bos_token_id", "eos_token_id", "use_cache"
 _HEAD_SETTINGS = "id2label", "label2id", "problem_type", "pad_token_id"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -113,17 +111,19 @@ class _DistributedModel:
         saved = _saved_folder(name)
         if saved and (saved / _HEAD_CONFIG).is_file():
             settings = _read_head_config(saved / _HEAD_CONFIG) | settings
-        if unknown := sorted(settings.keys() - set(_LOCAL_SETTINGS)):
+        if unknown := sorted(settings.keys() - set(LOCAL_SETTINGS)):
             raise BadCall(
-                f"{unknown[0]} cannot be honoured; of the config, only {', '.join(_LOCAL_SETTINGS)} can be set"
+                f"{unknown[0]} cannot be honoured; of the config, only {', '.join(LOCAL_SETTINGS)} can be set"
             )
+        refuse_in_forked_child()
         client = Client(swarm, timeout, allowed_workers, blocked_workers)
+        note_connection(client)
         device = torch.device(device)
         dtype = _resolve_dtype(dtype, device, client.dtype)
         served = MetaModel(client.config)
         files = matching_files(client, served, None if saved else name, revision)
         config = parse_config(client.spec.config)
-        for key in _LOCAL_SETTINGS:
+        for key in LOCAL_SETTINGS:
             if key in settings:
                 setattr(config, key, settings[key])
         family = cls._family(config)
@@ -176,7 +176,7 @@ class _DistributedModel:
 
     def inference_session(self) -> InferenceSession:
         """Return a session that keeps the workers' KV caches between calls."""
-        return InferenceSession(self.swarm)
+        return InferenceSession(self.swarm, self._remote.module)
 
     def add_adapter(self: Any, adapter_config: Any, adapter_name: str | None = None) -> None:
         if getattr(adapter_config, "is_prompt_learning", False):
@@ -253,7 +253,7 @@ class DistributedModelForCausalLM(_DistributedModel):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("assistant_early_exit") is not None:
             raise BadCall("assistant_early_exit cannot be honoured, because the blocks run on other machines")
-        with self._remote.pinning_adapter():
+        with pinning_adapters():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -1,5 +1,6 @@
 """Finds what PEFT has put into the stub blocks. PEFT itself owns, names, saves and loads those tensors."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +15,6 @@ _UNSUPPORTED = (
     *("megatron_config", "arrow_config", "velora_config", "monteclora_config", "kasa_config"),
 )
 _SUPPORTED_INITS = (True, False, "gaussian", "orthogonal")
-_DROPOUT_ATTRIBUTES = "p", "dropout", "attention_dropout", "hidden_dropout"
 
 
 def check_config(config: Any) -> None:
@@ -33,17 +33,6 @@ def check_config(config: Any) -> None:
         raise BadCall(f"LoRA with init_lora_weights={config.init_lora_weights!r} needs weights that only workers have")
 
 
-def _has_user_hooks(module: Any) -> bool:
-    """Return whether a module has hooks other than those that `transformers` and PEFT add themselves."""
-    if not (module._forward_hooks or module._forward_pre_hooks):
-        return False
-    for hook in [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]:
-        function = getattr(hook, "func", hook)
-        if not getattr(function, "__module__", "").startswith(("transformers.", "peft.")):
-            return True
-    return False
-
-
 def _active_loras(layer: Any) -> list[str]:
     if layer.disable_adapters:
         return []
@@ -51,22 +40,15 @@ def _active_loras(layer: Any) -> list[str]:
 
 
 class ActiveAdapters:
-    """What has been done to the blocks: the active adapters' tensors, the user's hooks, and dropout."""
+    """The tensors of the adapters that are active in consecutive blocks."""
 
-    def __init__(self, blocks: nn.ModuleList, configs: dict[str, Any]) -> None:
+    def __init__(self, blocks: Iterable[nn.Module], configs: dict[str, Any], first_block: int = 0) -> None:
         self.entries: list[TensorSpec] = []
         self.tensors: list[Tensor] = []
-        self.has_hooks = False
-        self.has_dropout = False
-        self._mixed_batch_hooks: list[dict[int, Any]] = []  # PEFT passes `adapter_names` to its layers by these.
         for config in configs.values():
             check_config(config)
-        for index, block in enumerate(blocks):
+        for index, block in enumerate(blocks, first_block):
             self._visit(index, "", block)
-        if self._mixed_batch_hooks:
-            for hooks in self._mixed_batch_hooks:
-                hooks.clear()  # PEFT would leave them in place after the error.
-            raise BadCall("adapter_names cannot be honoured: remote blocks apply one set of adapters to a whole batch")
 
     def _add(
         self, kind: str, block: int, name: str, tensor: Tensor, scaling: float = 1.0, dropout: float = 0.0
@@ -76,15 +58,9 @@ class ActiveAdapters:
 
     def _visit(self, block: int, name: str, module: Any) -> None:
         """Look at a module and all below it. `name` is its name within the block, and empty for the block itself."""
-        if _has_user_hooks(module):
-            if name:
-                raise BadCall(f"a hook on {name} of block {block} would never run; hook the block itself")
-            self.has_hooks = True
         children = module._modules
         is_replaced = "modules_to_save" in children
         is_lora = "base_layer" in children
-        if (is_replaced or is_lora) and module._forward_pre_hooks:
-            self._mixed_batch_hooks.append(module._forward_pre_hooks)
         if is_replaced:
             self._add_replaced_module(block, name, module)
         elif is_lora and "parameter_name" in vars(module):
@@ -93,8 +69,6 @@ class ActiveAdapters:
         elif is_lora:
             self._add_lora(block, name, module)
         else:
-            if module.training and any(vars(module).get(key) for key in _DROPOUT_ATTRIBUTES):
-                self.has_dropout = True
             for child_name, child in children.items():
                 if child is not None:
                     self._visit(block, f"{name}.{child_name}" if name else child_name, child)

@@ -5,19 +5,28 @@ The blocks keep their modules, so that PEFT finds its targets under the usual na
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from swarm.errors import BadCall
-from swarm.model.layers.grad_accum_linear import is_linear
 from swarm.model.meta_model import EMBEDDING, HEAD, MetaModel
 from swarm.model.weights import Pretrained, rebuild_buffers, set_tensor
 from swarm.storage.model_files import ModelFiles
 
 _METADATA_FUNCTIONS = {"size", "dim", "numel", "is_floating_point", "element_size", "__repr__", "__len__", "__hash__"}
+_VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "_base"}
+STUB_METHODS = "__deepcopy__", "named_parameters", "requires_grad_"  # Stubbed modules get their own of these.
+FROZEN_BLOCKS = (
+    "the blocks' weights are on the workers and stay frozen: train an adapter, with PEFT's modules_to_save for whole "
+    "modules, or use `swarm train`"
+)
+_NO_VALUES = (
+    "the blocks' weights are on the workers, so they cannot be read or changed here: a block's parts cannot run "
+    "locally, adapters cannot be merged into them, and DoRA, PiSSA, OLoRA, LoftQ and the like cannot be used"
+)
 
 
 class RemoteWeight(Tensor):
@@ -32,15 +41,17 @@ class RemoteWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ in ("__get__", "__set__"):
-            uses_values = function.__self__.__name__ in ("data", "T")
-        else:
-            uses_values = function.__name__ not in _METADATA_FUNCTIONS
+        name = function.__name__
+        is_property = name in ("__get__", "__set__")
+        if name == "requires_grad_" or (name == "__set__" and function.__self__.__name__ == "requires_grad"):
+            if (*args[1:], *(kwargs or {}).values(), True)[0]:
+                raise BadCall(FROZEN_BLOCKS)
+            return args[0]
+        uses_values = (
+            function.__self__.__name__ in _VALUE_PROPERTIES if is_property else name not in _METADATA_FUNCTIONS
+        )
         if uses_values:
-            raise BadCall(
-                "the blocks' weights are on the workers, so adapters cannot be merged into them, and those that read "
-                "them (DoRA, PiSSA, OLoRA, LoftQ and the like) cannot be used"
-            )
+            raise BadCall(_NO_VALUES)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))
 
@@ -67,6 +78,10 @@ def load_client_model(
         elif sources[name] in loaded:
             set_tensor(model, name, loaded[sources[name]])
     stub_blocks(target, weights, dtype, device)
+    target.blocks.__class__ = _BlockList
+    for name, module in model.named_modules():
+        if not name or target.blocks_name.startswith(f"{name}."):
+            vars(module)["requires_grad_"] = functools.partial(_only_freeze, module)
 
 
 def stub_blocks(target: MetaModel, weights: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
@@ -78,19 +93,48 @@ def stub_blocks(target: MetaModel, weights: Pretrained, dtype: torch.dtype, devi
         is_inside_block = name.count(".") > block_depth
         if parameter_names and is_inside_block:
             module.__deepcopy__ = _FetchingCopier(module, name, parameter_names, fetch)
+    with_weights = [module for block in target.blocks for module in block.modules() if list(module.parameters())]
     for module in target.blocks.modules():
         module._buffers.clear()
-        for name, meta_tensor in list(module.named_parameters(recurse=False)):
+    for module in with_weights:
+        own = list(module.named_parameters(recurse=False))
+        for name, meta_tensor in own:
             del module._parameters[name]
             setattr(module, name, RemoteWeight.like(meta_tensor, dtype, device))
-            if not is_linear(module) and meta_tensor.ndim > 1:
-                vars(module)["named_parameters"] = functools.partial(_with_remote_weights, module)
+        if own:
+            module.register_load_state_dict_pre_hook(_refuse_loaded_weights)
+        vars(module)["named_parameters"] = functools.partial(_with_remote_weights, module)
 
 
-def _with_remote_weights(module: nn.Module, prefix: str = "", recurse: bool = True, **options: Any) -> Any:
-    """Stand in for `named_parameters`, by which PEFT finds stacked experts."""
-    remote = [(name, value) for name, value in vars(module).items() if isinstance(value, RemoteWeight)]
-    return iter([*nn.Module.named_parameters(module, prefix, recurse, **options), *remote])
+def _with_remote_weights(
+    module: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+) -> Iterator[tuple[str, Any]]:
+    """Stand in for `named_parameters`, so that PEFT finds stacked experts, and unfreezing a block is refused."""
+    for owner_name, owner in module.named_modules(prefix=prefix) if recurse else [(prefix, module)]:
+        for name, value in list(vars(owner).items()):
+            if isinstance(value, RemoteWeight):
+                yield f"{owner_name}.{name}".removeprefix("."), value
+    yield from nn.Module.named_parameters(module, prefix, recurse, remove_duplicate)
+
+
+class _BlockList(nn.ModuleList):
+    """The list of blocks. Its slices have this class too."""
+
+    named_parameters = _with_remote_weights
+
+
+def _only_freeze(module: nn.Module, requires_grad: bool = True) -> nn.Module:
+    """Stand in for `requires_grad_` of a module that has the blocks below it."""
+    if requires_grad:
+        raise BadCall(FROZEN_BLOCKS)
+    return nn.Module.requires_grad_(module, False)
+
+
+def _refuse_loaded_weights(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """With `strict=False`, `load_state_dict` would skip a block's weights without a word."""
+    for name, value in vars(module).items():
+        if isinstance(value, RemoteWeight) and prefix + name in state:
+            raise BadCall(f"{prefix}{name} cannot be loaded, because the blocks' weights are on the workers")
 
 
 def _init_new_head(model: Any, name: str, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:

@@ -78,6 +78,11 @@ def _release(hops: list[_SessionHop], session_id: int) -> None:
         hop.cached = 0
 
 
+def _restricted(adapter: AdapterSnapshot, blocks: range) -> AdapterSnapshot:
+    kept = [index for index, entry in enumerate(adapter.entries) if entry.block in blocks]
+    return AdapterSnapshot([adapter.entries[index] for index in kept], [adapter.values[index] for index in kept])
+
+
 class RemoteSession:
     """Runs the growing sequences of one batch through remote blocks. It outlives any of its workers."""
 
@@ -87,18 +92,22 @@ class RemoteSession:
         blocks: range | None = None,
         excluded: Collection[str] = (),
         cancelled: threading.Event | None = None,
+        id: int = 0,
     ) -> None:
-        """By default it goes through every block. Workers are excluded for a spot check."""
+        """By default it goes through every block. Workers are excluded for a spot check.
+
+        Sessions with the same `id` count as one user of a worker.
+        """
         blocks = blocks or client.blocks
+        self.blocks = blocks
         self._client = client
         self._is_recurrent = is_recurrent(client.config)
         self._excluded = excluded
         self._cancelled = cancelled
-        self._id = secrets.randbits(64)
+        self._id = id or secrets.randbits(64)
         self._lock = threading.RLock()
 
         self.length = 0  # The tokens that count. The log may hold more, which are reused if they come again.
-        self.restarts = 0
         self._log = ReplayLog(blocks.start)
         self._adapter = AdapterSnapshot()
         self.prefix = AdapterSnapshot()  # Prefix tuning's keys and values.
@@ -128,9 +137,9 @@ class RemoteSession:
         with self._lock:
             _release(self._hops, self._id)
 
-    def copy(self, blocks: range | None = None, excluded: Collection[str] = ()) -> "RemoteSession":
+    def copy(self, blocks: range | None = None, excluded: Collection[str] = (), id: int = 0) -> "RemoteSession":
         """Return a session with the same inputs and no results. `blocks` must start where a hop does."""
-        copy = RemoteSession(self._client, blocks, excluded)
+        copy = RemoteSession(self._client, blocks or self.blocks, excluded, id=id)
         with self._lock, torch.inference_mode():
             copy.prefix = self.prefix
             copy._prefix_mask = self._prefix_mask
@@ -139,11 +148,33 @@ class RemoteSession:
             copy.length = self.length
         return copy
 
+    def split(self, block: int) -> list["RemoteSession"]:
+        """Close this session, and return one for the blocks before `block` and one for the rest.
+
+        The first is replayed now, as its outputs are the inputs of the second.
+        """
+        with self._lock, torch.inference_mode():
+            self.close()
+            first = self.copy(range(self.blocks.start, block), id=self._id)
+            first._adapter = _restricted(self._adapter, first.blocks)
+            first._compute(RetryState(self._excluded, self._cancelled), self.length)
+            second = first.copy(range(block, self.blocks.stop), id=self._id)
+            second._adapter = _restricted(self._adapter, second.blocks)
+            return [first, second]
+
+    def changes_the_past(self, inputs: BlockInputs) -> bool:
+        """Return whether these inputs come with another adapter or another mask than the cached tokens had."""
+        cached_mask = torch.cat([self._prefix_mask, self._log.mask[: self.length]], 1)
+        if inputs.mask is None:
+            is_mask_same = bool(cached_mask.all())
+        else:
+            is_mask_same = torch.equal(cached_mask, inputs.mask[:, : cached_mask.shape[1]])
+        return not (is_mask_same and self._adapter.matches(inputs.adapter))
+
     def restart(self, prefix: AdapterSnapshot) -> None:
         """Begin again at the first token. Tokens that come again unchanged are not computed again."""
         with self._lock:
             self.length = 0
-            self.restarts += 1
             self._first_result_at = 0.0
             if not prefix.matches(self.prefix):
                 self.prefix = prefix
@@ -200,9 +231,7 @@ class RemoteSession:
             self.record(inputs)
             try:
                 self._leave_unusable_workers(retry, every_block)
-                self._catch_up(retry, every_block)
-                while not self._passes_spot_checks(self.length - start):
-                    self._catch_up(retry, every_block)
+                self._compute(retry, self.length - start, every_block)
             except BaseException:
                 self.length = start
                 self._release_empty_hops()
@@ -211,6 +240,11 @@ class RemoteSession:
                 self._first_result_at = time.monotonic()
             self._pending_reorders = self._reorders_unseen_by(self._hops)
             return {hop.blocks[-1]: self._log.states[hop.blocks.stop][start : self.length] for hop in self._hops}
+
+    def _compute(self, retry: RetryState, new_tokens: int, every_block: bool = False) -> None:
+        self._catch_up(retry, every_block)
+        while not self._passes_spot_checks(new_tokens):
+            self._catch_up(retry, every_block)
 
     def _catch_up(self, retry: RetryState, every_block: bool = False) -> None:
         """Bring every hop's KV cache up to `length`, replacing the workers that fail."""
