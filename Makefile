@@ -12,7 +12,7 @@ PYTEST_FLAGS ?=
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt swarm/model/kernels/cpu.c
+.venv/installed: pyproject.toml constraints.txt $(wildcard swarm/model/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@

@@ -237,6 +237,10 @@ def serve(
         float | None, typer.Option(min=0, max=1, help="The share of volunteers' work that is checked.")
     ] = None,
     quantize: Annotated[str | None, typer.Option(metavar="int8|int4", help="Quantize the blocks' weights.")] = None,
+    quantize_head: Annotated[str | None, typer.Option(metavar="int8", help="Quantize the API's LM head.")] = None,
+    integer_products: Annotated[
+        bool, typer.Option("--integer-products", help="On CPUs, round the inputs of quantized matrices to 8 bits.")
+    ] = False,
     activations: Annotated[
         str | None, typer.Option(metavar="int8", help="Quantize the hidden states that sessions send.")
     ] = None,
@@ -285,6 +289,8 @@ def serve(
         "gpus_per_worker": gpus_per_worker,
         "on_head": on_head,
         "quantize": quantize,
+        "quantize_head": quantize_head,
+        "integer_products": integer_products,
         "activations": activations,
         "cache_share": cache_share,
         "checks": None if check_rate is None else {"rate": check_rate},

@@ -98,7 +98,7 @@ class Client:
         self.blocks = range(self.config.num_hidden_layers)
         self._silence = settings.timeouts.silence
 
-        coarsest_precision = "bf16" if served.int8_activations else served.precision
+        coarsest_precision = "bf16" if served.int8_activations or served.integer_products else served.precision
         self.tolerance = settings.checks.tolerance or default_tolerance(coarsest_precision, served.has_experts)
         self.check_rate = settings.checks.rate
         self.reports_suspects = True

@@ -28,6 +28,8 @@ class ServeSettings(WorkerSettings):
     prefill_workers: Annotated[int, Field(ge=0, le=4096)] = 0
     max_blocks: Count | None = None
     quantize: Literal["int8", "int4"] | None = None
+    quantize_head: Literal["int8"] | None = None
+    integer_products: bool = False
     activations: Literal["int8"] | None = None
     cache_share: Annotated[float, Field(ge=0.05, le=0.95)] = 0.6
 
@@ -39,6 +41,12 @@ class ServeSettings(WorkerSettings):
             raise ValueError("--requests-per-worker and --shrink-after need --workers MIN:MAX")
         if self.workers is not None and self.prefill_workers > self.workers:
             raise ValueError(f"--prefill-workers counts among --workers, so it can be at most {self.workers}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_integer_weights(self) -> Self:
+        if self.integer_products and not (self.quantize or self.quantize_head):
+            raise ValueError("--integer-products needs --quantize or --quantize-head")
         return self
 
 

@@ -58,6 +58,16 @@ PREFILL_POOL = Capability("prefill-pool", keys=("prefill_workers",))
 # Only the coordinator reads these keys.
 AUTOSCALING = Capability("autoscaling", keys=("max_workers", "requests_per_worker", "shrink_after"))
 API_SYNC = Capability("api-sync")  # The coordinator has the service `Api`.
+QUANTIZED_HEAD = Capability(
+    "quantized-head",
+    keys=("quantize_head",),
+    is_required=lambda settings: isinstance(settings, ServeSettings) and bool(settings.quantize_head),
+)
+INTEGER_PRODUCTS = Capability(
+    "integer-products",
+    keys=("integer_products",),
+    is_required=lambda settings: isinstance(settings, ServeSettings) and settings.integer_products,
+)
 
 CAPABILITIES = [
     GPU_SHARES,
@@ -75,6 +85,8 @@ CAPABILITIES = [
     PREFILL_POOL,
     AUTOSCALING,
     API_SYNC,
+    QUANTIZED_HEAD,
+    INTEGER_PRODUCTS,
 ]
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ServedModel(_message.Message):
-    __slots__ = ("name", "precision", "has_dropout", "blocks_return_tuples", "has_experts", "is_paged", "quantize", "int8_activations")
+    __slots__ = ("name", "precision", "has_dropout", "blocks_return_tuples", "has_experts", "is_paged", "quantize", "int8_activations", "quantize_head", "integer_products")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     HAS_DROPOUT_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,8 @@ class ServedModel(_message.Message):
     IS_PAGED_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     INT8_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_HEAD_FIELD_NUMBER: _ClassVar[int]
+    INTEGER_PRODUCTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     precision: str
     has_dropout: bool
@@ -25,7 +27,9 @@ class ServedModel(_message.Message):
     is_paged: bool
     quantize: str
     int8_activations: bool
-    def __init__(self, name: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ..., has_experts: bool = ..., is_paged: bool = ..., quantize: _Optional[str] = ..., int8_activations: bool = ...) -> None: ...
+    quantize_head: str
+    integer_products: bool
+    def __init__(self, name: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ..., has_experts: bool = ..., is_paged: bool = ..., quantize: _Optional[str] = ..., int8_activations: bool = ..., quantize_head: _Optional[str] = ..., integer_products: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end")

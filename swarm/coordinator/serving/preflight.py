@@ -64,6 +64,8 @@ def resolve_served_model(settings: ServeSettings, notify: Callable[[str], None])
         blocks_return_tuples=parity.returns_tuples,
         is_paged=parity.is_paged,
         quantize=settings.quantize,
+        quantize_head=settings.quantize_head,
+        integer_products=settings.integer_products,
         int8_activations=bool(settings.activations),
     )
     return ResolvedModel(settings, files, config, len(meta_model.blocks), model)

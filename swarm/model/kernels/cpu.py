@@ -1,28 +1,34 @@
-"""The kernels of cpu.c, if they were built and suit this processor. SWARM_KERNELS is avx512, avx2 or none."""
+"""The C kernels of this folder, if they were built and suit this processor. SWARM_KERNELS is avx512, avx2 or none."""
 
 import ctypes
 import importlib.util
 import os
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_int64, c_void_p
 from typing import Any
 
 import torch
 
 BUILDS = "avx512", "avx2"  # The fastest comes first.
+OPENMP_THREADS, OWN_THREADS, LATEST_THREADS = range(3)  # team.h explains these.
+_INTERFACE_VERSION = 2  # rows.c has the same constant.
 _ARGUMENT_TYPES = {
-    "multiply": [c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64],
+    "multiply": [c_void_p, c_int64, c_void_p, c_void_p, c_double, c_void_p, c_void_p, c_int64, c_int64],
     "widen": [c_void_p, c_void_p, c_int64],
+    "multiply_parameter": [c_void_p, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_int64],
     "unpack": [c_void_p, c_void_p, c_int64],
     "multiply_packed": [c_void_p, c_int64, c_void_p, c_void_p, c_int64],
     "normalize": [c_int64, c_int64, c_void_p, c_void_p, c_double, c_void_p],
     "gate": [c_int64, c_int64, c_void_p, c_void_p],
     "rotate": [c_int64, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p],
     "attend": [c_void_p, c_int64, c_void_p, c_double, c_int64, c_double, c_void_p, c_int64],
+    "run_blocks": [c_void_p, *[c_int64] * 3, *[c_void_p] * 6, c_int64],
+    "sample": [c_void_p, c_int64, c_int64],
 }
+_ALLOCATING = "multiply", "attend", "run_blocks", "sample"  # These return 0 if they lack the memory.
 
 
 class KernelMatrix(ctypes.Structure):
-    """A weight matrix, laid out as in cpu.c."""
+    """A weight matrix, laid out as in matrix.h."""
 
     _fields_ = (
         ("values", c_void_p),
@@ -35,7 +41,7 @@ class KernelMatrix(ctypes.Structure):
 
 
 class KernelPacked(ctypes.Structure):
-    """A matrix of a quantized checkpoint, laid out as in cpu.c."""
+    """A matrix of a quantized checkpoint, laid out as in packed.c."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("codes", "table", "scales", "zeros", "groups")),
@@ -45,20 +51,46 @@ class KernelPacked(ctypes.Structure):
 
 
 class KernelBatch(ctypes.Structure):
-    """A batch for paged attention, laid out as in cpu.c."""
+    """A batch for paged attention, laid out as in attention.h."""
 
     _fields_ = (
         ("pool", c_void_p),
-        ("tables", c_void_p),
-        ("places", c_void_p),
-        ("visible", c_void_p),
-        ("tokens", c_int64),
-        ("runs", c_int64),
-        ("pages", c_int64),
-        ("heads", c_int64),
-        ("kv_heads", c_int64),
-        ("size", c_int64),
+        *((name, c_char_p) for name in ("tables", "counts", "lengths", "visible")),
+        *((name, c_int64) for name in ("sequences", "tokens", "pages", "heads", "kv_heads", "size")),
     )
+
+
+class KernelBlock(ctypes.Structure):
+    """A fused Llama block, laid out as in span.c."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("qkv", "out", "gate_up", "down")),
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
+        ("epsilon", c_double),
+        ("scale", c_double),
+        ("window", c_int64),
+    )
+
+
+class KernelSampling(ctypes.Structure):
+    """A batch for the sampler, laid out as in sampling.c."""
+
+    _fields_ = (
+        ("logits", c_void_p),
+        *((name, c_char_p) for name in ("settings", "biases", "seen", "masks")),
+        *((name, c_void_p) for name in ("tokens", "logprobs", "top_ids", "top_logprobs")),
+        *((name, c_int64) for name in ("rows", "vocabulary", "bias_count", "seen_count", "mask_words", "alternatives")),
+    )
+
+
+def _check_memory(result: int) -> int:
+    if not result:
+        raise MemoryError("the CPU kernels are out of memory")
+    return result
+
+
+def _interface_version(library: ctypes.CDLL) -> int:
+    return c_int64.in_dll(library, "interface_version").value if hasattr(library, "interface_version") else 0
 
 
 def supported_builds() -> tuple[str, ...]:
@@ -76,11 +108,11 @@ def load(name: str | None = None) -> Any:
         if spec is None:
             continue
         library = ctypes.CDLL(spec.origin)
-        if not all(hasattr(library, function) for function in _ARGUMENT_TYPES):
-            continue  # It was built from an earlier cpu.c, in a checkout that has been updated since.
+        if _interface_version(library) != _INTERFACE_VERSION:
+            continue  # It was built from other sources, in a checkout that has been updated since.
         for function, types in _ARGUMENT_TYPES.items():
             getattr(library, function).argtypes = types
-            getattr(library, function).restype = None
+            getattr(library, function).restype = _check_memory if function in _ALLOCATING else None
         return library
     return None
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swarm.model.layers.frozen_linear import FrozenLinear, suits_kernels
+from swarm.model.ops.cpu_linear import suits_parameter_kernel, times_parameter
 
+_KERNEL_ROWS = 256  # Beyond this many rows, PyTorch is as fast.
 _SHARED_ROWS = 16  # Up to this many rows, reading the weights takes longer than multiplying by them.
 _SHARED_WEIGHTS = 1 << 22  # From this many weights on, a pass takes much longer than waking a thread.
 _MAX_WAIT_SECONDS = 0.01  # A thread waits at most this long for the rest of a burst.
@@ -19,7 +20,7 @@ def use_fast_linear(layer: Any) -> None:
     """Make a layer use the CPU kernels, or else the memory layout in which PyTorch multiplies a row fastest."""
     weight = layer.weight
     is_cpu_fp32 = weight.is_cpu and weight.dtype == torch.float32
-    if is_cpu_fp32 and not suits_kernels(weight.device, weight.dtype, *weight.shape):
+    if is_cpu_fp32 and not suits_parameter_kernel(weight):
         weight.data = weight.T.contiguous().T
     elif type(layer) is torch.nn.Linear:
         layer.__class__ = _FastLinear
@@ -39,7 +40,9 @@ class _FastLinear(torch.nn.Linear):
 
 
 def _multiply(weight: Tensor, x: Tensor) -> Tensor:
-    return FrozenLinear(weight, None, None, weight.shape[1], weight.dtype)(x)
+    if x.shape[-1] != weight.shape[1] or x.numel() > _KERNEL_ROWS * x.shape[-1] or not suits_parameter_kernel(weight):
+        return torch.nn.functional.linear(x, weight)
+    return times_parameter(x.reshape(-1, x.shape[-1]).contiguous(), weight).view(*x.shape[:-1], len(weight))
 
 
 @dataclass(eq=False)

@@ -1,6 +1,5 @@
 """A frozen weight matrix, as narrow as it can be kept: as it was stored, or quantized."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from swarm.model.kernels import cpu
 from swarm.model.layers.grad_accum_linear import product
 from swarm.model.ops import linear
+from swarm.model.ops.cpu_linear import PANEL, PanelMatrix, suits_kernels
 from swarm.model.quantized import cpu_kernels
 from swarm.model.quantized.packed_weight import PackedStack, PackedWeight
 
 QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.625}  # The bytes of one weight, with its share of the scales.
 GROUP = 32  # This many int4 weights share a scale and a zero point.
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}  # As in cpu.c.
-_KERNEL_ROWS = 256  # Beyond this many rows, it is faster to widen the whole matrix first.
 _FEW_ROWS = 4
 _PACKED_KERNEL_ROWS = 8
 _SLAB = 1 << 24  # This many weights are quantized at a time.
@@ -60,20 +57,23 @@ class FrozenLinear:
         self.gpu_pieces: list[linear.QuantizedMatrix] = []  # This is the GPU kernels' view of quantized weights.
         if values.is_cuda and scales is not None:
             self.gpu_pieces = [linear.QuantizedMatrix.of_frozen(values, scales, inputs, GROUP)]
-        self._address = 0  # The address of the kernels' view of it, if they can take it.
-        if suits_kernels(values.device, dtype, self.outputs, inputs) and values.is_contiguous():
-            pointers = (None if tensor is None else tensor.data_ptr() for tensor in (values, scales, bias))
-            self._struct = cpu.KernelMatrix(*pointers, _FORMATS[values.dtype], self.outputs, inputs)
-            self._address = ctypes.addressof(self._struct)
 
-    @classmethod
+    @staticmethod
     def of(
-        cls, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype, quantize: str | None = None
+        weight: Tensor,
+        bias: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantize: str | None = None,
+        integer_products: bool = False,
     ) -> "FrozenLinear":
-        """Widening is exact, so a model that is stored in 16 bits gives its fp32 results from half of the bytes."""
+        """Widening is exact, so a model that is stored in 16 bits gives its fp32 results from half of the bytes.
+
+        With `integer_products`, the CPU kernels round the inputs of a quantized matrix to 8 bits, in groups of 32.
+        """
         if bias is not None:
             bias = bias.to(device, dtype)
-        has_kernels = suits_kernels(device, dtype, *weight.shape)
+        has_kernels = suits_kernels(device, dtype, weight.shape[1]) and len(weight) >= PANEL
         scales = None
         if quantize:
             slab_rows = max(1, _SLAB // weight.shape[1])
@@ -81,12 +81,14 @@ class FrozenLinear:
             values = torch.cat([slab_values for slab_values, _ in slabs])
             scales = torch.cat([slab_scales for _, slab_scales in slabs])
         elif has_kernels and weight.dtype in (torch.bfloat16, torch.float16):
-            values = weight.contiguous()
+            values = weight
         elif device.type == "cpu" and dtype == torch.float32 and not has_kernels:
             values = weight.to(dtype).T.contiguous().T  # PyTorch takes one row through it faster this way round.
         else:
             values = weight.to(device, dtype).contiguous()
-        return cls(values, scales, bias, weight.shape[1], dtype)
+        if has_kernels:
+            return PanelLinear(PanelMatrix.of(values, scales, bias, integer_products and bool(quantize)))
+        return FrozenLinear(values, scales, bias, weight.shape[1], dtype)
 
     def rows(self, start: int, end: int) -> "FrozenLinear":
         """Return a view of some of the outputs."""
@@ -101,10 +103,6 @@ class FrozenLinear:
         """Return the whole matrix in `dtype`."""
         if self.values.dtype == self.dtype:
             return self.values
-        if self._address:
-            dense = torch.empty(self.outputs, self.inputs, dtype=self.dtype)
-            cpu.kernels.widen(self._address, dense.data_ptr(), torch.get_num_threads())
-            return dense
         if self.scales is None:
             return self.values.to(self.dtype)
         if self.values.dtype == torch.int8:
@@ -120,11 +118,6 @@ class FrozenLinear:
         The result may be written to `out`, which must be neither `x` nor `add`.
         """
         rows = x.shape[0]
-        if self._address and rows <= _KERNEL_ROWS:
-            y = x.new_empty(rows, self.outputs) if out is None else out
-            summand = None if add is None else add.data_ptr()
-            cpu.kernels.multiply(self._address, rows, x.data_ptr(), summand, y.data_ptr(), torch.get_num_threads())
-            return y
         if self.gpu_pieces and (result := linear.multiply(self.gpu_pieces, x, self.bias, add)) is not None:
             return result
         suits_int8_product = self.values.dtype == torch.int8 and self.inputs % 32 == 0 and self.outputs % 32 == 0
@@ -149,6 +142,29 @@ class FrozenLinear:
         return y.view(*x.shape[:-1], self.outputs)
 
 
+class PanelLinear(FrozenLinear):
+    """A layer whose weights lie in the order in which the CPU kernels read them."""
+
+    def __init__(self, panels: PanelMatrix) -> None:
+        self.panels = panels
+        self.values = panels.values
+        self.scales = panels.scales
+        self.bias = None if panels.bias is None else panels.bias.view(-1)[: panels.outputs]
+        self.dtype = torch.float32
+        self.outputs = panels.outputs
+        self.inputs = panels.inputs
+        self.gpu_pieces = []
+
+    def rows(self, start: int, end: int) -> FrozenLinear:
+        return PanelLinear(self.panels.rows(start, end))
+
+    def dense(self) -> Tensor:
+        return self.panels.dense()
+
+    def times(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        return self.panels.times(x, add, out)
+
+
 class PackedLinear(FrozenLinear):
     """A layer whose weights stay as a quantized checkpoint has them, and are widened for each product."""
 
@@ -164,7 +180,6 @@ class PackedLinear(FrozenLinear):
         self.outputs = sum(piece.shape[0] for piece in pieces)
         self.inputs = pieces[0].shape[1]
         self.gpu_pieces = [linear.QuantizedMatrix.of_packed(piece) for piece in self._pieces if device.type == "cuda"]
-        self._address = 0
         self._has_kernels = all(cpu_kernels.suits_packed_kernels(piece, dtype) for piece in self._pieces)
 
     def dense(self) -> Tensor:
@@ -196,10 +211,6 @@ class JoinedLinear(FrozenLinear):
     def times(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         y = torch.cat([layer.times(x) for layer in self._layers], 1)
         return y if add is None else y.add_(add)
-
-
-def suits_kernels(device: torch.device, dtype: torch.dtype, outputs: int, inputs: int) -> bool:
-    return cpu.serves(device, dtype) and inputs % GROUP == 0 and outputs >= 4
 
 
 class _Frozen(torch.autograd.Function):

@@ -6,11 +6,14 @@ and with or without speculative decoding.
 
 from torch import Tensor
 
-from swarm.model.ops import torch_sampling
+from swarm.model.kernels import cpu
+from swarm.model.ops import cpu_sampling, torch_sampling
 from swarm.model.ops.sampling_batch import Samples, SamplingBatch
 
 
 def sample(logits: Tensor, batch: SamplingBatch) -> Samples:
     """Sample a token from each row of [rows, vocabulary]. It may overwrite the logits, and waits once for a GPU."""
     logits = logits.float().contiguous()
+    if cpu.serves(logits.device, logits.dtype):
+        return cpu_sampling.sample(logits, batch)
     return torch_sampling.sample(logits, batch)

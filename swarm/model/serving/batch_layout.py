@@ -29,8 +29,8 @@ class BatchLayout:
         self.first_pages = self._end_pages - self.pages
         # This has a row for each block, and then the rows of the outputs' slots.
         self.tables = np.concatenate(slots, 1, out=np.empty((len(slots[0]), self._end_pages[-1]), np.int64))
-        # For each token: its sequence's first page, its index in its sequence, and whether cpu.c attends for it.
-        self.places = np.ones((self.tokens, 3), np.int64)
+        # For each token: its sequence's first page, and its index in its sequence.
+        self.places = np.empty((self.tokens, 2), np.int64)
         if self.tokens == len(counts):
             self.places[:, 0] = self.first_pages
             self.places[:, 1] = lengths - 1

@@ -2,17 +2,29 @@
 
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from swarm.model.layers.frozen_linear import FrozenLinear
+from swarm.model.common import upload
+from swarm.model.layers.frozen_linear import FrozenLinear, PanelLinear
 from swarm.model.meta_model import EMBEDDING, HEAD, MetaModel
 from swarm.model.quantized.reader import TensorReader
 from swarm.model.serving.family_hooks import block_input, block_output, skip_attention_masks, zero_parameter
-from swarm.model.side_inputs import input_width
+from swarm.model.side_inputs import input_width, stream_width
 from swarm.model.weights import Pretrained, rebuild_buffers, set_tensor
+
+_FINAL_NORMS = "norm", "final_layer_norm", "final_layernorm", "ln_f"
+
+
+class HeadSettings(Protocol):
+    """What a `ServedModel` says about the head."""
+
+    blocks_return_tuples: bool
+    quantize_head: str
+    integer_products: bool
 
 
 class _ReachedBlocks(Exception):
@@ -47,14 +59,18 @@ class EmbeddingAndHead:
         returns_tuples: bool,
         with_embeddings: bool = True,
         replaced: Mapping[str, Tensor] | None = None,
+        quantize: str | None = None,
+        integer_products: bool = False,
     ) -> None:
-        """`replaced` has an adapter's tensors, which take the place of the stored ones."""
+        """`replaced` has an adapter's tensors, which take the place of the stored ones. `quantize` is for the head."""
         meta_model = MetaModel(config)
         self._model = meta_model.model.eval().requires_grad_(False)
         self._decoder = meta_model.decoder
         self.device = device
         self._dtype = dtype
-        self._load(meta_model, Pretrained(meta_model, reader), with_embeddings, replaced or {})
+        head = self._model.get_output_embeddings()
+        head_weight = self._load(meta_model, Pretrained(meta_model, reader), with_embeddings, replaced or {})
+        head.forward = self._head = FrozenLinear.of(head_weight, head.bias, device, dtype, quantize, integer_products)
         self._blocks = _BlocksPlaceholder(meta_model.blocks[0], returns_tuples)
         del meta_model.blocks[1:]
         meta_model.blocks[0] = self._blocks
@@ -63,10 +79,30 @@ class EmbeddingAndHead:
         self._input_width = input_width(self._model)
         self.vocabulary: int = self._table.num_embeddings
         self._is_plain_lookup = with_embeddings and self._embeds_by_lookup()
+        # These are set if they are all that the family applies after its blocks, so that its code can be bypassed.
+        self._norm: nn.Module | None = None
+        self._rms_norm: tuple[Tensor, float] | None = None  # The weight and epsilon of a norm that the kernels have.
+        self._find_plain_norm()
+
+    @classmethod
+    def for_served(
+        cls,
+        served: HeadSettings,
+        config: Any,
+        reader: TensorReader,
+        device: torch.device,
+        dtype: torch.dtype,
+        with_embeddings: bool = True,
+        replaced: Mapping[str, Tensor] | None = None,
+    ) -> "EmbeddingAndHead":
+        """Return the ends of a served model, so that front ends and workers compute the same logits."""
+        lossy = (served.quantize_head or None, served.integer_products)
+        return cls(config, reader, device, dtype, served.blocks_return_tuples, with_embeddings, replaced, *lossy)
 
     def _load(
         self, meta_model: MetaModel, weights: Pretrained, with_embeddings: bool, replaced: Mapping[str, Tensor]
-    ) -> None:
+    ) -> Tensor:
+        """Load all but the head's matrix, and return that."""
         model = self._model
         head = model.get_output_embeddings()
         rebuild_buffers(model, self.device)
@@ -88,7 +124,7 @@ class EmbeddingAndHead:
                     else:
                         set_tensor(model, name, tensor.to(self.device))
         assert head_weight is not None
-        head.forward = FrozenLinear.of(head_weight, head.bias, self.device, self._dtype)
+        return head_weight
 
     @torch.inference_mode()
     def _embeds_by_lookup(self) -> bool:
@@ -97,26 +133,74 @@ class EmbeddingAndHead:
         positions = torch.tensor([[0, 1, 5]])
         return torch.equal(self._run_until_blocks(ids, positions), self._table(ids.to(self.device)))
 
+    @torch.inference_mode()
+    def _find_plain_norm(self) -> None:
+        norm = next((getattr(self._decoder, name) for name in _FINAL_NORMS if hasattr(self._decoder, name)), None)
+        width = self._head.inputs
+        if not isinstance(norm, nn.Module) or stream_width(self._model.config) != width:
+            return
+        random = torch.randn(4, width, generator=torch.Generator().manual_seed(0))
+        hidden = (random * torch.tensor([[1e-3], [0.1], [1], [30]])).to(self.device, self._dtype)
+        normalized = norm(hidden)
+        if not torch.equal(self._head(normalized).float(), self.logits(hidden)):
+            return
+        if not torch.equal(normalized, self.normalize(hidden)):
+            return
+        self._norm = norm
+        epsilon = getattr(norm, "variance_epsilon", None)
+        if isinstance(self._head, PanelLinear) and epsilon is not None:
+            weight = norm.get_parameter("weight")
+            if torch.allclose(functional.rms_norm(hidden, (width,), weight, epsilon), normalized, 1e-5, 0):
+                self._rms_norm = (weight, epsilon)
+
     def _run_until_blocks(self, ids: Tensor, positions: Tensor) -> Tensor:
         self._blocks.thread.output = None
         try:
-            self._decoder(input_ids=ids.to(self.device), position_ids=positions.to(self.device), use_cache=False)
+            self._decoder(
+                input_ids=upload(ids, self.device), position_ids=upload(positions, self.device), use_cache=False
+            )
         except _ReachedBlocks as reached:
             return reached.args[0]
         raise RuntimeError("the model skipped its blocks")
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         """Return the first block's input for [rows, tokens] of ids."""
-        if self._is_plain_lookup:
-            return self._table(ids.to(self.device))
-        return self._run_until_blocks(ids, positions)
+        if not self._is_plain_lookup:
+            return self._run_until_blocks(ids, positions)
+        if type(self._table) is nn.Embedding:
+            return torch.embedding(self._table.weight, upload(ids, self.device))
+        return self._table(upload(ids, self.device))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [tokens, vocabulary] of logits for [tokens, hidden size] of the last block's output."""
-        hidden = hidden.to(self.device, self._dtype)[:, None]
+        hidden = self._on_device(hidden)
+        head = self._head
+        if self._norm is None:
+            return self._run_after_blocks(self._model, hidden).logits[:, 0].float()
+        if hidden.ndim != 2 or hidden.shape[1] != head.inputs:
+            raise TypeError(f"a head for rows of {head.inputs} got {tuple(hidden.shape)}")
+        if not isinstance(head, PanelLinear):
+            return head.times(self._norm(hidden).contiguous()).float()
+        if self._rms_norm:
+            return head.panels.times_normalized(hidden.contiguous(), *self._rms_norm)
+        return head.panels.times_normalized(self._norm(hidden).contiguous(), None, 0.0)
+
+    def normalize(self, hidden: Tensor) -> Tensor:
+        """Return the base model's `last_hidden_state` for [tokens, hidden size] of the last block's output."""
+        hidden = self._on_device(hidden)
+        if self._norm is None:
+            return self._run_after_blocks(self._decoder, hidden).last_hidden_state[:, 0]
+        return self._norm(hidden)
+
+    def _on_device(self, hidden: Tensor) -> Tensor:
+        if hidden.device == self.device and hidden.dtype == self._dtype:
+            return hidden
+        return upload(hidden, self.device).to(self._dtype)
+
+    def _run_after_blocks(self, module: nn.Module, hidden: Tensor) -> Any:
         unused_input = hidden.new_zeros(len(hidden), 1, self._input_width)
-        self._blocks.thread.output = hidden
+        self._blocks.thread.output = hidden[:, None]
         try:
-            return self._model(inputs_embeds=unused_input, use_cache=False).logits[:, 0].float()
+            return module(inputs_embeds=unused_input, use_cache=False)
         finally:
             self._blocks.thread.output = None

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 
 from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.batch_layout import next_power_of_two
-from swarm.model.serving.cpu_span import run_on_cpu
+from swarm.model.serving.cpu_span import CpuSpan
 from swarm.model.serving.cuda_graphs import CudaGraphCache
 from swarm.model.serving.fused_llama import run_fused
 from swarm.model.serving.page_pool import PagePool
@@ -53,6 +53,7 @@ class ModelRunner:
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.pool = PagePool(memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype)
+        self._cpu_span = CpuSpan(span, self.pool)
         self._rope: RopeTables | None = None
         self.graphs: CudaGraphCache | None = None
         self.reset_graphs()
@@ -65,6 +66,8 @@ class ModelRunner:
 
     def run(self, blocks: range, inputs: BatchInputs) -> Tensor:
         """Return the last block's output for every token. It is on the device, and the host has not waited for it."""
+        if not self.graphs and (output := self._cpu_span.run(blocks, inputs)) is not None:
+            return output
         static = self._static_shape(blocks, inputs)
         batch = RaggedBatch(self.pool, blocks, inputs, static)
         if static is None:
@@ -103,8 +106,7 @@ class ModelRunner:
         span = self._span
         cos, sin = self._rope_tables()(batch.hidden, batch.positions)
         blocks = [span.fused_blocks[index] for index in batch.blocks]
-        run = run_on_cpu if batch.kernel_batch else run_fused
-        return run(blocks, batch, cos, sin, span.on_progress)
+        return run_fused(blocks, batch, cos, sin, span.on_progress)
 
     def _run_family(self, batch: RaggedBatch) -> Tensor:
         call = ForwardArgs(

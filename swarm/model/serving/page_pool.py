@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swarm.model.common import upload
 
-PAGE = 16  # Tokens in a page. kernels/cpu.c has the same constant.
+PAGE = 16  # Tokens in a page. kernels/attention.h has the same constant.
 _MAX_SLOTS = 1 << 22
 _MAX_IDLE_PAGES = 1 << 16
 _MAX_IDLE_CPU_PAGES = 4096  # A CPU's memory is taken only as it is used, so finished sessions do not get all of it.

@@ -1,6 +1,5 @@
 """Paged attention over a ragged batch, in which the tokens of many sequences stand side by side with no padding."""
 
-import ctypes
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from swarm.model.common import upload
-from swarm.model.kernels import cpu
 from swarm.model.ops import attention
 from swarm.model.ops.attention import PagedTokens
 from swarm.model.ops.transfer import upload_arrays
 from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.batch_layout import BatchLayout
 from swarm.model.serving.batch_loras import BatchLoras
+from swarm.model.serving.cpu_batch import CpuBatch, suits_cpu_attention
 from swarm.model.serving.cuda_graphs import CudaGraphCache
 from swarm.model.serving.page_pool import PAGE, PagePool, PageTable
-
-_MAX_CPU_KERNEL_TOKENS = 24  # For more new tokens of one sequence, PyTorch's attention is quicker than the CPU kernel.
-_CPU_KERNEL_HEAD_SIZES = range(16, 257, 16)
 
 
 class StaticShape(NamedTuple):
@@ -38,46 +34,31 @@ class RaggedBatch:
         self.pool = pool
         self.blocks = blocks
         self.max_position = inputs.max_position
-        storage = pool.tensor
         padding = static.tokens - len(inputs.positions) if static else 0
         self.layout = layout = BatchLayout(inputs, padding, pool.padding_slot)
-        pool.clear(layout.unfilled_slots())
         self.loras = BatchLoras(inputs) if inputs.adapters and any(inputs.adapters) else None
-        self.kernel_batch: cpu.KernelBatch | None = None  # This is the batch as cpu.c takes it, if it does.
-        self.paged: PagedTokens | None = None  # This is None if cpu.c attends for every token.
-        if not static and cpu.serves(pool.device, storage.dtype) and storage.shape[-1] in _CPU_KERNEL_HEAD_SIZES:
-            groups = self._prepare_cpu_kernel(storage)
-            if not groups and not self.loras:
-                self.hidden = inputs.hidden.contiguous()
-                self.positions = torch.from_numpy(inputs.positions[None])
-                return
+        self.cpu_batch = CpuBatch(pool, inputs) if not static and suits_cpu_attention(pool) else None
+        self.paged: PagedTokens | None = None  # This is None if the CPU kernels need nothing else.
+        if self.cpu_batch and not self.loras:
+            self.hidden = inputs.hidden.contiguous()
+            self.positions = torch.from_numpy(inputs.positions[None])
+            return
+        pool.clear(layout.unfilled_slots())
+        if self.cpu_batch:
+            groups = []
         elif static:
             groups = [(np.arange(static.tokens)[:, None], static.pages)]
         else:
             groups = layout.groups(1)
         self._upload(inputs, groups, static)
 
-    def _prepare_cpu_kernel(self, storage: Tensor) -> list[tuple[np.ndarray, int]]:
-        """Describe the batch to cpu.c, and return the groups of sequences that are left for PyTorch."""
-        layout = self.layout
-        groups = []
-        if layout.tokens - len(layout.counts) >= _MAX_CPU_KERNEL_TOKENS:
-            groups = layout.groups(_MAX_CPU_KERNEL_TOKENS + 1)
-        for tokens, _ in groups:
-            layout.places[tokens, 2] = 0
-        visible = None if layout.visible is None else layout.visible.ctypes.data
-        addresses = (storage.data_ptr(), layout.tables.ctypes.data, layout.places.ctypes.data, visible)
-        # To the kernel, each page is a run of one page, and a sequence goes on into the runs after its first.
-        self.kernel_batch = cpu.KernelBatch(*addresses, layout.tokens, layout.tables.shape[1], 1, 0, *storage.shape[3:])
-        return groups
-
     def _upload(self, inputs: BatchInputs, groups: list[tuple[np.ndarray, int]], static: StaticShape | None) -> None:
         layout = self.layout
         positions = np.zeros((1, layout.tokens), np.int64)
         positions[0, : len(inputs.positions)] = inputs.positions
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "positions": positions,
-            "places": layout.places[:, :2].astype(np.int32),
+            "places": layout.places.astype(np.int32),
             **{f"group {number}": tokens for number, (tokens, _) in enumerate(groups)},
             **(self.loras.arrays if self.loras else {}),
             "pages": layout.page_rows(),
@@ -101,14 +82,10 @@ class RaggedBatch:
         layer = block - self.blocks.start
         query_width = qkv.shape[1] - self.pool.kv_width
         output = qkv.new_empty(qkv.shape[0], query_width)
-        if self.kernel_batch:
-            self.kernel_batch.heads = query_width // self.kernel_batch.size
-            address = ctypes.addressof(self.kernel_batch)
-            threads = torch.get_num_threads()
-            cpu.kernels.attend(address, layer, qkv.data_ptr(), scale, window, softcap, output.data_ptr(), threads)
-        if self.paged:
-            if not self.kernel_batch:
-                attention.store(self.paged, layer, qkv[:, query_width:])
+        if self.cpu_batch:
+            self.cpu_batch.attend(layer, qkv, scale, window, softcap, output)
+        elif self.paged:
+            attention.store(self.paged, layer, qkv[:, query_width:])
             attention.attend(self.paged, layer, qkv[:, :query_width], scale, window, softcap, output)
         return output
 

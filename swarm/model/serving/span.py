@@ -70,17 +70,26 @@ class _OriginalBlock(nn.Module):
 class SpanModel:
     """The blocks that a worker holds. It starts with none, and they are loaded and dropped one by one."""
 
-    def __init__(self, config: Any, device: torch.device, precision: str, quantize: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Any,
+        device: torch.device,
+        precision: str,
+        quantize: str | None = None,
+        integer_products: bool = False,
+    ) -> None:
         self.meta_model = meta_model = MetaModel(config)
         self.device = device
         self.dtype = DTYPES[precision]
         self.fused_blocks: dict[int, FusedLlamaBlock] = {}
+        self.revision = 0  # It rises whenever a fused block comes or goes.
         self.returns_tuples = False
         self.on_progress: Callable[[], None] = lambda: None  # It is called after each block, forward or backward.
         self._model = meta_model.model.eval().requires_grad_(False)
         self._embedding_width = input_width(self._model)
         self._kinds = block_kinds(config)
         self._quantize = quantize
+        self._integer_products = integer_products
         self._matrices: dict[nn.Module, FrozenLinear] = {}
         # These two are set while `run` runs.
         self._call: ForwardArgs
@@ -122,6 +131,7 @@ class SpanModel:
         if can_fuse(self.meta_model.config):
             matrices = {names: self._load_linears(index, names, linear_tensors) for names in FUSED}
             self.fused_blocks[index] = FusedLlamaBlock(index, block, matrices)
+            self.revision += 1
         else:
             for name, module in block.named_modules():
                 if is_linear(module):
@@ -143,7 +153,9 @@ class SpanModel:
             matrix = PackedLinear(weights, bias, self.device, self.dtype)
             views = [matrix]
         else:
-            matrix = FrozenLinear.of(torch.cat(weights), bias, self.device, self.dtype, quantize)
+            matrix = FrozenLinear.of(
+                torch.cat(weights), bias, self.device, self.dtype, quantize, self._integer_products
+            )
             views = matrix.split([len(weight) for weight in weights])
         for name, view in zip(names, views, strict=True):
             module = self.meta_model.blocks[index].get_submodule(name)
@@ -154,6 +166,7 @@ class SpanModel:
     def drop(self, index: int) -> None:
         """Free one block's weights."""
         self.fused_blocks.pop(index, None)
+        self.revision += 1
         for module in self.meta_model.blocks[index].modules():
             if self._matrices.pop(module, None):
                 del module.forward

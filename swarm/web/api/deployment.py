@@ -145,8 +145,9 @@ class Deployment:
 
     def _load_embed_head(self, client: Client, model: NamedModel) -> EmbeddingAndHead:
         dtype = torch.float32 if self._device.type == "cpu" else client.dtype
-        returns_tuples = self._served.blocks_return_tuples
-        return EmbeddingAndHead(model.config, self._files, self._device, dtype, returns_tuples, replaced=model.replaced)
+        return EmbeddingAndHead.for_served(
+            self._served, model.config, self._files, self._device, dtype, replaced=model.replaced
+        )
 
     def with_ends(self, model: NamedModel) -> NamedModel:
         """Return a model with its embedding and LM head, unless the engine is still loading."""

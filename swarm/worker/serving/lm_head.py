@@ -71,12 +71,11 @@ class RemoteLMHead:
     def _load(self, allocation: Allocation) -> None:
         """Read the head on a thread of its own, and hand it to the compute thread."""
         span = self._context.span
-        returns_tuples = self._served.blocks_return_tuples
         head = None
         why_missing = ""
         try:
-            head = EmbeddingAndHead(
-                span.meta_model.config, self._files(), span.device, span.dtype, returns_tuples, with_embeddings=False
+            head = EmbeddingAndHead.for_served(
+                self._served, span.meta_model.config, self._files(), span.device, span.dtype, with_embeddings=False
             )
         except Exception as error:
             why_missing = f"it cannot load the head: {log_exception(error, 'loading the LM head')}"

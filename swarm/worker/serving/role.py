@@ -61,7 +61,8 @@ class ServingRole:
 
         device.require(served.precision)
         avoid_cudnn_attention()
-        span = SpanModel(parse_config(spec.config), device.torch, served.precision, served.quantize or None)
+        config = parse_config(spec.config)
+        span = SpanModel(config, device.torch, served.precision, served.quantize or None, served.integer_products)
         span.on_progress = services.note_progress
         blocks = len(span.meta_model.blocks)
         block_bytes = int(max(span.block_bytes(index) for index in range(blocks)))

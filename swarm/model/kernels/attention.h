@@ -1,0 +1,28 @@
+/* Causal attention over pages, for a ragged batch. serving/cpu_batch.py lays the batch out. */
+#pragma once
+#include "team.h"
+
+enum { PAGE = 16, MAX_HEAD = 256 };
+
+/* The new tokens of the sequences follow each other, and so do their pages. */
+typedef struct {
+    float *pool;            /* [slots, PAGE, 2, kv_heads, size] */
+    const int64_t *tables;  /* [layers, pages] of slots */
+    const int64_t *counts;  /* It has each sequence's new tokens. */
+    const int64_t *lengths; /* It has each sequence's tokens, the new ones included. */
+    const uint8_t *visible; /* [pages * PAGE], or null if no token is masked */
+    int64_t sequences, tokens, pages, heads, kv_heads, size;
+} Batch;
+
+/* How a batch's attention is cut into tasks, which is the same in each layer. Release it with `free`. */
+typedef struct AttentionPlan AttentionPlan;
+
+/* It returns null if there is no memory. */
+AttentionPlan *plan_attention(const Batch *batch);
+
+/* The place in the pool for the keys and values of the batch's token with this index. */
+float *cache_entry(const AttentionPlan *plan, int64_t layer, int64_t token);
+
+/* Each row of qkv has a token's queries, keys and values. The keys and values are already in the pool. */
+void run_attention(Team team, const AttentionPlan *plan, int64_t layer, const float *qkv, float scale, int64_t window,
+                   float cap, float *y);

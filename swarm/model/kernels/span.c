@@ -1,0 +1,90 @@
+/* A range of fused Llama blocks in one call. serving/cpu_span.py calls it. */
+#include "attention.h"
+#include "matrix.h"
+#include "rows.h"
+
+enum { TASK_TOKENS = 8 };
+
+typedef struct {
+    const Matrix *qkv, *out, *gate_up, *down;
+    const float *attention_norm, *mlp_norm;
+    const float *query_norm, *key_norm; /* These may be null. */
+    double epsilon, scale;
+    int64_t window;
+} FusedBlock;
+
+typedef struct {
+    const float *cos, *sin; /* [rows, size] */
+    const int64_t *rows;    /* It has each token's row. */
+} Rope;
+
+typedef struct {
+    const Batch *batch;
+    const AttentionPlan *plan;
+    const FusedBlock *block;
+    int64_t layer;
+    Rope rope;
+    float *qkv;
+} Step;
+
+/* Applies RoPE to some tokens' queries and keys, and stores their keys and values. */
+static void rotate_and_store(const void *context, int64_t task) {
+    const Step *step = context;
+    const Batch *b = step->batch;
+    for (int64_t token = task * TASK_TOKENS; token < least(b->tokens, (task + 1) * TASK_TOKENS); token++) {
+        float *row = step->qkv + token * step->block->qkv->outputs;
+        int64_t angles = step->rope.rows[token] * b->size;
+        for (int64_t head = 0; head < b->heads + b->kv_heads; head++) {
+            float *x = row + head * b->size;
+            const float *norm = head < b->heads ? step->block->query_norm : step->block->key_norm;
+            if (norm) normalize_row(x, b->size, norm, step->block->epsilon, x);
+            rotate_head(x, b->size, step->rope.cos + angles, step->rope.sin + angles);
+        }
+        memcpy(cache_entry(step->plan, step->layer, token), row + b->heads * b->size, 2 * b->kv_heads * b->size * sizeof(float));
+    }
+}
+
+/* The slots after the blocks' hold the span's outputs, for the prefix cache. */
+static void store_outputs(const Batch *b, const AttentionPlan *plan, int64_t layers, const float *hidden, int64_t width) {
+    int64_t slot_width = 2 * b->kv_heads * b->size;
+    for (int64_t token = 0; token < b->tokens; token++)
+        for (int64_t done = 0; done < width; done += slot_width)
+            memcpy(cache_entry(plan, layers + done / slot_width, token), hidden + token * width + done, least(slot_width, width - done) * sizeof(float));
+}
+
+/* Takes x through blocks [first, end) of a span of `layers` into `hidden`, which may be x. It returns whether it had
+ * the memory. */
+EXPORT int run_blocks(const FusedBlock *blocks, int64_t first, int64_t end, int64_t layers, const Batch *b, const float *cos,
+                      const float *sin, const int64_t *rope_rows, const float *x, float *hidden, int64_t threads) {
+    Team team = team_of(threads, OWN_THREADS);
+    int64_t tokens = b->tokens, width = blocks->qkv->inputs, query_width = blocks->out->inputs;
+    int64_t input_width = most(width, query_width), qkv_width = blocks->qkv->outputs;
+    AttentionPlan *plan = plan_attention(b);
+    float *inputs = allocate(tokens * (input_width + most(qkv_width + query_width, blocks->down->inputs)) * sizeof(float));
+    if (!plan || !inputs) {
+        free(plan);
+        free(inputs);
+        return 0;
+    }
+    /* The MLP's activations take the place of the attention's. */
+    float *qkv = inputs + tokens * input_width, *attended = qkv + tokens * qkv_width, *activated = qkv;
+    for (int64_t layer = first; layer < end; layer++, x = hidden) {
+        const FusedBlock *block = &blocks[layer];
+        Inputs to_qkv = {block->qkv, tokens, inputs}, to_out = {block->out, tokens, inputs};
+        Inputs to_gate_up = {block->gate_up, tokens, inputs}, to_down = {block->down, tokens, activated};
+        Step step = {b, plan, block, layer, {cos, sin, rope_rows}, qkv};
+        prepare_inputs(team, to_qkv, x, block->attention_norm, block->epsilon);
+        multiply_inputs(team, to_qkv, NULL, qkv);
+        parallel_for(team, divide_up(tokens, TASK_TOKENS), tokens * qkv_width / 4, rotate_and_store, &step);
+        run_attention(team, plan, layer, qkv, block->scale, block->window, 0, attended);
+        prepare_inputs(team, to_out, attended, NULL, 0);
+        multiply_inputs(team, to_out, x, hidden);
+        prepare_inputs(team, to_gate_up, hidden, block->mlp_norm, block->epsilon);
+        multiply_gated(team, to_gate_up, to_down);
+        multiply_inputs(team, to_down, hidden, hidden);
+    }
+    if (end == layers) store_outputs(b, plan, layers, hidden, width);
+    free(plan);
+    free(inputs);
+    return 1;
+}

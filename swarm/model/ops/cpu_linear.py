@@ -1,0 +1,143 @@
+"""A frozen matrix in the layout of the CPU kernels: panels of 32 outputs, each in the order of its inputs."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from swarm.model.kernels import cpu
+from swarm.model.ops.cpu_memory import in_huge_pages
+
+PANEL = 32
+GROUP = 32  # The inputs are a multiple of this.
+# These are as in matrix.h. The key is the type of the values, and whether they are multiplied in integers.
+_FORMATS = {
+    (torch.float32, False): 0,
+    (torch.bfloat16, False): 1,
+    (torch.float16, False): 2,
+    (torch.int8, False): 3,
+    (torch.uint8, False): 4,
+    (torch.int8, True): 5,
+    (torch.uint8, True): 6,
+}
+
+
+def suits_kernels(device: torch.device, dtype: torch.dtype, inputs: int) -> bool:
+    return cpu.serves(device, dtype) and inputs % GROUP == 0
+
+
+def _by_panel(tensor: Tensor) -> Tensor:
+    """Return [panels, PANEL, ...] for [outputs, ...], with zeros after the last output."""
+    if missing := -len(tensor) % PANEL:
+        tensor = functional.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing))
+    return tensor.unflatten(0, (-1, PANEL))
+
+
+def _lay_out(values: Tensor, has_integer_products: bool) -> Tensor:
+    """Return [panels, inputs / n, outputs, n], where an instruction takes n inputs of one output together."""
+    panels = _by_panel(values)
+    if values.dtype == torch.uint8:  # An int4 byte then has outputs j and j + 16, and no longer those inputs.
+        groups = panels.unflatten(2, (-1, GROUP // 2))
+        low, high = torch.cat([groups & 15, groups >> 4], -1).flatten(2).chunk(2, 1)
+        panels = low | high << 4
+    elif has_integer_products:
+        panels = panels ^ -128  # The kernels read these bytes without a sign, as the weight plus 128.
+    together = 1
+    if has_integer_products:
+        together = 4
+    elif values.dtype == torch.bfloat16:
+        together = 2
+    return panels.unflatten(2, (-1, together)).transpose(1, 2)
+
+
+class PanelMatrix:
+    """The weights, scales and bias of a linear layer. The first dimension of each counts panels."""
+
+    def __init__(self, values: Tensor, scales: Tensor | None, bias: Tensor | None, format: int, outputs: int) -> None:
+        self.values = values
+        self.scales = scales
+        self.bias = bias
+        self.outputs = outputs
+        self.inputs = values.shape[1] * values.shape[3]
+        self._format = format
+        pointers = (None if tensor is None else tensor.data_ptr() for tensor in (values, scales, bias))
+        self._struct = cpu.KernelMatrix(*pointers, format, outputs, self.inputs)
+        self.address = ctypes.addressof(self._struct)
+
+    @classmethod
+    def of(
+        cls, values: Tensor, scales: Tensor | None, bias: Tensor | None, has_integer_products: bool = False
+    ) -> "PanelMatrix":
+        """Copy a matrix that has a row for each output, as `FrozenLinear` has it."""
+        values = values.detach()
+        if scales is not None:
+            scales = _by_panel(scales)
+            scales = in_huge_pages(scales.transpose(1, 2) if values.dtype == torch.uint8 else scales)
+        if bias is not None:
+            bias = _by_panel(bias).contiguous()
+        panels = in_huge_pages(_lay_out(values, has_integer_products))
+        return cls(panels, scales, bias, _FORMATS[values.dtype, has_integer_products], len(values))
+
+    def rows(self, start: int, end: int) -> "PanelMatrix":
+        """Return some of the outputs: as a view if they begin a panel, and otherwise as a copy."""
+        if start % PANEL:
+            return self._copy_rows(start, end)
+        panels = slice(start // PANEL, (end + PANEL - 1) // PANEL)
+        scales = None if self.scales is None else self.scales[panels]
+        bias = None if self.bias is None else self.bias[panels]
+        return PanelMatrix(self.values[panels], scales, bias, self._format, end - start)
+
+    def _copy_rows(self, start: int, end: int) -> "PanelMatrix":
+        def moved(tensor: Tensor, output_dimension: int) -> Tensor:
+            by_output = tensor.movedim(output_dimension, 1).flatten(0, 1)[start:end]
+            return _by_panel(by_output).movedim(1, output_dimension).contiguous()
+
+        if self.values.dtype == torch.uint8:
+            low, high = moved(torch.cat([self.values & 15, self.values >> 4], 2), 2).chunk(2, 2)
+            values = low | high << 4
+        else:
+            values = moved(self.values, 2)
+        scales = None if self.scales is None else moved(self.scales, 1 if self.scales.ndim == 2 else 2)
+        bias = None if self.bias is None else moved(self.bias, 1)
+        return PanelMatrix(values, scales, bias, self._format, end - start)
+
+    def dense(self) -> Tensor:
+        """Return [outputs, inputs] in fp32."""
+        dense = torch.empty(self.outputs, self.inputs, dtype=torch.float32)
+        cpu.kernels.widen(self.address, dense.data_ptr(), torch.get_num_threads())
+        return dense
+
+    def times(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Return x @ matrix.T + bias + add, for contiguous rows in fp32."""
+        rows = x.shape[0]
+        y = x.new_empty(rows, self.outputs) if out is None else out
+        summand = None if add is None else add.data_ptr()
+        threads = torch.get_num_threads()
+        cpu.kernels.multiply(
+            self.address, rows, x.data_ptr(), None, 0.0, summand, y.data_ptr(), threads, cpu.OPENMP_THREADS
+        )
+        return y
+
+    def times_normalized(self, x: Tensor, norm_weight: Tensor | None, epsilon: float) -> Tensor:
+        """Return the product after an RMS norm, or after none. It uses the threads that the blocks before it used."""
+        rows = x.shape[0]
+        y = x.new_empty(rows, self.outputs)
+        norm = None if norm_weight is None else norm_weight.data_ptr()
+        threads = torch.get_num_threads()
+        cpu.kernels.multiply(
+            self.address, rows, x.data_ptr(), norm, epsilon, None, y.data_ptr(), threads, cpu.LATEST_THREADS
+        )
+        return y
+
+
+def suits_parameter_kernel(weight: Tensor) -> bool:
+    return suits_kernels(weight.device, weight.dtype, weight.shape[1]) and len(weight) >= 4 and weight.is_contiguous()
+
+
+def times_parameter(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x @ weight.T, for contiguous rows in fp32 and an ordinary weight that may change."""
+    y = x.new_empty(len(x), len(weight))
+    threads = torch.get_num_threads()
+    cpu.kernels.multiply_parameter(weight.data_ptr(), *weight.shape, len(x), x.data_ptr(), y.data_ptr(), threads)
+    return y
