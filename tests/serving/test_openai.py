@@ -190,7 +190,7 @@ def test_an_adapter_of_another_model_is_refused_at_the_start(tuned, tmp_path):
         ({"max_tokens": 600}, 400, "messages", "context_length_exceeded"),
         ({"messages": []}, 400, "messages", None),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content", None),
-        ({"tools": [{"type": "function"}]}, 400, "tools", "unsupported_parameter"),
+        ({"tools": [{"type": "function"}]}, 400, "tools.0.function", None),
         ({"extra_body": {"temprature": 1}}, 400, "temprature", "unsupported_parameter"),
         ({"logit_bias": {"9999": 1}}, 400, "logit_bias", None),
         ({"extra_headers": {"Authorization": "Bearer wrong"}}, 401, None, "invalid_api_key"),

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from swarm.client.generation.requests import GenerationRequest
+from swarm.client.generation.requests import Constraint, GenerationRequest
 from swarm.client.retry import CallTooLarge
 from swarm.errors import BadCall, MissingBlocks, describe
 from swarm.logs import log_exception
@@ -22,6 +22,8 @@ from swarm.web.api.metrics import ApiMetrics
 from swarm.web.api.offload import Offloader
 from swarm.web.api.prompter import Catalog
 from swarm.web.api.reply_writer import ReplyWriter
+from swarm.web.chat.prepare import PreparedChat
+from swarm.web.chat.requests import OutputFormat
 from swarm.wire.serving_codec import MEMORY_IS_TAKEN
 
 Result = TypeVar("Result")
@@ -91,6 +93,14 @@ class Call:
     async def respond(self, text: str) -> web.StreamResponse:
         """Answer with JSON of any length."""
         return await ReplyWriter(self.request, is_stream=False).finish([text])
+
+    async def compile(
+        self, model: NamedModel, asked: PreparedChat | OutputFormat, prompts: int
+    ) -> Callable[[], Constraint] | None:
+        """Compile a grammar. Its prompts count as running meanwhile, which bounds the grammars that wait."""
+        assert model.grammars
+        with self._services.callers.hold(self.caller, prompts):
+            return await model.grammars.constraint(asked, self.caller.id)
 
     async def generate(
         self, model: NamedModel, requests: Sequence[GenerationRequest], formatter: Formatter, may_queue: bool = False

@@ -31,6 +31,7 @@ from swarm.storage.model_config import NO_HEAD_KEY
 from swarm.storage.model_files import ModelFiles
 from swarm.web.api.pooling import read_pooling
 from swarm.web.api.prompter import PlainTokenizer, Prompter
+from swarm.web.chat.constraints import GrammarCompiler, shared_compiler
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.remote_files import fetch_model
 
@@ -54,6 +55,7 @@ class NamedModel:
     config: Any
     tokenizer: Any
     prompter: Prompter
+    grammars: GrammarCompiler | None  # A model with no tokenizer.json has none.
     adapter: AdapterSnapshot = field(default_factory=AdapterSnapshot)
     replaced: Mapping[str, Tensor] = field(default_factory=dict)  # These are its own tensors outside the blocks.
     ends: ModelEnds | None = None  # They are set once the engine has loaded.
@@ -196,7 +198,7 @@ class Deployment:
                 stop_ids=(*prompter.stop_ids, *configured_stop_ids({}, generation_config)),
                 defaults={**prompter.defaults, **self._defaults(generation_config)},
             )
-        return self.with_ends(NamedModel(self, config, tokenizer, prompter, adapter, replaced))
+        return self.with_ends(NamedModel(self, config, tokenizer, prompter, _grammars(prompter), adapter, replaced))
 
     def _read_base(self, stored_config: dict[str, Any]) -> NamedModel:
         config = parse_config(stored_config)
@@ -212,7 +214,7 @@ class Deployment:
             pooling=read_pooling(self._files.sentence_transformer_files(), stored_config, has_chat_template),
             has_head=not stored_config.get(NO_HEAD_KEY),
         )
-        return NamedModel(self, config, tokenizer, prompter)
+        return NamedModel(self, config, tokenizer, prompter, _grammars(prompter))
 
     def _defaults(self, generation_config: Mapping[str, Any]) -> dict[str, Any]:
         """Return what the file itself sets. The defaults of `transformers`, such as a top_k of 50, do not count."""
@@ -227,6 +229,12 @@ class Deployment:
             if not (isinstance(value, int if is_count else int | float) and least <= value <= most):
                 raise InputError(f"generation_config.json sets {name} to {value!r}; --no-generation-config ignores it")
         return defaults
+
+
+def _grammars(prompter: Prompter) -> GrammarCompiler | None:
+    if prompter.own_tokenizer is None:
+        return None
+    return shared_compiler(prompter.tokenizer, prompter.vocabulary, prompter.reply_end_tokens)
 
 
 def _plain(tokenizer: Any) -> PlainTokenizer | None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any
 
+from swarm.errors import BadCall
 from swarm.web.api.errors import ApiError
 from swarm.web.api.prompter import Catalog, Prompter
 
@@ -62,7 +63,7 @@ def _run_next_job(pipe: _Pipe) -> None:
     keys, aliases, function, arguments = pickle.load(pipe.input)
     try:
         send(pipe.output, (RETURNED, function(Catalog(_FetchedPrompters(keys, pipe), aliases), *arguments)))
-    except ApiError as error:
+    except (ApiError, BadCall) as error:
         send(pipe.output, (REFUSED, error))
     except Exception:
         send(pipe.output, (FAILED, traceback.format_exc()))

@@ -14,6 +14,7 @@ from swarm.web.api.token_table import TokenTable
 
 if TYPE_CHECKING:
     from swarm.data.chat.template import ChatFormat
+    from swarm.web.chat.prepare import ChatPreparer
 
 _MAX_CHARACTERS_PER_TOKEN = 256  # A text with more for each token of the context is not even tokenized.
 _USUAL_CHARACTERS_PER_TOKEN = 6  # A text with more for each token of the context is first counted in pieces.
@@ -31,7 +32,6 @@ class PlainTokenizer:
         self.backend_tokenizer.no_padding()
         self.chat_template = tokenizer.chat_template
         self.special_tokens_map = dict(tokenizer.special_tokens_map)
-        self.special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.response_template = getattr(tokenizer, "response_template", None)
         self.bos_token_id: int | None = tokenizer.bos_token_id
         self.eos_token_id: int | None = tokenizer.eos_token_id
@@ -94,6 +94,17 @@ class Prompter:
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
         return frozenset(token for token in (*self.stop_ids, self.tokenizer.eos_token_id) if token is not None)
+
+    @functools.cached_property
+    def chat_preparer(self) -> "ChatPreparer":
+        from swarm.web.chat.prepare import ChatPreparer
+
+        return ChatPreparer(self.chat, self.tokenizer)
+
+    @functools.cached_property
+    def reply_end_tokens(self) -> frozenset[int]:
+        """The tokens that end a chat's reply, and any completion that has a grammar."""
+        return frozenset(self.chat.stop_ids) if self.tokenizer.chat_template else self.end_tokens
 
     @functools.cached_property
     def tokens(self) -> TokenTable:

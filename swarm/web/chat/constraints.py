@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+import hashlib
 import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -17,13 +19,16 @@ from swarm.web.chat.grammar import GrammarWriter
 from swarm.web.chat.parser import ReplyRules
 from swarm.web.chat.prepare import PreparedChat
 from swarm.web.chat.requests import BadField, OutputFormat
-from swarm.web.chat.schema_limits import COMPILER_STACK_BYTES, check_output, check_schema
+from swarm.web.chat.schema_limits import COMPILER_STACK_BYTES, check_schema
 
 # The library's own limits on work, for compiling and for each token. An object can have 1,000 optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
 _POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _QUOTED_GRAMMAR = re.compile(r"\n\s*\d+ \| |\n<state>|\n<non-verbose")
 _THREADS = 2
+# An owner compiles one grammar at a time, and so never takes all the threads.
+_OWNERS_TURNS: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+_COMPILERS: WeakValueDictionary[tuple[Any, ...], "GrammarCompiler"] = WeakValueDictionary()
 
 
 @functools.cache
@@ -100,17 +105,16 @@ class GrammarCompiler:
         added = tokenizer.get_added_vocab().items()
         self._control_tokens = {text: token for text, token in added if self._tokenizer.is_special_token(token)}
 
-    async def constraint(self, asked: PreparedChat | OutputFormat | None) -> Callable[[], Constraint] | None:
+    async def constraint(self, asked: PreparedChat | OutputFormat, owner: str = "") -> Callable[[], Constraint] | None:
         """Return what makes each completion's constraint, if a chat or a completion has a grammar. Raises BadField."""
         if isinstance(asked, OutputFormat):
             asked = PreparedChat("", False, ReplyRules(), asked)
-        if asked is None or not asked.is_constrained:
+        if not asked.is_constrained:
             return None
-        return await asyncio.wrap_future(compiler_threads().submit(self._compile, asked))
+        async with _OWNERS_TURNS.setdefault(owner, asyncio.Lock()):
+            return await asyncio.wrap_future(compiler_threads().submit(self._compile, asked))
 
     def _compile(self, chat: PreparedChat) -> Callable[[], Constraint]:
-        if chat.output:
-            check_output(chat.output)
         param = chat.output.param if chat.output else "tools"
         if self._tokenizer is None:
             raise BadField(param, self._problem)
@@ -144,3 +148,9 @@ class GrammarCompiler:
         if matcher.is_error():
             raise BadField(param, _cause(matcher))
         return lambda: GrammarConstraint(matcher.deep_copy(), self._words)
+
+
+def shared_compiler(tokenizer: Any, vocabulary_size: int, end_tokens: frozenset[int]) -> GrammarCompiler:
+    """Most adapters bring a copy of their base model's tokenizer, and need no compiler of their own."""
+    key = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).digest(), vocabulary_size, end_tokens
+    return _COMPILERS.get(key) or _COMPILERS.setdefault(key, GrammarCompiler(tokenizer, vocabulary_size, end_tokens))

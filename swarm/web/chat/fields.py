@@ -20,7 +20,7 @@ def _parsed(schema: Any) -> Any:
 
 
 Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
-Choices = Annotated[list[str], Field(min_length=1)]
+Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
 
 class Part(BaseModel):
@@ -59,7 +59,7 @@ class AllowedTools(Part):
     """The tools that may be called, out of those that the model sees."""
 
     mode: Literal["auto", "required"]
-    tools: Annotated[list[FunctionTool], Field(min_length=1)]
+    tools: Annotated[list[FunctionTool], Field(min_length=1, fail_fast=True)]
 
 
 class ToolChoice(Part):
@@ -136,16 +136,28 @@ class OutputFields(BaseModel):
         return given[0] if given else None
 
 
+def _text_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    parts = []
+    for part in content:
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind not in ("text", "input_text", "output_text", "refusal", "thinking"):
+            raise ValueError("only text is supported")
+        parts.append({"text": part.get("refusal")} if kind == "refusal" else part)
+    return parts
+
+
 class ChatMessage(Part):
     """One turn of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Any] | None = None
+    content: Annotated[str | list[Any] | None, BeforeValidator(_text_parts)] = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     function_call: dict[str, Any] | None = None
     tool_call_id: str | None = None
 
@@ -165,15 +177,18 @@ class ChatMessage(Part):
 class ChatFields(OutputFields):
     """The fields of a chat completion request that decide its prompt and the form of its replies."""
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    tools: list[FunctionTool] = []
-    tool_choice: Annotated[ToolChoice, BeforeValidator(as_typed)] = ToolChoice(type="auto")
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    tools: Annotated[list[FunctionTool], Field(fail_fast=True)] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_typed, json_schema_input_type=str | ToolChoice)] = ToolChoice(
+        type="auto"
+    )
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     # OpenAI's API lacks the fields below.
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    include_reasoning: bool = True
 
     def chat_request(self) -> ChatRequest:
         """Raises BadField."""

@@ -89,11 +89,16 @@ class ReplyParser:
         self._deltas: list[Delta] = []
         self._new: list[tuple[Kind, list[str]]] = []
         self._call_count = 0
+        self._is_plain = not (rules.tools or rules.format.reasoning or rules.format.answer.open)
         self._content = _SpaceHolder(self._emitter("content"), strips_start=False)
         self._reading = self._read_channels() if rules.format.has_channels else self._read_reply()
 
     def feed(self, text: str, is_last: bool = False) -> list[Delta]:
         """Take in more text, and return what has become certain."""
+        if self._is_plain:
+            deltas = [Delta("content", text)] if text else []
+            self._deltas += deltas
+            return deltas
         self._reader.append(text)
         self._reader.is_complete = is_last
         next(self._reading, None)

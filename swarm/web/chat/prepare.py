@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,10 @@ from swarm.web.chat.parser import Position, ReplyParser, ReplyRules
 from swarm.web.chat.probes import TemplateTraits
 from swarm.web.chat.prompts import render_prompt
 from swarm.web.chat.requests import BadField, ChatRequest, OutputFormat, Tool
+from swarm.web.chat.schema_limits import check_output, check_schema
 
 MAX_TOOLS = 512
+_SCHEMAS_FOR_ALL_TOOLS = 5  # All tools together may be as large as this many schemas.
 _TOOL_NAME = re.compile(NAME_PATTERN + "{1,128}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -40,12 +41,11 @@ class PreparedChat:
 class ChatPreparer:
     """A model's chat templates, and the reply format of each."""
 
-    def __init__(self, chat: ChatFormat, tokenizer: Any, end_tokens: Collection[int] = ()) -> None:
-        """`end_tokens` end a reply, as do the template's own."""
+    def __init__(self, chat: ChatFormat, tokenizer: Any) -> None:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         self._special_tokens = [token.content for token in added.values() if token.special]
         self._templates: dict[bool, tuple[ChatTemplate, TemplateTraits]] = {}
-        end_texts = [added[token].content for token in (*chat.stop_ids, *end_tokens) if token in added]
+        end_texts = [added[token].content for token in chat.stop_ids if token in added]
         end_texts.append(chat.stop_text)
         for has_tools in (False, True):
             try:
@@ -57,6 +57,9 @@ class ChatPreparer:
 
     def prepare(self, request: ChatRequest) -> PreparedChat:
         """Render the prompt, which takes long for a long conversation. Raises BadField."""
+        check_schema([list(tool) for tool in request.tools], "tools", _SCHEMAS_FOR_ALL_TOOLS)
+        if request.output:
+            check_output(request.output)
         tools = [] if request.tool_choice == "none" else list(request.tools)
         if bool(tools) not in self._templates:
             raise BadField("messages", "none of the model's chat templates is the default")

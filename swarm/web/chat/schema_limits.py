@@ -1,5 +1,6 @@
 """The limits on schemas, regular expressions and choices. They are checked before llguidance sees any of these."""
 
+import json
 from typing import Any
 
 from swarm.web.chat.requests import BadField, OutputFormat
@@ -14,8 +15,8 @@ MAX_CHARACTERS = 250_000
 MAX_REGEX_CHARACTERS = 10_000
 
 
-def check_schema(schema: Any, param: str) -> None:
-    """Raises BadField if a JSON value is too large."""
+def check_schema(schema: Any, param: str, times: int = 1) -> None:
+    """Raises BadField if a JSON value is larger than a number of `times` the limit for one schema."""
     level = [schema]
     values = characters = 0
     for _ in range(MAX_SCHEMA_DEPTH):
@@ -32,14 +33,21 @@ def check_schema(schema: Any, param: str) -> None:
             elif isinstance(value, str):
                 characters += len(value)
         values += len(below)
-        if values > MAX_SCHEMA_VALUES:
-            raise BadField(param, f"it has more than {MAX_SCHEMA_VALUES:,} values")
-        if characters > MAX_CHARACTERS:
-            raise BadField(param, f"it has more than {MAX_CHARACTERS:,} characters")
+        if values > times * MAX_SCHEMA_VALUES:
+            raise BadField(param, f"it has more than {times * MAX_SCHEMA_VALUES:,} values")
+        if characters > times * MAX_CHARACTERS:
+            raise BadField(param, f"it has more than {times * MAX_CHARACTERS:,} characters")
         if not below:
-            return
+            return _check_is_json(schema, param)
         level = below
     raise BadField(param, f"it is nested more than {MAX_SCHEMA_DEPTH} deep")
+
+
+def _check_is_json(value: Any, param: str) -> None:
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise BadField(param, "it holds NaN, an infinity or half of a surrogate pair") from None
 
 
 def check_output(output: OutputFormat) -> None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from swarm.data.chat.conversation import Conversation
@@ -10,6 +10,10 @@ from swarm.errors import BadRow
 from swarm.web.api.errors import ApiError, too_long, unsupported
 from swarm.web.api.parsing import parse
 from swarm.web.api.prompter import Catalog, Prompter
+from swarm.web.chat.fields import ChatFields, OutputFields
+from swarm.web.chat.prepare import PreparedChat
+from swarm.web.chat.requests import ChatRequest, OutputFormat
+from swarm.web.chat.schema_limits import check_output
 from swarm.web.openai.protocol import (
     MAX_CHOICES,
     ChatCompletionRequest,
@@ -33,6 +37,8 @@ class Prepared(Generic[BodyT]):
     stops: Sequence[str]
     alternatives: int | None  # It is None unless the completions' log-probabilities are asked for.
     echoes: list[str] = field(default_factory=list)  # The prompts' texts, if they are to be sent back.
+    chat: PreparedChat | None = None  # It no longer has its prompt.
+    output: OutputFormat | None = None  # This is for a request that is not a chat.
 
     @property
     def prompt_alternatives(self) -> int | None:
@@ -49,44 +55,65 @@ def prepare_completion(catalog: Catalog, data: bytes) -> Prepared[CompletionRequ
         raise ApiError(400, f"prompts times n is at most {MAX_CHOICES}", "prompt")
     prompts = [_prompt_ids(model, prompt, "prompt", body.add_special_tokens) for prompt in body.prompt]
     prepared = Prepared(
-        body=body.model_copy(update={"prompt": []}),
+        body=_without(body, "prompt", *OutputFields.model_fields),
         prompts=prompts,
         max_tokens=_fit_max_tokens(model, prompts, body, body.max_tokens, "prompt"),
         end_tokens=_end_tokens(body, model.end_tokens),
         stops=body.stop,
         alternatives=body.logprobs,
     )
+    if output := body.output_format():
+        check_output(output)
+        _check_constrained(body)
+        prepared.output = output
+        prepared.end_tokens |= model.reply_end_tokens
     if body.echo:
         prepared.echoes = [each if isinstance(each, str) else model.tokenizer.decode(each) for each in body.prompt]
     return prepared
 
 
 def prepare_chat(catalog: Catalog, data: bytes) -> Prepared[ChatCompletionRequest]:
-    return prepare_chat_body(catalog, parse(catalog, ChatCompletionRequest, data))
+    body = parse(catalog, ChatCompletionRequest, data)
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    prepared = prepare_conversation(catalog, body, body.chat_request(), max_tokens, body.add_special_tokens)
+    prepared.body = _without(prepared.body, *ChatFields.model_fields.keys() - {"include_reasoning"})
+    if body.logprobs or body.top_logprobs:
+        prepared.alternatives = body.top_logprobs
+    return prepared
 
 
-def prepare_chat_body(catalog: Catalog, body: ChatCompletionRequest) -> Prepared[ChatCompletionRequest]:
+def prepare_conversation(
+    catalog: Catalog, body: BodyT, request: ChatRequest, max_tokens: int | None, add_special_tokens: bool = False
+) -> Prepared[BodyT]:
+    """Prepare a chat, whichever route it came through. `body` has its model and its sampling fields."""
     model = catalog.find(body.model)
     body = _checked(model, body)
-    prompts = [_prompt_ids(model, chat_prompt(model, body), "messages", body.add_special_tokens)]
+    chat = model.chat_preparer.prepare(request)
+    if chat.is_constrained:
+        _check_constrained(body)
+    prompts = [_prompt_ids(model, chat.prompt, "messages", add_special_tokens)]
     stops = body.stop
-    if model.chat.stop_text and not body.ignore_eos:
+    if model.chat.stop_text and not body.ignore_eos and not chat.is_constrained:
         stops = [*stops, model.chat.stop_text]
     return Prepared(
-        body=body.model_copy(update={"messages": []}),
+        body=body,
         prompts=prompts,
-        max_tokens=_fit_max_tokens(model, prompts, body, body.max_completion_tokens or body.max_tokens, "messages"),
-        end_tokens=_end_tokens(body, frozenset(model.chat.stop_ids)),
+        max_tokens=_fit_max_tokens(model, prompts, body, max_tokens, "messages"),
+        end_tokens=_end_tokens(body, model.reply_end_tokens),
         stops=stops,
-        alternatives=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+        alternatives=None,
+        chat=replace(chat, prompt=""),
     )
 
 
-def chat_prompt(model: Prompter, body: ChatCompletionRequest) -> str:
-    try:
-        return model.chat.prompt([{"role": message.role, "content": message.content} for message in body.messages])
-    except BadRow as problem:
-        raise ApiError(400, f"the conversation cannot be used: {problem}", "messages") from None
+def _without(body: BodyT, *names: str) -> BodyT:
+    return body.model_copy(update=dict.fromkeys(names))
+
+
+def _check_constrained(body: SamplingRequest) -> None:
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(body, name):
+            raise ApiError(400, f"{name} cannot be combined with a grammar, which decides where a reply ends", name)
 
 
 def _checked(model: Prompter, body: BodyT) -> BodyT:

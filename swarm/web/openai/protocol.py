@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
 from swarm.web.api.parsing import RequestBody, Text
+from swarm.web.chat.fields import ChatFields, OutputFields
 
 MAX_CHOICES = 128  # The limit on prompts times n.
 MAX_ALTERNATIVES = 20
@@ -44,7 +45,14 @@ class SamplingRequest(RequestBody):
 
     ignored = frozenset(
         {
-            *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
+            *(
+                "user",
+                "safety_identifier",
+                "metadata",
+                "store",
+                "service_tier",
+                "prediction",
+            ),
             *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
         }
     )
@@ -53,12 +61,12 @@ class SamplingRequest(RequestBody):
         "functions": ([],),
         "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
-        "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "verbosity": ("medium",),
         "suffix": ("",),
         "use_beam_search": (False,),
         "length_penalty": (1,),
+        "parallel_tool_calls": (True, False),
     }
 
     model: str
@@ -87,7 +95,7 @@ class SamplingRequest(RequestBody):
     speculate: Annotated[int, Field(ge=0, le=32)] = 0
 
 
-class CompletionRequest(SamplingRequest):
+class CompletionRequest(SamplingRequest, OutputFields):
     """The body of POST /v1/completions."""
 
     prompt: Annotated[list[Text | Ids], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True), _OneOrMorePrompts]
@@ -97,31 +105,9 @@ class CompletionRequest(SamplingRequest):
     add_special_tokens: bool = True
 
 
-def _join_text_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text is supported")
-    return "".join(part["text"] for part in content)
-
-
-def _refuse_tool_calls(calls: Any) -> None:
-    if calls:
-        raise ValueError("tools are not supported")
-
-
-class ChatMessage(BaseModel):
-    """One turn of a conversation."""
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text, BeforeValidator(_join_text_parts)]
-    tool_calls: Annotated[None, BeforeValidator(_refuse_tool_calls)] = None
-
-
-class ChatCompletionRequest(SamplingRequest):
+class ChatCompletionRequest(SamplingRequest, ChatFields):
     """The body of POST /v1/chat/completions."""
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0

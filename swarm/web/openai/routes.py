@@ -55,6 +55,11 @@ async def _chat(call: Call) -> web.StreamResponse:
 async def generate(call: Call, prepared: Prepared[Any], formatter: Formatter) -> web.StreamResponse:
     """Run a prepared request, and send its reply in the formatter's wire format."""
     body: protocol.SamplingRequest = prepared.body
+    model = call.model(body.model)
+    chat = prepared.chat
+    make_constraint = None
+    if constrained := (chat if chat and chat.is_constrained else prepared.output):
+        make_constraint = await call.compile(model, constrained, len(prepared.prompts))
     requests = [
         GenerationRequest(
             prompt=prompt,
@@ -65,14 +70,15 @@ async def generate(call: Call, prepared: Prepared[Any], formatter: Formatter) ->
             end_tokens=prepared.end_tokens,
             min_tokens=body.min_tokens,
             continues_text=isinstance(body, protocol.CompletionRequest),
-            keeps_special_tokens=not body.skip_special_tokens,
+            keeps_special_tokens=not body.skip_special_tokens or bool(chat and chat.keeps_special_tokens),
             scores_prompt=prepared.prompt_alternatives is not None,
             prompt_alternatives=prepared.prompt_alternatives or 0,
             speculate=body.speculate,
+            make_constraint=make_constraint,
         )
         for prompt, max_tokens in zip(await _as_lists(prepared.prompts), prepared.max_tokens, strict=True)
     ]
-    return await call.generate(call.model(body.model), requests, formatter)
+    return await call.generate(model, requests, formatter)
 
 
 async def _as_lists(prompts: Sequence[Sequence[int]]) -> list[list[int]]:

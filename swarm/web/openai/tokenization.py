@@ -5,8 +5,7 @@ from typing import Any
 
 from swarm.web.api.errors import ApiError
 from swarm.web.api.parsing import parse, validate
-from swarm.web.api.prompter import Catalog
-from swarm.web.openai.preprocess import chat_prompt
+from swarm.web.api.prompter import Catalog, Prompter
 from swarm.web.openai.protocol import ChatCompletionRequest, DetokenizeRequest, TokenizeRequest
 
 _MAX_TOKENS = 1 << 20  # Or the model's context, if that is longer. Clients count tokens to learn what does not fit.
@@ -22,21 +21,28 @@ def tokenize(catalog: Catalog, data: bytes) -> str:
     (param,) = given
     of_chat = {name: getattr(body, name) for name in body.model_fields_set - _NOT_OF_A_CHAT}
     if param == "messages":
-        text = chat_prompt(model, validate(ChatCompletionRequest, of_chat | {"model": ""}))
+        chat = validate(ChatCompletionRequest, of_chat | {"model": ""})
+        text = model.chat_preparer.prepare(chat.chat_request()).prompt
     elif of_chat:
         raise ApiError(400, f"{min(of_chat)} goes with messages", min(of_chat))
     else:
         text = getattr(body, param)
     # As in vLLM and in llama.cpp, only a `prompt` gets them by default.
     add_special_tokens = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    limit = max(_MAX_TOKENS, model.context)
-    ids = model.encode_within(limit, text, param, add_special_tokens)
-    if ids is None or len(ids) > limit:
-        raise ApiError(400, f"{param}: at most {limit:,} tokens are given at a time", param)
+    ids = encode_any_length(model, text, param, add_special_tokens)
     reply: dict[str, Any] = {"count": len(ids), "max_model_len": model.context, "tokens": ids, "token_strs": None}
     if body.return_token_strs:
         reply["token_strs"] = list(map(model.tokenizer.backend_tokenizer.id_to_token, ids))
     return json.dumps(reply)
+
+
+def encode_any_length(model: Prompter, text: str, param: str, add_special_tokens: bool) -> list[int]:
+    """Return the tokens of a text that may be beyond the context."""
+    limit = max(_MAX_TOKENS, model.context)
+    ids = model.encode_within(limit, text, param, add_special_tokens)
+    if ids is None or len(ids) > limit:
+        raise ApiError(400, f"{param}: at most {limit:,} tokens are given at a time", param)
+    return ids
 
 
 def detokenize(catalog: Catalog, data: bytes) -> str:

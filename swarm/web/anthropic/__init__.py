@@ -1,0 +1,1 @@
+"""Anthropic's Messages API. Only `routes` and `formatter` may import torch, as helper processes run the rest."""
