@@ -75,5 +75,6 @@ bench: install
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.serve_faults
 	$(BIN)/python -m benchmarks.serve_throughput 16-bit int8 int4 prefix speculation
+	$(BIN)/python -m benchmarks.serve_fairness
 	$(BIN)/python -m benchmarks.serve_soak
 	$(BIN)/python -m benchmarks.volunteers
