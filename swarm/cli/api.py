@@ -86,7 +86,7 @@ def api(
         front_end.attach(server, lambda: token)
         stack.callback(front_end.close)
         for deployment in deployments:
-            deployment.engine.result()
+            deployment.wait_until_loaded()
         sys.setswitchinterval(0.0005)
         gc.freeze()
         server.start(ports.sockets)

@@ -40,6 +40,7 @@ def serve(
     from swarm.client import probe
     from swarm.coordinator.events import Reporter
     from swarm.coordinator.interfaces import Fleet, NoFleet
+    from swarm.coordinator.serving.adapter_store import AdapterStore
     from swarm.coordinator.serving.coordinator import ServingCoordinator
     from swarm.coordinator.serving.preflight import resolve_served_model
     from swarm.coordinator.state_dir import StateDir
@@ -56,8 +57,10 @@ def serve(
     with display(as_json) as show, ExitStack() as stack:
         notify = Reporter(show).notice
         served = resolve_served_model(settings, notify)
-        front_end = FrontEnd([Deployment.beside_coordinator(served, api_settings)], api_settings)
+        deployment = Deployment.beside_coordinator(served, api_settings)
+        front_end = FrontEnd([deployment], api_settings)
         state = StateDir(listen_options.state, served.settings.model)
+        adapter_store = AdapterStore(state, deployment.name, deployment.load_adapter, api_settings.adapter)
         fleet: Fleet = NoFleet()
         if settings.workers == 0:
             served = served.on_devices(stored_precision(served.config))
@@ -71,7 +74,7 @@ def serve(
             served, fleet = serving_fleet(cluster, served, state.authority.root.pin.hex(), notify)
         web_app = WebApp(listen_options.http_ports, notify, api=front_end)
         coordinator = ServingCoordinator(
-            served, fleet, show, probe, state, listen_options.listen, listen_options.advertise, web_app
+            served, fleet, show, probe, state, listen_options.listen, listen_options.advertise, web_app, adapter_store
         )
         on_stop_signals(lambda _: coordinator.stop())
         # The head shares its machine with the coordinator, and often with workers.

@@ -3,12 +3,13 @@
 import hashlib
 import secrets
 
+SECRET_PREFIX = "sk-swarm-"
 USAGE_FIELDS = "requests", "refused", "prompt_tokens", "completion_tokens"
 
 
 def new_secret() -> str:
     """Return 192 random bits, which is too many to guess, so a fast hash is enough to store them."""
-    return f"sk-swarm-{secrets.token_hex(24)}"
+    return SECRET_PREFIX + secrets.token_hex(24)
 
 
 def proof_of(secret: str) -> bytes:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from swarm import DistributedModelForCausalLM
 from swarm.cli.status import read_status
 from swarm.client import probe
+from swarm.coordinator.serving.adapter_store import AdapterStore
 from swarm.coordinator.serving.coordinator import ServingCoordinator
 from swarm.coordinator.serving.preflight import resolve_served_model
 from swarm.coordinator.state_dir import StateDir
@@ -36,6 +37,7 @@ class Serving:
         self._served = resolve_served_model(ServeSettings(model=self.name, **settings), print).on_devices("fp32")
         self.api = None
         if api is not None:
+            self._adapters = api.get("adapter", {})
             self.deployment = Deployment.beside_coordinator(self._served, ApiSettings(**api))
             self.api = FrontEnd([self.deployment], ApiSettings(**api))
         self._site = WebApp((None, None), print, api=self.api) if self.api else site
@@ -50,7 +52,12 @@ class Serving:
         self.events = Events()
         self.error = None
         state = StateDir(self.folder / "state", "")
-        self.coordinator = ServingCoordinator(self._served, fleet, self.events.add, probe, state, event_sink=self._site)
+        adapters = None
+        if self.api:
+            adapters = AdapterStore(state, self.deployment.name, self.deployment.load_adapter, self._adapters)
+        self.coordinator = ServingCoordinator(
+            self._served, fleet, self.events.add, probe, state, event_sink=self._site, adapters=adapters
+        )
         self._thread = threading.Thread(target=self._serve, args=(self.events,), daemon=True)
         self._thread.start()
         listening = self.events.wait("listening")

@@ -4,7 +4,7 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import pydantic
@@ -34,7 +34,8 @@ class _Adapters(pydantic.BaseModel):
 class AdapterStore:
     """Any thread may call it."""
 
-    def __init__(self, state: StateDir, model: str, check: CheckAdapter) -> None:
+    def __init__(self, state: StateDir, model: str, check: CheckAdapter, temporary: Mapping[str, str]) -> None:
+        """`temporary` has the checked folders of `serve --adapter`. They hide kept adapters of the same names."""
         self._state = state
         self._model = model
         self._check = check
@@ -46,6 +47,8 @@ class AdapterStore:
             self._stored = _Adapters.model_validate_json(path.read_bytes()) if path.exists() else _Adapters()
         except (OSError, ValueError) as error:
             raise state.unusable(error) from None
+        for name, folder in temporary.items():
+            self._temporary[name] = self._copy(name, folder)
         self._sweep()
 
     @property
@@ -59,21 +62,17 @@ class AdapterStore:
             for name, adapter in (self._kept | temporary).items()
         ]
 
-    def add_from_option(self, name: str, path: str) -> None:
-        """Take an adapter of `serve --adapter`. Until the swarm stops, it hides a kept one of the same name."""
-        folder = Path(path).expanduser()
-        with self._changing:
-            try:
-                adapter_size(folder)
-                self._temporary = self._temporary | {name: self._receive(name, read_chunks(folder))}
-            except (InputError, OSError) as error:
-                raise InputError(f"--adapter {name}={path}: {describe(error)}") from None
+    def _copy(self, name: str, path: str) -> _Adapter:
+        try:
+            return self._receive(name, read_chunks(Path(path).expanduser()), check=None)
+        except (InputError, OSError) as error:
+            raise InputError(f"--adapter {name}={path}: {describe(error)}") from None
 
     def add(self, name: str, chunks: Iterable[api.AdapterChunk]) -> None:
         """Check and keep an adapter, in place of any of that name."""
         with self._changing:
             try:
-                self._keep(self._kept | {name: self._receive(name, chunks)})
+                self._keep(self._kept | {name: self._receive(name, chunks, self._check)})
                 self._temporary = _without(self._temporary, name)
             finally:
                 self._sweep()
@@ -91,7 +90,7 @@ class AdapterStore:
             raise InputError("the swarm no longer has that adapter")
         return read_chunks(self._folder / digest)
 
-    def _receive(self, name: str, chunks: Iterable[api.AdapterChunk]) -> _Adapter:
+    def _receive(self, name: str, chunks: Iterable[api.AdapterChunk], check: CheckAdapter | None) -> _Adapter:
         if not re.fullmatch(ADAPTER_NAME, name):
             raise InputError("an adapter's name has up to 200 letters, digits and . / : - _")
         if name == self._model:
@@ -104,7 +103,8 @@ class AdapterStore:
             folder.mkdir()
             adapter = _Adapter(digest=write_chunks(chunks, folder), size=adapter_size(folder))
             try:
-                self._check(name, folder)
+                if check:
+                    check(name, folder)
             except Exception as error:
                 raise InputError(describe(error).replace(f"{folder}/", "").replace(str(folder), "it")) from None
             place = self._folder / adapter.digest

@@ -68,7 +68,7 @@ class ServingCoordinator:
         event_sink: EventSink | None = None,
         adapters: AdapterStore | None = None,
     ) -> None:
-        adapters = adapters or AdapterStore(state, served.model.name, _refuse_adapter)
+        adapters = adapters or AdapterStore(state, served.model.name, _refuse_adapter, {})
         event_sink = event_sink or NoEventSink()
         timeouts = served.settings.timeouts
         self._served = served

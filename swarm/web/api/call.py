@@ -1,6 +1,7 @@
 """What a route's handler gets: one authenticated request, and the means to answer it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from swarm.web.api.prompter import Catalog
 from swarm.web.api.reply_writer import ReplyWriter
 from swarm.web.chat.prepare import PreparedChat
 from swarm.web.chat.requests import OutputFormat
+from swarm.web.control.keys import LimitExceeded
 from swarm.wire.serving_codec import MEMORY_IS_TAKEN
 
 Result = TypeVar("Result")
@@ -45,6 +47,8 @@ def to_api_error(error: Exception, request: web.Request) -> ApiError:
     match error:
         case ApiError():
             return error
+        case LimitExceeded():
+            return ApiError(429, str(error), code="rate_limit_exceeded", retry_after=math.ceil(error.retry_after))
         case CallTooLarge():
             return ApiError(400, str(error), code="context_length_exceeded")
         case BadCall():
@@ -157,5 +161,6 @@ class Call:
             metrics.of[deployment].prompt_tokens += formatter.usage.prompt_tokens
 
     def _count_tokens(self, prompt: int, completion: int) -> None:
+        self.caller.key.count_tokens(prompt, completion)
         self._services.metrics.tokens.labels("prompt").inc(prompt)
         self._services.metrics.tokens.labels("completion").inc(completion)

@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,9 +32,13 @@ from swarm.storage.model_files import ModelFiles
 from swarm.web.api.pooling import read_pooling
 from swarm.web.api.prompter import PlainTokenizer, Prompter
 from swarm.web.chat.constraints import GrammarCompiler, shared_compiler
+from swarm.web.control.keys import KeyCache
+from swarm.web.control.sync import CoordinatorSync
 from swarm.wire import serving_pb2 as sv
+from swarm.wire.capabilities import API_SYNC
 from swarm.wire.remote_files import fetch_model
 
+_SYNC_SECONDS = 60.0
 _DEFAULT_CONTEXT = 1 << 16  # For a model whose config gives none.
 # What generation_config.json may set, with the least and the most that each can be.
 _DEFAULT_RANGES = {
@@ -75,6 +79,7 @@ class Deployment:
         settings: ApiSettings,
         device: torch.device,
         make_client: Callable[[], Client] | None = None,
+        notify: Callable[[str], None] = lambda _: None,
     ) -> None:
         """Raises InputError for a wrong adapter or draft model."""
         self.name = served.name
@@ -86,6 +91,10 @@ class Deployment:
         self._settings = settings
         self._device = device
         self._make_client = make_client
+        self._notify = notify
+        self.keys = KeyCache()
+        self._sync: CoordinatorSync | None = None
+        self._own_adapters: Collection[str] = ()  # The swarm's list of adapters does not change these.
         self._lock = threading.Lock()
         self._base = base = self._read_base(config)
         self.models: Mapping[str, NamedModel] = {self.name: base}  # It is replaced, and never changed in place.
@@ -111,7 +120,9 @@ class Deployment:
         client = Client(invite)
         spec = client.spec
         files = fetch_model(client.channel, spec.origin, spec.served.name, DownloadCache(), notify)
-        return cls(files, json.loads(spec.config), spec.served, settings, device, lambda: client)
+        deployment = cls(files, json.loads(spec.config), spec.served, settings, device, lambda: client, notify)
+        deployment._own_adapters = settings.adapter.keys()
+        return deployment
 
     # The engine.
 
@@ -132,12 +143,24 @@ class Deployment:
         engine = self.running_engine
         return (engine.stats.waiting, engine.stats.running) if engine else (0, 0)
 
+    def wait_until_loaded(self) -> None:
+        """Wait for the engine, and then a while for the swarm's keys and adapters."""
+        self.engine.result()
+        if self._sync and not self._sync.wait(_SYNC_SECONDS):
+            self._notify(f"the keys or adapters of {self.name} are still on their way")
+
     def close(self) -> None:
+        if self._sync:
+            self._sync.close()
         if self.running_engine:
             self.running_engine.close()
             self.running_engine.client.close()
 
     def _load_engine(self, client: Client, deliver: Deliver) -> GenerationEngine:
+        if API_SYNC.name in client.spec.capabilities:
+            self._sync = CoordinatorSync(client.channel, self.keys, self, self.load, self._notify)
+        else:  # The coordinator is of an older release.
+            self.keys.update([])
         ends = ModelEnds(self._base.tokenizer, self._load_embed_head(client, self._base))
         engine = GenerationEngine(client, ends, deliver, self._settings.head, self._draft_model)
         with self._lock:
@@ -164,11 +187,13 @@ class Deployment:
     def add_adapter(self, name: str, loaded: NamedModel) -> None:
         """Offer what `load_adapter` returned, in place of any adapter of that name."""
         with self._lock:
-            self.models = {**self.models, name: self.with_ends(loaded)}
+            if name not in self._own_adapters:
+                self.models = {**self.models, name: self.with_ends(loaded)}
 
     def remove_adapter(self, name: str) -> None:
         with self._lock:
-            self.models = {each: model for each, model in self.models.items() if each != name or each == self.name}
+            if name != self.name and name not in self._own_adapters:
+                self.models = {each: model for each, model in self.models.items() if each != name}
 
     def load_adapter(self, name: str, folder: Path) -> NamedModel:
         """Read a LoRA folder, which may have its own tokenizer, chat template and defaults. Raises InputError."""

@@ -14,6 +14,7 @@ import asyncio
 import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 
 from aiohttp import web
 
@@ -90,7 +91,9 @@ class FrontEnd:
         status = _DISCONNECTED
         try:
             call = Call(self.services, request, self._authenticate(request))
-            response = await endpoint.handler(call)
+            is_counted = endpoint.method == "POST"
+            with call.caller.request(request, call.abort) if is_counted else nullcontext():
+                response = await endpoint.handler(call)
             status = call.late_status or response.status
             return response
         except ConnectionError:

@@ -37,17 +37,17 @@ class AdapterFollower:
         self._changed = threading.Condition()
         self._wanted: dict[str, str] = {}  # The digest for each name.
         self._tried: dict[str, api.AdapterInfo] = {}
-        self._offered: set[str] = set()
         self._is_closed = False
         threading.Thread(target=self._follow, name="adapters", daemon=True).start()
 
     def update(self, adapters: Iterable[api.AdapterInfo]) -> None:
         """Remove adapters at once, and start to load new ones. Those that failed are tried again."""
         with self._changed:
+            earlier = self._wanted
             self._wanted = {adapter.name: adapter.digest for adapter in adapters}
             self._tried = {name: each for name, each in self._tried.items() if name in self._wanted and not each.error}
-            for name in self._offered - self._wanted.keys():
-                self._withdraw(name)
+            for name in earlier.keys() - self._wanted.keys():
+                self._registry.remove_adapter(name)
             self._changed.notify_all()
 
     def tried(self) -> list[api.AdapterInfo]:
@@ -63,11 +63,6 @@ class AdapterFollower:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
-
-    def _withdraw(self, name: str) -> None:
-        if name in self._offered:
-            self._offered.remove(name)
-            self._registry.remove_adapter(name)
 
     def _pending(self) -> list[tuple[str, str]]:
         tried = {(each.name, each.digest) for each in self._tried.values()}
@@ -103,10 +98,9 @@ class AdapterFollower:
             if self._wanted.get(name) != digest:
                 return  # It was removed or replaced meanwhile.
             if error:
-                self._withdraw(name)  # An older adapter of that name must not answer for it.
+                self._registry.remove_adapter(name)  # An older adapter of that name must not answer for it.
                 self._notify(f"the adapter {name} cannot be loaded: {error}")
             else:
                 self._registry.add_adapter(name, loaded)
-                self._offered.add(name)
             self._tried[name] = api.AdapterInfo(name=name, digest=digest, error=error)
             self._changed.notify_all()

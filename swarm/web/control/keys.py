@@ -113,6 +113,7 @@ class KeyCache:
     def __init__(self) -> None:
         self._keys: dict[bytes, Key] = {}  # By verifier. `update` replaces the whole dict, so readers need no lock.
         self._used: dict[bytes, Key] = {}  # Revoked keys stay here, as their last usage is still to be reported.
+        self.is_loaded = False
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -130,6 +131,7 @@ class KeyCache:
     def update(self, active: Iterable[api.ActiveKey]) -> None:
         earlier = self._keys
         self._keys = {each.verifier: earlier.get(each.verifier) or self._new_key(each) for each in active}
+        self.is_loaded = True
         for verifier in earlier.keys() - self._keys.keys():
             earlier[verifier].revoke()
 
