@@ -41,7 +41,6 @@ typedef struct {
 static struct {
     _Alignas(64) _Atomic uint32_t state;
     _Atomic int sleepers;
-    _Atomic int wanted; /* Helpers from this number on have no share. */
     Loop *loop;
     _Alignas(64) atomic_flag is_taken;
     int helpers, avoided_core;
@@ -77,17 +76,17 @@ static void relax(int64_t attempt) {
 }
 
 /* Returns the number of a loop after `last` once this helper is inside it. */
-static uint32_t enter_loop(int thread, uint32_t last) {
+static uint32_t enter_loop(uint32_t last) {
     int64_t deadline = now() + SPIN_NANOSECONDS;
     for (int64_t attempt = 1;; attempt++) {
         uint32_t state = pool.state;
-        if (state & OPEN && state / NEXT_LOOP != last && thread < pool.wanted) {
+        if (state & OPEN && state / NEXT_LOOP != last) {
             if (atomic_compare_exchange_weak(&pool.state, &state, state + 1)) return state / NEXT_LOOP;
         } else if (attempt % PAUSES || now() < deadline) {
             relax(attempt);
         } else {
             pool.sleepers++;
-            syscall(SYS_futex, &pool.state, FUTEX_WAIT_BITSET_PRIVATE, state, NULL, NULL, 1u << least(thread - 1, 31));
+            syscall(SYS_futex, &pool.state, FUTEX_WAIT_PRIVATE, state, NULL);
             pool.sleepers--;
             deadline = now() + SPIN_NANOSECONDS;
         }
@@ -97,8 +96,8 @@ static uint32_t enter_loop(int thread, uint32_t last) {
 static void *help(void *argument) {
     int thread = (intptr_t)argument;
     for (uint32_t last = UINT32_MAX;;) {
-        last = enter_loop(thread, last);
-        work(pool.loop, thread);
+        last = enter_loop(last);
+        if (thread < pool.loop->threads) work(pool.loop, thread);
         pool.state--;
     }
     return NULL;
@@ -134,14 +133,11 @@ static void keep_helpers_off_this_core(void) {
 }
 
 static void run_with_helpers(Loop *loop) {
-    int helpers = loop->threads - 1;
-    if (pool.helpers < helpers) start_helpers(helpers);
+    if (pool.helpers < loop->threads - 1) start_helpers(loop->threads - 1);
     keep_helpers_off_this_core();
     pool.loop = loop;
-    pool.wanted = loop->threads;
     pool.state += NEXT_LOOP + OPEN;
-    if (pool.sleepers > pool.helpers - helpers || (pool.sleepers && pool.state / NEXT_LOOP % 16 == 0))
-        syscall(SYS_futex, &pool.state, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, helpers < 32 ? (1u << helpers) - 1 : ~0u);
+    if (pool.sleepers) syscall(SYS_futex, &pool.state, FUTEX_WAKE_PRIVATE, INT_MAX);
     work(loop, 0);
     pool.state -= OPEN;
     for (int64_t attempt = 1; pool.state & INSIDE; attempt++) relax(attempt);
