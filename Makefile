@@ -74,7 +74,7 @@ bench: install
 	$(BIN)/python -m benchmarks.train_soak --sole-holders
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.serve_faults
-	$(BIN)/python -m benchmarks.serve_throughput 16-bit int8 int4 prefix speculation
+	$(BIN)/python -m benchmarks.serve_throughput 16-bit int8 int4 transformers prefix speculation
 	$(BIN)/python -m benchmarks.serve_fairness
 	$(BIN)/python -m benchmarks.serve_soak
 	$(BIN)/python -m benchmarks.volunteers

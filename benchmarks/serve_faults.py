@@ -23,14 +23,15 @@ from benchmarks.train_faults import at_a_third
 from swarm import DistributedModelForCausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCKS = 30
 PROMPT = 64
 NEW = 64
 ROUNDS = 7
 
 
 @contextmanager
-def serving(workers, *more):
-    options = "--workers", workers, "--max-blocks", 15, "--threads", 1, *more
+def serving(workers, *more, blocks=BLOCKS // 2, threads=1):
+    options = "--workers", workers, "--max-blocks", blocks, "--threads", threads, *more
     with tempfile.TemporaryDirectory() as state, Command("serve", MODEL, *options, "--state", state) as command:
         command.listening = command.until("listening")
         command.invite = command.listening["connect"]

@@ -1,13 +1,15 @@
 """Serving speed on real Ray actors against `transformers` and llama.cpp, with the same two cores for each.
 
-python -m benchmarks.serve_throughput [--rounds N] [--llama-dir FOLDER] [--text FILE] [NAME ...]
+python -m benchmarks.serve_throughput [--rounds N] [--spans N] [--llama-dir FOLDER] [--text FILE] [NAME ...]
 
-The names are 16-bit and int8, which run by default, and int4, prefix, speculation and perplexity, which reads --text.
+The names are 16-bit and int8, which run by default, and int4, transformers, prefix, speculation and perplexity, which
+reads --text.
 
-The swarm has two workers and a client, with one thread each, and a baseline has one process with two threads. They take
-turns, on new prompts every time, and a ratio is the median over the rounds. The model is stored in bf16, and the swarm
-keeps the blocks' weights so and computes in fp32, so `transformers` runs in both. llama.cpp gets the matching GGUF type
-and its fastest settings, and is built into --llama-dir on first use.
+The swarm is one worker with two threads, and then two such workers with half of the blocks each. A baseline is one
+process with two threads. They take turns, on new prompts every time, and a ratio is the median over the rounds. The
+model is stored in bf16, and the swarm keeps the weights so and computes in fp32, so `transformers` runs in both.
+llama.cpp gets the matching GGUF type and its fastest settings, and is built into --llama-dir on first use. Its
+quantized types round activations to 8 bits and have a quantized head, so against those the swarm does the same.
 """
 
 import argparse
@@ -28,7 +30,7 @@ import torch
 import transformers
 
 from benchmarks.common import report
-from benchmarks.serve_faults import MODEL, NEW, PROMPT, connect, load_local, seconds, serving, spread
+from benchmarks.serve_faults import BLOCKS, MODEL, NEW, PROMPT, connect, load_local, seconds, serving, spread
 from benchmarks.serve_llama_cpp import DEFAULT_FOLDER, LlamaCppBuild, fastest_llama_cpp
 from swarm.client import connection
 from tests.support.tcp_proxy import Proxy
@@ -37,6 +39,15 @@ CORES = 2
 STREAMS = 8
 CHECKED_TOKENS = 8
 MAX_BUSY_PERCENT = 25
+AS_IN_LLAMA_CPP = "--quantize-head=int8", "--integer-products"
+LOSSY_OPTIONS = {  # Each has its target for perplexity.
+    ("--quantize=int8",): "target under 2%",
+    ("--quantize=int8", "--integer-products"): "",
+    ("--quantize=int8", *AS_IN_LLAMA_CPP): "",
+    ("--quantize-head=int8",): "",
+    ("--quantize=int4",): "",
+    ("--activations=int8",): "",
+}
 _seeds = itertools.count()
 
 
@@ -49,9 +60,13 @@ def generate(model, ids, new=NEW, **options):
     return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, min_new_tokens=new, **options)
 
 
+def openai_client(command):
+    return openai.OpenAI(base_url=command.listening["http"] + "/v1", api_key=command.listening["http_token"])
+
+
 def api_client(command):
     """Return a function that completes one row of ids through the OpenAI API, with speculative decoding off."""
-    client = openai.OpenAI(base_url=command.listening["http"] + "/v1", api_key=command.listening["http_token"])
+    client = openai_client(command)
 
     def complete(ids, new=NEW):
         extra = {"ignore_eos": True, "speculate": 0}
@@ -128,25 +143,34 @@ def compare(title, ours, baselines, rows, rounds):
         report(f"{title}: {name} against {baseline}", f"{statistics.median(ratios):.2f}x", spread(ratios))
 
 
-def throughput(weights, stream_counts, options):
-    """Compare one weight format. The swarm gets separate requests, and a baseline gets them as one batch."""
+def against_llama_cpp(weights, stream_counts, options):
+    """Compare one weight format. The swarm gets separate requests, and llama.cpp gets them as one batch."""
     build = LlamaCppBuild(options.llama_dir)
-    if weights == "16-bit":
-        serve_options = []
-        local = {
-            "transformers fp32": through_transformers(torch.float32),
-            "transformers bf16": through_transformers(torch.bfloat16),
-        }
-    else:
-        serve_options = ["--quantize", weights]
-        local = {}
-    with serving(2, *serve_options) as command, ThreadPoolExecutor(STREAMS) as pool:
-        ours = {"API": through_api(command, pool), "SDK": through_sdk(command, pool)}
+    serve_options = [] if weights == "16-bit" else [f"--quantize={weights}", *AS_IN_LLAMA_CPP]
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(STREAMS))
+        baselines = {}
         for streams in stream_counts:
-            title = f"{weights}, {streams} at once"
-            with closing(fastest_llama_cpp(build, MODEL, weights, CORES, fresh(streams).tolist(), NEW)) as llama:
-                report(f"{title}: llama.cpp's fastest settings", "", llama.settings)
-                compare(title, ours, local | {"llama.cpp": through_llama_cpp(llama)}, streams, options.rounds)
+            llama = fastest_llama_cpp(build, MODEL, weights, CORES, fresh(streams).tolist(), NEW)
+            baselines[streams] = {"llama.cpp": through_llama_cpp(stack.enter_context(closing(llama)))}
+            report(f"{weights}, {streams} at once: llama.cpp's fastest settings", "", llama.settings)
+        for spans in options.spans:
+            with serving(spans, *serve_options, blocks=math.ceil(BLOCKS / spans), threads=CORES) as command:
+                ours = {"API": through_api(command, pool)}
+                for streams in stream_counts:
+                    title = f"{weights}, {spans} span{'s' if spans > 1 else ''}, {streams} at once"
+                    compare(title, ours, baselines[streams], streams, options.rounds)
+
+
+def against_transformers(options):
+    baselines = {
+        "transformers fp32": through_transformers(torch.float32),
+        "transformers bf16": through_transformers(torch.bfloat16),
+    }
+    with serving(1, blocks=BLOCKS, threads=CORES) as command, ThreadPoolExecutor(STREAMS) as pool:
+        ours = {"API": through_api(command, pool), "SDK": through_sdk(command, pool)}
+        for streams in (1, STREAMS):
+            compare(f"16-bit, {streams} at once", ours, baselines, streams, options.rounds)
 
 
 def prefix(options):
@@ -202,26 +226,30 @@ def speculation(options):
 
 
 def perplexity(options, windows=24, length=512):
-    """Measure on windows spread evenly over the text, through sessions, as they are served."""
+    """Measure on windows spread evenly over the text, through the API's log-probabilities."""
     local = load_local()
     ids = load_tokenizer()(options.text.read_text(), return_tensors="pt")["input_ids"][0]
-    rows = [ids[start : start + length][None] for start in range(0, len(ids) - length, len(ids) // windows)][:windows]
+    rows = [ids[start : start + length] for start in range(0, len(ids) - length, len(ids) // windows)][:windows]
+    with torch.no_grad():
+        plain = math.exp(statistics.mean(local(row[None], labels=row[None]).loss.item() for row in rows))
 
-    @torch.no_grad()
-    def measure(model):
-        return math.exp(statistics.mean(model(row, labels=row, use_cache=True).loss.item() for row in rows))
+    def loss(client, row):
+        answer = client.completions.create(model=MODEL, prompt=row.tolist(), max_tokens=0, echo=True, logprobs=0)
+        return -statistics.mean(answer.choices[0].logprobs.token_logprobs[1:])
 
-    plain = measure(local)
-    for option, target in (("--quantize=int8", "target under 2%"), ("--quantize=int4", ""), ("--activations=int8", "")):
-        with serving(2, option) as command:
-            found = measure(connect(command))
-        report(f"perplexity with {option}", f"{found / plain - 1:+.2%}", f"{found:.2f} against {plain:.2f}; {target}")
+    for serve_options, target in LOSSY_OPTIONS.items():
+        with serving(2, *serve_options) as command:
+            client = openai_client(command)
+            found = math.exp(statistics.mean(loss(client, row) for row in rows))
+        title = f"perplexity with {' '.join(serve_options)}"
+        report(title, f"{found / plain - 1:+.2%}", f"{found:.2f} against {plain:.2f}; {target}")
 
 
 BENCHMARKS = {
-    "16-bit": functools.partial(throughput, "16-bit", [1, STREAMS]),
-    "int8": functools.partial(throughput, "int8", [1, STREAMS]),
-    "int4": functools.partial(throughput, "int4", [1]),
+    "16-bit": functools.partial(against_llama_cpp, "16-bit", [1, STREAMS]),
+    "int8": functools.partial(against_llama_cpp, "int8", [1, STREAMS]),
+    "int4": functools.partial(against_llama_cpp, "int4", [1]),
+    "transformers": against_transformers,
     "prefix": prefix,
     "speculation": speculation,
     "perplexity": perplexity,
@@ -232,6 +260,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["16-bit", "int8"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--spans", type=lambda text: [int(text)], default=[1, 2])
     parser.add_argument("--llama-dir", type=Path, default=DEFAULT_FOLDER)
     parser.add_argument("--text", type=Path)
     options = parser.parse_args()

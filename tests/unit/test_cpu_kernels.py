@@ -5,7 +5,6 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -15,7 +14,6 @@ from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.meta_model import block_part
 from swarm.model.ops import cpu_sampling, torch_sampling
 from swarm.model.ops.cpu_linear import times_parameter
-from swarm.model.ops.cpu_memory import in_huge_pages
 from swarm.model.ops.sampling_batch import BIAS, SamplingBatch
 from swarm.model.serving import cpu_span
 from swarm.model.serving.batch_inputs import BatchInputs
@@ -265,15 +263,3 @@ def test_the_sampler_refuses_what_is_out_of_range(kernels, batch):
 def test_a_build_from_other_sources_is_ignored(kernels, monkeypatch):
     monkeypatch.setattr(cpu, "_INTERFACE_VERSION", cpu._INTERFACE_VERSION + 1)
     assert cpu.load() is None
-
-
-def test_weights_give_their_memory_back_with_their_last_view():
-    source = torch.arange(1 << 24, dtype=torch.int32)
-    before, weights, after = (in_huge_pages(part) for part in (source[:99_999], source, source[:99_999]))
-    view = weights[-5:]
-    del weights
-    assert torch.equal(view, source[-5:])
-    held = psutil.Process().memory_info().rss
-    del view
-    assert held - psutil.Process().memory_info().rss > 0.9 * source.nbytes
-    assert torch.equal(before, source[:99_999]) and torch.equal(after, before)

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from swarm.model.kernels import cpu
-from swarm.model.ops.cpu_memory import in_huge_pages
 
 PANEL = 32
 GROUP = 32  # The inputs are a multiple of this.
@@ -73,10 +72,10 @@ class PanelMatrix:
         values = values.detach()
         if scales is not None:
             scales = _by_panel(scales)
-            scales = in_huge_pages(scales.transpose(1, 2) if values.dtype == torch.uint8 else scales)
+            scales = scales.transpose(1, 2).contiguous() if values.dtype == torch.uint8 else scales
         if bias is not None:
             bias = _by_panel(bias).contiguous()
-        panels = in_huge_pages(_lay_out(values, has_integer_products))
+        panels = _lay_out(values, has_integer_products).contiguous()
         return cls(panels, scales, bias, _FORMATS[values.dtype, has_integer_products], len(values))
 
     def rows(self, start: int, end: int) -> "PanelMatrix":
