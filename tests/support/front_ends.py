@@ -72,7 +72,7 @@ def front_end_for(serving, folder=None, **options):
     front_end = FrontEnd([deployment], settings)
     server = HttpServer(None, lambda: "token")
     front_end.attach(server, lambda: "token")
-    deployment.engine.result()
+    deployment.wait_until_loaded()
     listener = bind("127.0.0.1", 0)
     server.start([(listener, None)])
     try:
