@@ -5,32 +5,29 @@ python -m benchmarks.serve_fairness [--model NAME] [--rounds N] [--flood N] [--p
 Quiet and flooded rounds take turns. In a flooded one, another key with no limits keeps --flood streamed requests open,
 and sends a refused one again after 0.2 s. All prompts are random and equally long, so none finds a cached prefix. The
 timed key sends one request at a time, after a random pause. One worker with one thread holds the model.
+At the end, the flooding key is revoked in the middle of a flood.
 """
 
 import argparse
 import asyncio
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import aiohttp
 
 from benchmarks.common import Command, report, spread
+from swarm.cli.operator import connect_as_operator
+from swarm.wire.api_pb2 import KeyLimits
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 8
 FLOOD_TOKENS = 64
 RETRY_SECONDS = 0.2
 RAMP_SECONDS = 5
-
-
-def create_key(state, name):
-    command = [sys.executable, "-m", "swarm", "key", "create", name, "--state", state]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
 class Load:
@@ -58,8 +55,11 @@ class Load:
         return times
 
     async def flood(self, key):
+        """Send requests until the key is revoked."""
         while True:
             async with self._post(key, FLOOD_TOKENS) as response:
+                if response.status == 401:
+                    return
                 assert response.status in (200, 429), await response.text()
                 self.flood_counts[response.status] += 1
                 async for line in response.content:
@@ -75,7 +75,19 @@ class Load:
             await asyncio.sleep(0.1)
 
 
-async def measure(url, timed_key, flooding_key, options):
+async def revocation_seconds(load, key, operator, streams):
+    """Return the time from the call to the coordinator until every client has been refused."""
+    async with asyncio.TaskGroup() as group:
+        for _ in range(streams):
+            group.create_task(load.flood(key))
+        await asyncio.sleep(RAMP_SECONDS)
+        began = time.perf_counter()
+        await asyncio.to_thread(operator.revoke_key, "flooding")
+    return time.perf_counter() - began
+
+
+async def measure(url, operator, options):
+    timed_key, flooding_key = (operator.create_key(name, KeyLimits()).secret for name in ("timed", "flooding"))
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         load = Load(session, options)
@@ -94,7 +106,8 @@ async def measure(url, timed_key, flooding_key, options):
                     task.cancel()
             flooded_seconds += time.perf_counter() - began
             await load.until_idle()
-    counts = load.flood_counts
+        counts = load.flood_counts.copy()
+        revocation = await revocation_seconds(load, flooding_key, operator, options.flood)
     assert counts["tokens"], "the flood got no token"
     for name, rounds in (("alone", alone), ("beside the flood", flooded)):
         times = [1000 * seconds for each in rounds for seconds in each]
@@ -104,6 +117,7 @@ async def measure(url, timed_key, flooding_key, options):
     ratios = [statistics.median(b) / statistics.median(a) for a, b in zip(alone, flooded, strict=True)]
     detail = f"target at most 2x; {spread(ratios)}"
     report("first token beside the flood, against alone", f"{statistics.median(ratios):.2f}x", detail)
+    report(f"revoking a key with {options.flood} clients", f"{revocation:.2f} s", "target at most 2 s")
 
 
 def main():
@@ -118,9 +132,9 @@ def main():
         Command("serve", options.model, "--workers", 1, "--threads", 1, "--state", state, *serve_options) as command,
     ):
         url = command.until("listening")["http"]
-        keys = [create_key(state, name) for name in ("timed", "flooding")]
         command.until("ready")
-        asyncio.run(measure(url, *keys, options))
+        with connect_as_operator(Path(state), None) as operator:
+            asyncio.run(measure(url, operator, options))
 
 
 if __name__ == "__main__":

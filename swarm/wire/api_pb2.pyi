@@ -134,11 +134,13 @@ class KeyList(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[_Union[KeyInfo, _Mapping]]] = ...) -> None: ...
 
 class Rollout(_message.Message):
-    __slots__ = ("unconfirmed", "errors", "secret")
+    __slots__ = ("unconfirmed", "errors", "secret", "silent")
     UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FIELD_NUMBER: _ClassVar[int]
     unconfirmed: int
     errors: _containers.RepeatedScalarFieldContainer[str]
     secret: str
-    def __init__(self, unconfirmed: _Optional[int] = ..., errors: _Optional[_Iterable[str]] = ..., secret: _Optional[str] = ...) -> None: ...
+    silent: int
+    def __init__(self, unconfirmed: _Optional[int] = ..., errors: _Optional[_Iterable[str]] = ..., secret: _Optional[str] = ..., silent: _Optional[int] = ...) -> None: ...

@@ -51,13 +51,13 @@ class ScaledSwarm(SimulatedSwarm):
                 self.view.note_load(id, share)
             if resize := self.autoscaler.observe(self.now, self.view.members.values(), waiting, running):
                 self.carry_out(resize)
-        return [resize.count for resize in self.resizes]
+        return [resize.size for resize in self.resizes]
 
     def carry_out(self, resize):
         self.resizes.append(resize)
         fleet = [id for id in self.alive if id[0] == "w"]
-        self.pending = (self.pending + [self.now + 8] * resize.count)[: max(0, resize.count - len(fleet))]
-        for id in [id for id in fleet if id not in resize.keep][: max(0, len(fleet) - resize.count)]:
+        self.pending = (self.pending + [self.now + 8] * resize.size)[: max(0, resize.size - len(fleet))]
+        for id in [id for id in fleet if id not in resize.keep][: max(0, len(fleet) - resize.size)]:
             self.scheduler.drain(id)
 
     def replicas(self):

@@ -1,14 +1,21 @@
 """API keys: their store, their limits and their shares of the swarm, without a network."""
 
+import asyncio
 import random
-from contextlib import ExitStack, suppress
+import threading
+from contextlib import AsyncExitStack, ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 
+from swarm.coordinator.serving import front_ends
 from swarm.coordinator.serving.key_store import KeyStore
 from swarm.coordinator.state_dir import StateDir
 from swarm.errors import InputError
+from swarm.web.api import bodies
+from swarm.web.api.errors import ApiError
 from swarm.web.control.admission import Admission
+from swarm.web.control.fair_executor import FairExecutor
 from swarm.web.control.keys import Key, KeyCache, LimitExceeded
 from swarm.wire import api_pb2 as api
 from swarm.wire.api_keys import proof_of
@@ -164,3 +171,57 @@ def test_busy_keys_come_to_equal_shares_though_one_always_asks_first():
         admission.check("d", 1)
         held.pop(0)[1].close()
     assert all(76 <= sum(each == owner for each, _ in held) <= 86 for owner in "abc")
+
+
+def test_a_keys_job_does_not_wait_behind_all_of_anothers():
+    async def order_of_jobs():
+        executor = FairExecutor(1, "test")
+        gate = threading.Event()
+        order = []
+        jobs = [
+            asyncio.create_task(executor.run(owner, lambda owner=owner: gate.wait() and order.append(owner)))
+            for owner in "aaaaab"
+        ]
+        await asyncio.sleep(0)
+        gate.set()
+        await asyncio.gather(*jobs)
+        executor.close()
+        return "".join(order)
+
+    assert asyncio.run(order_of_jobs()) == "abaaaa"
+
+
+def test_a_keys_large_bodies_leave_memory_for_anothers(monkeypatch):
+    monkeypatch.setattr(bodies, "_MAX_HELD_BYTES", 16 << 20)
+
+    def upload():
+        pieces = [bytes(1 << 20)]
+
+        async def readany():
+            return pieces.pop()
+
+        return SimpleNamespace(content_length=0, content=SimpleNamespace(at_eof=lambda: not pieces, readany=readany))
+
+    async def fill():
+        reader = bodies.BodyReader()
+        async with AsyncExitStack() as held:
+            for _ in range(14):
+                await held.enter_async_context(reader.read(upload(), "a"))
+            with pytest.raises(ApiError, match="its share"):
+                await held.enter_async_context(reader.read(upload(), "a"))
+            return await held.enter_async_context(reader.read(upload(), "b"))
+
+    assert len(asyncio.run(fill())) == 1 << 20
+
+
+def test_a_front_end_that_falls_silent_is_missed_unless_it_said_goodbye(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(front_ends, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    known = front_ends.FrontEnds(api.ApiConfig)
+    for id, is_last in (("cut-off", False), ("stopped", False), ("stopped", True)):
+        known.exchange(id, api.FrontEndReport(waiting=3, is_last=is_last))
+    assert known.await_config(0).unconfirmed == 1 and not known.missed()
+    now[0] += 4
+    assert known.reports() == [] and known.missed() == 1
+    known.exchange("cut-off", api.FrontEndReport())
+    assert len(known.reports()) == 1 and not known.missed()

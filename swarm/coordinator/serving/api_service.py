@@ -108,6 +108,7 @@ class ApiService(rpc.ApiServicer):
         self._notify(f"the key {request.id} was revoked")
         rollout = self._roll_out()
         rollout.errors.extend(errors)
+        rollout.silent = self.front_ends.missed()
         return rollout
 
     def ListKeys(self, request: pb.Empty, context: Any) -> api.KeyList:

@@ -194,7 +194,7 @@ class ServingCoordinator:
         running = sum(report.running for report in reports)
         if resize := autoscaler.observe(time.monotonic(), self.plane.view.members.values(), waiting, running):
             self._reporter.notice(resize.reason)
-            self._fleet.resize(resize.count, resize.keep)
+            self._fleet.resize(resize.size, resize.keep)
 
     def _await_workers(self) -> None:
         """Volunteers may take any time to come, but a fleet that gets no node is an error."""

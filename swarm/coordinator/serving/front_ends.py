@@ -3,6 +3,7 @@
 import secrets
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from swarm.wire import api_pb2 as api
 
 _POLL_SECONDS = 1.0  # A report is answered after this long, or as soon as the config changes.
 _SILENCE_SECONDS = 3.0  # A front end that has not reported for this long no longer counts.
+_MISSED_SECONDS = 3600.0  # It is missed for this long, unless it said goodbye.
+_MAX_MISSED = 1024
 
 
 class _Heard(NamedTuple):
@@ -24,6 +27,7 @@ class FrontEnds:
         self._current = current
         self._changed = threading.Condition()
         self._heard: dict[str, _Heard] = {}
+        self._silent_since: OrderedDict[str, float] = OrderedDict()
         self.publish()
 
     def publish(self) -> None:
@@ -37,6 +41,7 @@ class FrontEnds:
         """Take a report, and wait a while for a config that the front end lacks."""
         with self._changed:
             self._heard.pop(front_end, None)
+            self._silent_since.pop(front_end, None)
             if not report.is_last:
                 self._heard[front_end] = _Heard(time.monotonic(), report)
             self._changed.notify_all()
@@ -48,8 +53,17 @@ class FrontEnds:
         """Return the latest report of each front end that is still there."""
         with self._changed:
             horizon = time.monotonic() - _SILENCE_SECONDS
-            self._heard = {id: heard for id, heard in self._heard.items() if heard.at > horizon}
+            for id in [id for id, heard in self._heard.items() if heard.at <= horizon]:
+                self._silent_since[id] = self._heard.pop(id).at
+                if len(self._silent_since) > _MAX_MISSED:
+                    self._silent_since.popitem(last=False)
             return [heard.report for heard in self._heard.values()]
+
+    def missed(self) -> int:
+        """Return how many front ends fell silent lately. They were killed, or are cut off and keep their keys."""
+        with self._changed:
+            horizon = time.monotonic() - _MISSED_SECONDS
+            return sum(since > horizon for since in self._silent_since.values())
 
     def await_config(self, seconds: float) -> api.Rollout:
         """Wait until every front end has the keys, and no longer offers an adapter that was removed."""
@@ -64,7 +78,8 @@ class FrontEnds:
 
         def has_tried(report: api.FrontEndReport) -> bool:
             tried = {(adapter.name, adapter.digest) for adapter in report.adapters}
-            return all((each.name, each.digest) in tried for each in self._config.adapters if name in (None, each.name))
+            wanted = {(each.name, each.digest) for each in self._config.adapters if name in (None, each.name)}
+            return report.version == self._config.version and wanted <= tried
 
         unconfirmed = self._await(has_tried, seconds)
         adapters = [adapter for report in self.reports() if has_tried(report) for adapter in report.adapters]

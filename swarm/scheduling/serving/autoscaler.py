@@ -28,9 +28,9 @@ class ScalingConfig:
 
 
 class Resize(NamedTuple):
-    """The fleet should have `count` workers. If it has more, it drains those that are not in `keep`."""
+    """The fleet should have `size` workers. If it has more, it drains those that are not in `keep`."""
 
-    count: int
+    size: int
     keep: frozenset[str]
     reason: str
 

@@ -87,12 +87,12 @@ class Call:
 
     async def prepare(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Read the body, and return `function(catalog, body, *arguments)`, computed as `offload` does."""
-        async with self._services.bodies.read(self.request) as data:
+        async with self._services.bodies.read(self.request, self.caller.id) as data:
             return await self.offload(len(data), function, data, *arguments)
 
     async def offload(self, size: int, function: Callable[..., Result], *arguments: Any) -> Result:
         """Return `function(catalog, *arguments)`, computed off the event loop: see `Offloader.run`."""
-        return await self._services.offloader.run(size, function, self.catalog, *arguments)
+        return await self._services.offloader.run(self.caller.id, size, function, self.catalog, *arguments)
 
     async def respond(self, text: str) -> web.StreamResponse:
         """Answer with JSON of any length."""

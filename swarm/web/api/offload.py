@@ -1,6 +1,5 @@
 """Keeps parsing, templating, tokenizing and rendering off the event loop, and long jobs off the GIL too."""
 
-import asyncio
 import os
 import pickle
 import queue
@@ -8,7 +7,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,6 +15,7 @@ import psutil
 from swarm.web.api import helper
 from swarm.web.api.errors import ApiError
 from swarm.web.api.prompter import Catalog
+from swarm.web.control.fair_executor import FairExecutor
 
 Result = TypeVar("Result")
 SMALL_BYTES = 32 << 10  # A job up to this size takes milliseconds, and runs on a thread.
@@ -66,26 +65,27 @@ class Offloader:
     """Runs jobs by their size: on a thread, or in helper processes that are started as they are needed."""
 
     def __init__(self) -> None:
-        self._small = ThreadPoolExecutor(2, "api-small")
-        self._large = ThreadPoolExecutor(max(2, min(8, (os.cpu_count() or 1) // 2)), "api-large")
-        self._huge = ThreadPoolExecutor(1, "api-huge")
+        self._small = FairExecutor(2, "api-small")
+        self._large = FairExecutor(max(2, min(8, (os.cpu_count() or 1) // 2)), "api-large")
+        self._huge = FairExecutor(1, "api-huge")
         self._idle: queue.LifoQueue[_Helper] = queue.LifoQueue()
         self._helpers: set[_Helper] = set()
 
-    async def run(self, size: int, function: Callable[..., Result], catalog: Catalog, *arguments: Any) -> Result:
+    async def run(
+        self, owner: str, size: int, function: Callable[..., Result], catalog: Catalog, *arguments: Any
+    ) -> Result:
         """Return `function(catalog, *arguments)`. `size` is about the bytes of JSON that it reads or writes.
 
         The function's module must not import torch. Its arguments and result must be quick to pickle.
         """
-        loop = asyncio.get_running_loop()
         if size <= SMALL_BYTES:
-            return await loop.run_in_executor(self._small, function, catalog, *arguments)
+            return await self._small.run(owner, function, catalog, *arguments)
         lane = self._large if size <= _HUGE_BYTES else self._huge
-        return await loop.run_in_executor(lane, self._run_in_helper, catalog, function, arguments)
+        return await lane.run(owner, self._run_in_helper, catalog, function, arguments)
 
     def close(self) -> None:
         for lane in (self._small, self._large, self._huge):
-            lane.shutdown(wait=False, cancel_futures=True)
+            lane.close()
         for each in list(self._helpers):
             each.process.kill()
         with suppress(queue.Empty):

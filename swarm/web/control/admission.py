@@ -11,6 +11,11 @@ from swarm.web.control.keys import LimitExceeded
 _HELD_PER_FREE = 7
 
 
+def is_fair_share(held: int, free: int) -> bool:
+    """Return whether a key may hold this much of something, of which this much would stay free."""
+    return held <= _HELD_PER_FREE * free
+
+
 class Admission:
     """Only the event loop calls it."""
 
@@ -34,7 +39,7 @@ class Admission:
         held = self._held[owner] + prompts
         if free < 0:
             raise LimitExceeded(f"the swarm is at its limit of {self._limit} prompts at a time")
-        if held > max(1, _HELD_PER_FREE * free) and self._is_shared():
+        if held > 1 and not is_fair_share(held, free) and self._is_shared():
             raise LimitExceeded(f"this key has its share of the swarm's {self._limit} prompts at a time")
 
     @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from swarm.errors import SwarmError
+from swarm.logs import log_exception
 from swarm.web.control.adapters import AdapterFollower, AdapterRegistry
 from swarm.web.control.keys import KeyCache
 from swarm.wire import api_pb2 as api
@@ -65,8 +66,10 @@ class CoordinatorSync:
                     self._notify(f"this front end no longer takes the swarm's keys, as {refusal}")
                 is_refused = True
                 self._closed.wait(_REFUSED_RETRY_SECONDS)
-            except ValueError:  # The channel was closed.
-                return
+            except Exception as error:  # If this thread ended, revoked keys would stay valid.
+                if not self._closed.is_set():
+                    log_exception(error, "exchanging keys and usage with the coordinator")
+                self._closed.wait(_REFUSED_RETRY_SECONDS)
 
     def _report(self, usage: dict[bytes, dict[str, int]], is_last: bool = False) -> api.FrontEndReport:
         waiting, running = self._load()
