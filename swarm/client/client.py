@@ -5,7 +5,7 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,13 +20,14 @@ from swarm.scheduling.ranges import gaps, name_blocks
 from swarm.scheduling.serving.routing import SpanCost, cheapest_route
 from swarm.scheduling.sketches import default_tolerance
 from swarm.settings import ServeSettings
+from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import WORKER, parse_invite, role_of
 from swarm.wire.coordinator_channel import ANSWER_SECONDS, CoordinatorChannel, connect
 
 DEFAULT_TIMEOUT = 120.0
 _HOP_SECONDS = 0.0005  # What a hop costs beyond its round trip.
-_LAST_RESORT_FACTOR = 1000  # Draining, and each error, multiply a worker's cost by this.
+_LAST_RESORT_FACTOR = 1000  # Draining, being a prefill worker, and each error multiply a worker's cost by this.
 _POLL_SECONDS = 0.05
 _WARN_AFTER_SECONDS = 5.0
 _SPOT_CHECK_TIMEOUT = 5.0
@@ -41,6 +42,17 @@ class ConnectedHop(NamedTuple):
 
     connection: WorkerConnection
     blocks: range
+
+
+class Workload(NamedTuple):
+    """What a route is chosen for."""
+
+    tokens: int = 1  # In its first request.
+    steps: int = 1  # Its requests in all. The later ones have a token each.
+    cached: Mapping[str, int] = {}  # How many of the first request's tokens each worker is expected to have.
+
+
+_ONE_TOKEN = Workload()
 
 
 @dataclass
@@ -102,6 +114,7 @@ class Client:
         self.tolerance = settings.checks.tolerance or default_tolerance(coarsest_precision, served.has_experts)
         self.check_rate = settings.checks.rate
         self.reports_suspects = True
+        self.uses_links = False  # A link is quicker than gRPC, but takes only one tensor in a message.
         self._checked: set[str] = set()
         self._failed_checks: set[str] = set()
 
@@ -157,6 +170,10 @@ class Client:
         member = self._watcher.members.get(worker)
         return "" if member is None else member.machine.device
 
+    def load_of(self, worker: str) -> sv.Occupancy:
+        member = self._watcher.members.get(worker)
+        return sv.Occupancy() if member is None else member.load
+
     def can_push(self, sender: str, receiver: str) -> bool:
         """Return whether one worker is expected to pass its outputs straight to another."""
         return self._no_push_until.get((sender, receiver), 0.0) < time.monotonic()
@@ -204,19 +221,19 @@ class Client:
         while True:
             started = time.monotonic()
             self._changed.clear()
-            if hops := self.route_now(blocks, retry, user, tokens, device):
+            if hops := self.route_now(blocks, retry, user, Workload(tokens), device):
                 return hops
             self._changed.wait(_POLL_SECONDS)
             retry.waited += time.monotonic() - started
             retry.check()
-            self._check_deadline(blocks, retry, device)
+            self.check_deadline(blocks, retry, device)
 
     def route_now(
         self,
         blocks: range,
         retry: RetryState,
         user: object,
-        tokens: int = 1,
+        workload: Workload = _ONE_TOKEN,
         device: str = "",
         avoid_draining: bool = False,
     ) -> list[ConnectedHop] | None:
@@ -231,7 +248,7 @@ class Client:
             candidates = [member for member in members.values() if self._is_candidate(member, retry, device)]
             if avoid_draining:
                 candidates = [member for member in candidates if member.state != "draining"]
-            planned = cheapest_route(blocks, [self._cost(member, tokens, retry) for member in candidates])
+            planned = cheapest_route(blocks, [self._cost(member, workload, retry) for member in candidates])
             if not planned:
                 return None
             hops = [ConnectedHop(self._connect(members[hop.worker]), hop.span) for hop in planned]
@@ -240,6 +257,21 @@ class Client:
             for hop in hops:
                 hop.connection.record_use(user)
             return hops
+
+    def prefill_hop(self, blocks: range, retry: RetryState, user: object, workload: Workload) -> ConnectedHop | None:
+        """Return the quickest prefill worker that has all of these blocks, if any. It may have yet to answer."""
+        with self._lock:
+            suitable = [
+                member
+                for member in self._watcher.members.values()
+                if member.is_prefill and member.state == "active" and self._is_candidate(member, retry, "")
+                if member.blocks[0].first <= blocks.start and blocks.stop <= member.blocks[0].end
+            ]
+            if not suitable:
+                return None
+            connection = self._connect(min(suitable, key=lambda each: self._cost(each, workload, retry).block_seconds))
+            connection.record_use(user)
+            return ConnectedHop(connection, blocks)
 
     def trusted_connection(self, retry: RetryState, on_gpu: bool) -> WorkerConnection | None:
         """Connect to a worker of the fleet: the same for as long as it works, and with the last block if possible."""
@@ -267,7 +299,7 @@ class Client:
             return False
         return self.may_use(id) and id not in retry.excluded and not retry.is_backing_off(id)
 
-    def _cost(self, member: pb.WorkerInfo, tokens: int, retry: RetryState) -> SpanCost:
+    def _cost(self, member: pb.WorkerInfo, workload: Workload, retry: RetryState) -> SpanCost:
         """An untried worker is taken to be near. While it does not answer, it seems ever further away."""
         id = member.machine.peer.id
         load = member.load
@@ -279,11 +311,12 @@ class Client:
             users = connection.users(load.users)
             round_trip = connection.round_trip or time.monotonic() - connection.opened_at
         strikes = retry.errors[id]
-        if member.state == "draining":
+        if member.state == "draining" or member.is_prefill:
             strikes += 1
         penalty = _LAST_RESORT_FACTOR**strikes
-        block_seconds = (load.block_seconds + (tokens - 1) * load.token_seconds) * (1 + users)
-        hop_seconds = round_trip + _HOP_SECONDS
+        further_tokens = max(0, workload.tokens - 1 - workload.cached.get(id, 0))
+        block_seconds = (workload.steps * load.block_seconds + further_tokens * load.token_seconds) * (1 + users)
+        hop_seconds = workload.steps * (round_trip + _HOP_SECONDS)
         blocks = range(span.first, span.end)
         return SpanCost(id, blocks, penalty * block_seconds, penalty * hop_seconds, retry.max_blocks.get(id))
 
@@ -296,7 +329,9 @@ class Client:
         if known.connection is None:
             is_relayed = not peer.address or known.failures % 2 == 1
             timeout = self._silence * (1 + min(known.failures // 2, 4))  # A far worker may need longer to connect.
-            known.connection = WorkerConnection(peer, self.channel, self.spec.run, timeout, is_relayed, self._changed)
+            known.connection = WorkerConnection(
+                peer, self.channel, self.spec.run, timeout, is_relayed, self._changed, self.uses_links
+            )
         return known.connection
 
     def _drop_failed_connections(self, members: dict[str, pb.WorkerInfo]) -> None:
@@ -326,7 +361,7 @@ class Client:
 
     # Waiting for a route.
 
-    def _check_deadline(self, blocks: range, retry: RetryState, device: str) -> None:
+    def check_deadline(self, blocks: range, retry: RetryState, device: str = "") -> None:
         """Raise if a call has waited too long or can never fit, and warn once if it waits long."""
         timeout = _SPOT_CHECK_TIMEOUT if retry.excluded else max(self.timeout, 1.0)
         is_late = retry.waited > timeout

@@ -18,9 +18,10 @@ log = logging.getLogger("swarm")
 # These limits are for each worker. An error is a wrong answer or a fault of the worker, and any failure is retried.
 _MAX_ERRORS = 3
 _MAX_FAILURES = 200
-_MAX_TIMEOUT_DOUBLINGS = 6
+MAX_TIMEOUT_DOUBLINGS = 6
 _BACKOFF_SECONDS = 0.1  # The pause grows with the square root of the failures.
 _MAX_REFUSAL_CHARACTERS = 1000  # This leaves room for an error and the place of its traceback.
+NOT_FINITE = "its answer is not finite; if every worker's is, use a wider precision"
 
 
 class CallTooLarge(BadCall):
@@ -55,7 +56,7 @@ class RetryState:
         if self._cancelled and self._cancelled.is_set():
             raise SwarmError("the call has ended")
         for connection in connections:
-            doublings = min(_MAX_TIMEOUT_DOUBLINGS, self._timeouts[connection.peer.id])
+            doublings = min(MAX_TIMEOUT_DOUBLINGS, self._timeouts[connection.peer.id])
             connection.check(2**doublings)
 
     def accepts(
@@ -74,12 +75,12 @@ class RetryState:
             self._record_failure(worker, connection.failure)
         elif isinstance(answer.message, sv.Refusal):
             self._record_refusal(worker, answer.message, blocks)
+        elif not isinstance(answer.message, sv.Output):
+            self.record_error(worker, f"it answered with a {type(answer.message).__name__}")
         elif [(t.shape, t.dtype) for t in answer.tensors] != [(t.shape, t.dtype) for t in like]:
-            self._record_error(worker, "its answer has the wrong shape")
+            self.record_error(worker, "its answer has the wrong shape")
         elif must_be_finite and not all(torch.isfinite(tensor).all() for tensor in answer.tensors):
-            self._record_error(
-                worker, "its answer is not finite; if every worker's is, use a wider precision", NotFinite
-            )
+            self.record_error(worker, NOT_FINITE, NotFinite)
         else:
             return True
         return False
@@ -88,9 +89,9 @@ class RetryState:
         text = "".join(filter(str.isprintable, refusal.text[:_MAX_REFUSAL_CHARACTERS]))
         match refusal.cause:
             case sv.Refusal.INVALID:
-                self._record_error(worker, text, BadCall)
+                self.record_error(worker, text, BadCall)
             case sv.Refusal.FAILED:
-                self._record_error(worker, text)
+                self.record_error(worker, text)
             case sv.Refusal.TOO_LARGE:
                 self.max_blocks[worker] = min(self.max_blocks.get(worker, len(blocks)), len(blocks) * 3 // 4)
                 self._record_failure(worker, text, may_succeed_at_once=True)
@@ -99,7 +100,7 @@ class RetryState:
             case _:
                 self._record_failure(worker, text)
 
-    def _record_error(self, worker: str, text: str, error_type: type[SwarmError] = SwarmError) -> None:
+    def record_error(self, worker: str, text: str, error_type: type[SwarmError] = SwarmError) -> None:
         """After an error, a worker is asked again only if there is no other."""
         self.errors[worker] += 1
         if self.errors[worker] == _MAX_ERRORS:

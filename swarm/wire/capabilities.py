@@ -68,8 +68,10 @@ INTEGER_PRODUCTS = Capability(
     keys=("integer_products",),
     is_required=lambda settings: isinstance(settings, ServeSettings) and settings.integer_products,
 )
+ROUNDS = Capability("rounds")  # A worker runs the API's rounds. One without it cannot serve.
 
 CAPABILITIES = [
+    ROUNDS,
     GPU_SHARES,
     ERROR_LOGS,
     LARGE_BUCKETS,

@@ -53,9 +53,10 @@ class BadFrame(Exception):
 class MessageTooLarge(BadFrame):
     """A message's tensors are above the receiver's limit."""
 
-    def __init__(self, message: Any, size: int, limit: int) -> None:
+    def __init__(self, header: pb.PeerMessage, size: int, limit: int) -> None:
         super().__init__(f"a message of {size:,} bytes is above the limit of {limit:,}")
-        self.message = message
+        self.message = unwrap(header)
+        self.wire_bytes = sum(map(wire_bytes, header.tensors))
         self.size = size
 
 
@@ -193,7 +194,7 @@ def check_header(header: pb.PeerMessage, limit: int) -> None:
         raise BadFrame("an int8 tensor is empty")
     size = sum(math.prod(max(1, n) for n in kind.shape) * _DTYPES[kind.dtype].itemsize for kind in kinds)
     if size > limit:
-        raise MessageTooLarge(unwrap(header), size, limit)
+        raise MessageTooLarge(header, size, limit)
 
 
 def wire_bytes(kind: pb.TensorType) -> int:

@@ -100,7 +100,7 @@ class PositionsAndMask(_message.Message):
     def __init__(self, positions: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., max_position: _Optional[int] = ...) -> None: ...
 
 class OpenSession(_message.Message):
-    __slots__ = ("id", "session", "span", "rows", "tokens", "adapter", "reorders", "common", "age")
+    __slots__ = ("id", "session", "span", "rows", "tokens", "adapter", "reorders", "common", "age", "is_for_rounds", "owner")
     ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,8 @@ class OpenSession(_message.Message):
     REORDERS_FIELD_NUMBER: _ClassVar[int]
     COMMON_FIELD_NUMBER: _ClassVar[int]
     AGE_FIELD_NUMBER: _ClassVar[int]
+    IS_FOR_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     session: int
     span: Span
@@ -119,7 +121,9 @@ class OpenSession(_message.Message):
     reorders: int
     common: int
     age: float
-    def __init__(self, id: _Optional[bytes] = ..., session: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., rows: _Optional[int] = ..., tokens: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSpec, _Mapping]] = ..., reorders: _Optional[int] = ..., common: _Optional[int] = ..., age: _Optional[float] = ...) -> None: ...
+    is_for_rounds: bool
+    owner: str
+    def __init__(self, id: _Optional[bytes] = ..., session: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., rows: _Optional[int] = ..., tokens: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSpec, _Mapping]] = ..., reorders: _Optional[int] = ..., common: _Optional[int] = ..., age: _Optional[float] = ..., is_for_rounds: bool = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Hop(_message.Message):
     __slots__ = ("peer", "id")
@@ -187,52 +191,105 @@ class Gradient(_message.Message):
     id: bytes
     def __init__(self, id: _Optional[bytes] = ...) -> None: ...
 
-class SamplingParams(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "bias", "given", "alternatives")
-    class BiasEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: int
-        value: float
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
-    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
-    TOP_K_FIELD_NUMBER: _ClassVar[int]
-    TOP_P_FIELD_NUMBER: _ClassVar[int]
-    MIN_P_FIELD_NUMBER: _ClassVar[int]
-    SEED_FIELD_NUMBER: _ClassVar[int]
-    BIAS_FIELD_NUMBER: _ClassVar[int]
-    GIVEN_FIELD_NUMBER: _ClassVar[int]
-    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int
-    bias: _containers.ScalarMap[int, float]
-    given: int
-    alternatives: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., bias: _Optional[_Mapping[int, float]] = ..., given: _Optional[int] = ..., alternatives: _Optional[int] = ...) -> None: ...
+class Sampling(_message.Message):
+    __slots__ = ("rows", "biases", "seen", "masks")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    rows: bytes
+    biases: bytes
+    seen: bytes
+    masks: bytes
+    def __init__(self, rows: _Optional[bytes] = ..., biases: _Optional[bytes] = ..., seen: _Optional[bytes] = ..., masks: _Optional[bytes] = ...) -> None: ...
 
-class SampledToken(_message.Message):
-    __slots__ = ("token", "logprob", "ids", "logprobs")
-    TOKEN_FIELD_NUMBER: _ClassVar[int]
-    LOGPROB_FIELD_NUMBER: _ClassVar[int]
-    IDS_FIELD_NUMBER: _ClassVar[int]
+class Samples(_message.Message):
+    __slots__ = ("tokens", "logprobs", "top_ids", "top_logprobs")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    token: int
-    logprob: float
-    ids: _containers.RepeatedScalarFieldContainer[int]
-    logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ..., ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    tokens: bytes
+    logprobs: bytes
+    top_ids: bytes
+    top_logprobs: bytes
+    def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., top_ids: _Optional[bytes] = ..., top_logprobs: _Optional[bytes] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("id", "picks")
+    __slots__ = ("id", "sampling")
     ID_FIELD_NUMBER: _ClassVar[int]
-    PICKS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
     id: bytes
-    picks: _containers.RepeatedCompositeFieldContainer[SamplingParams]
-    def __init__(self, id: _Optional[bytes] = ..., picks: _Optional[_Iterable[_Union[SamplingParams, _Mapping]]] = ...) -> None: ...
+    sampling: Sampling
+    def __init__(self, id: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+
+class OpenRoute(_message.Message):
+    __slots__ = ("id", "span", "sessions", "next", "copies", "is_last", "samples")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    span: Span
+    sessions: bytes
+    next: Hop
+    copies: bool
+    is_last: bool
+    samples: bool
+    def __init__(self, id: _Optional[bytes] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., sessions: _Optional[bytes] = ..., next: _Optional[_Union[Hop, _Mapping]] = ..., copies: bool = ..., is_last: bool = ..., samples: bool = ...) -> None: ...
+
+class Round(_message.Message):
+    __slots__ = ("id", "number", "entries", "max_position", "sampling", "samples", "seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    MAX_POSITION_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    number: int
+    entries: bytes
+    max_position: int
+    sampling: Sampling
+    samples: Samples
+    seconds: float
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., entries: _Optional[bytes] = ..., max_position: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class FindRound(_message.Message):
+    __slots__ = ("id", "number", "has_arrived", "is_queued")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    HAS_ARRIVED_FIELD_NUMBER: _ClassVar[int]
+    IS_QUEUED_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    number: int
+    has_arrived: bool
+    is_queued: bool
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., has_arrived: bool = ..., is_queued: bool = ...) -> None: ...
+
+class MovePages(_message.Message):
+    __slots__ = ("id", "to")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    to: Hop
+    def __init__(self, id: _Optional[bytes] = ..., to: _Optional[_Union[Hop, _Mapping]] = ...) -> None: ...
+
+class Pages(_message.Message):
+    __slots__ = ("id", "first", "total", "digests")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    first: int
+    total: int
+    digests: bytes
+    def __init__(self, id: _Optional[bytes] = ..., first: _Optional[int] = ..., total: _Optional[int] = ..., digests: _Optional[bytes] = ...) -> None: ...
 
 class Close(_message.Message):
     __slots__ = ("id",)
@@ -241,20 +298,20 @@ class Close(_message.Message):
     def __init__(self, id: _Optional[bytes] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "number", "is_kept", "was_pushed", "others", "choices")
+    __slots__ = ("id", "number", "is_kept", "was_pushed", "others", "samples")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     WAS_PUSHED_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
-    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     number: int
     is_kept: bool
     was_pushed: bool
     others: int
-    choices: _containers.RepeatedCompositeFieldContainer[SampledToken]
-    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., is_kept: bool = ..., was_pushed: bool = ..., others: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[SampledToken, _Mapping]]] = ...) -> None: ...
+    samples: Samples
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., is_kept: bool = ..., was_pushed: bool = ..., others: _Optional[int] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("id", "number", "cause", "text")
@@ -291,11 +348,13 @@ class Ping(_message.Message):
     def __init__(self, number: _Optional[int] = ..., id: _Optional[bytes] = ...) -> None: ...
 
 class Pong(_message.Message):
-    __slots__ = ("number", "busy_seconds", "run")
+    __slots__ = ("number", "busy_seconds", "run", "stream")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
     number: int
     busy_seconds: float
     run: str
-    def __init__(self, number: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., run: _Optional[str] = ...) -> None: ...
+    stream: bytes
+    def __init__(self, number: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., run: _Optional[str] = ..., stream: _Optional[bytes] = ...) -> None: ...

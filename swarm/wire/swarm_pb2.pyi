@@ -10,12 +10,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LinkRequest(_message.Message):
-    __slots__ = ("kind", "secret")
+    __slots__ = ("kind", "secret", "stream")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
     kind: str
     secret: bytes
-    def __init__(self, kind: _Optional[str] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    stream: bytes
+    def __init__(self, kind: _Optional[str] = ..., secret: _Optional[bytes] = ..., stream: _Optional[bytes] = ...) -> None: ...
 
 class LinkOffer(_message.Message):
     __slots__ = ("port", "certificate", "card")
@@ -868,7 +870,7 @@ class TensorType(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_int8: bool = ..., is_on_device: bool = ...) -> None: ...
 
 class PeerMessage(_message.Message):
-    __slots__ = ("forward", "backward", "contribution", "sum", "state_bucket", "update_bucket", "open", "step", "uncached_pass", "gradient", "close", "output", "refusal", "ping", "pong", "sample", "weights", "piece", "piece_received", "probe", "tensors")
+    __slots__ = ("forward", "backward", "contribution", "sum", "state_bucket", "update_bucket", "open", "step", "uncached_pass", "gradient", "close", "output", "refusal", "ping", "pong", "sample", "weights", "piece", "piece_received", "open_route", "round", "find_round", "move_pages", "pages", "probe", "tensors")
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
@@ -888,6 +890,11 @@ class PeerMessage(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     PIECE_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    OPEN_ROUTE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    FIND_ROUND_FIELD_NUMBER: _ClassVar[int]
+    MOVE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     forward: Forward
@@ -909,9 +916,14 @@ class PeerMessage(_message.Message):
     weights: Weights
     piece: Piece
     piece_received: PieceReceived
+    open_route: _serving_pb2.OpenRoute
+    round: _serving_pb2.Round
+    find_round: _serving_pb2.FindRound
+    move_pages: _serving_pb2.MovePages
+    pages: _serving_pb2.Pages
     probe: Probe
     tensors: _containers.RepeatedCompositeFieldContainer[TensorType]
-    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_bucket: _Optional[_Union[StateBucket, _Mapping]] = ..., update_bucket: _Optional[_Union[UpdateBucket, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.OpenSession, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.SessionStep, _Mapping]] = ..., uncached_pass: _Optional[_Union[_serving_pb2.UncachedPass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., sample: _Optional[_Union[_serving_pb2.Sample, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., piece_received: _Optional[_Union[PieceReceived, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
+    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_bucket: _Optional[_Union[StateBucket, _Mapping]] = ..., update_bucket: _Optional[_Union[UpdateBucket, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.OpenSession, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.SessionStep, _Mapping]] = ..., uncached_pass: _Optional[_Union[_serving_pb2.UncachedPass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., sample: _Optional[_Union[_serving_pb2.Sample, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., piece_received: _Optional[_Union[PieceReceived, _Mapping]] = ..., open_route: _Optional[_Union[_serving_pb2.OpenRoute, _Mapping]] = ..., round: _Optional[_Union[_serving_pb2.Round, _Mapping]] = ..., find_round: _Optional[_Union[_serving_pb2.FindRound, _Mapping]] = ..., move_pages: _Optional[_Union[_serving_pb2.MovePages, _Mapping]] = ..., pages: _Optional[_Union[_serving_pb2.Pages, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
 
 class StageOwner(_message.Message):
     __slots__ = ("peer", "accumulator")

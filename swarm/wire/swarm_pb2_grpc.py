@@ -1138,7 +1138,8 @@ class WorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def OpenLink(self, request, context):
-        """Another worker's messages, on a faster link than Push. One offer comes back; the link lasts as long as the call.
+        """A faster link than Push or Attach, which lasts as long as the call. One offer comes back, and for a client an empty
+        one once its stream may move.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,7 @@ class Worker:
         self._ended = threading.Event()
         self.error: SwarmError | None = None
         self._error_reports = ErrorReports()
+        self._client_streams = weakref.WeakValueDictionary[tuple[str, bytes], ClientStream]()  # These have no link yet.
         # The compute thread sets these:
         self._coordinator: CoordinatorConnection | None = None
         self._peers: PeerStreams | None = None
@@ -225,15 +227,14 @@ class Worker:
         self._coordinator = coordinator
         self._role.introduce(spec, network)
 
-    def _link_setup_for(
-        self, spec: pb.RunSpec, coordinator: CoordinatorConnection, patience: float
-    ) -> LinkSetup | None:
-        """Serving has no links, and keeps to gRPC."""
-        if spec.HasField("served"):
-            return None
+    def _link_setup_for(self, spec: pb.RunSpec, coordinator: CoordinatorConnection, patience: float) -> LinkSetup:
+        is_volunteer = self.registration.is_volunteer
+        if spec.HasField("served"):  # The prefix cache hashes hidden states, so they pass through the host.
+            host = torch.device("cpu")
+            return LinkSetup(coordinator.bulk.credentials, host, link_kinds("shm", host, is_volunteer))
         settings = TrainSettings.model_validate_json(spec.settings)
         device = self._device.torch
-        kinds = link_kinds(settings, device, self.registration.is_volunteer)
+        kinds = link_kinds(settings.transport, device, is_volunteer)
         return LinkSetup(coordinator.bulk.credentials, device, kinds, settings.network == "trusted", patience)
 
     def _machine(self, peer: access.Peer) -> pb.Machine:
@@ -314,7 +315,9 @@ class Worker:
         if role and caller.is_worker:
             Receiver(self, role, caller).read_frames(frames)
         elif isinstance(role, ServingRole):
-            return ClientStream(role, self, self._busy_seconds, caller.invite).handle_stream(frames)
+            stream = ClientStream(role, self, self._busy_seconds, caller.invite)
+            self._client_streams[caller.id, stream.id] = stream
+            return stream.handle_stream(frames)
         return iter(())
 
     def handle_link(self, caller: Caller, request: pb.LinkRequest, host: str, context: Any) -> Iterator[pb.LinkOffer]:
@@ -322,7 +325,11 @@ class Worker:
         setup = self._link_setup
         if role is None or setup is None:
             return iter(())
-        return Receiver(self, role, caller).read_link(setup, request, host, context)
+        if caller.is_worker:
+            return Receiver(self, role, caller).read_link(setup, request, host, context)
+        if stream := self._client_streams.pop((caller.id, request.stream), None):
+            return stream.handle_link(setup, caller, request, host, context)
+        return iter(())
 
     @property
     def role(self) -> Role | None:

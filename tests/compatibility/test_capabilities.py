@@ -55,7 +55,7 @@ def test_the_handshake_hides_an_unused_feature_and_names_a_needed_one(tmp_path, 
     feature = Capability("new-checks", keys=("checks.tolerance",), is_required=lambda _: bool(needed))
     monkeypatch.setattr(capabilities, "CAPABILITIES", [feature])
     with Serving(save_tiny_model(tmp_path / "model"), tmp_path, workers=[], wait=False) as serving:
-        channel = connect(parse_invite(serving.join))
+        channel = connect(parse_invite(serving.invite))
         spec = channel.describe()
         assert spec.capabilities == ["new-checks"] and "tolerance" in json.loads(spec.settings)["checks"]
 
@@ -63,5 +63,11 @@ def test_the_handshake_hides_an_unused_feature_and_names_a_needed_one(tmp_path, 
         assert json.loads(channel.describe().settings)["checks"] == {"rate": 0.05}
         needed.append(True)
         with pytest.raises(Refused, match="it uses new-checks, which this release lacks: install swarm"):
+            channel.describe()
+        channel.close()
+
+        needed.clear()
+        channel = connect(parse_invite(serving.join))
+        with pytest.raises(Refused, match="it uses rounds, which this release lacks: install swarm"):
             channel.describe()
         channel.close()

@@ -44,8 +44,8 @@ METHODS = [
 # Written out again here, so that a change of anybody's rights has to be made twice.
 RIGHTS = {
     "worker": "Enroll Describe Watch Vouch Control Relay Listen Answer ReadModel ReadShard WriteShard Push OpenLink",
-    "client": "Enroll Describe Watch Relay ReadModel Doubt Attach Sync ReadAdapter ListAdapters",
-    "operator": "Enroll Describe Watch Relay ReadModel Doubt Attach Sync ReadAdapter ListAdapters Issue Revoke Remove "
+    "client": "Enroll Describe Watch Relay ReadModel Doubt Attach OpenLink Sync ReadAdapter ListAdapters",
+    "operator": "Enroll Describe Watch Relay ReadModel Doubt Attach OpenLink Sync ReadAdapter ListAdapters Issue Revoke Remove "
     "CreateKey RevokeKey ListKeys AddAdapter RemoveAdapter",
 }
 

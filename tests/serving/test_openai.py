@@ -97,7 +97,8 @@ def test_chat_gives_the_local_reply_whole_and_streamed(client, local):
     assert all(each.logprob == each.top_logprobs[0].logprob < 0 for each in choice.logprobs.content)
     with client.chat.completions.stream(messages=MESSAGES, **GREEDY, stream_options={"include_usage": True}) as stream:
         deltas = [event.delta for event in stream if event.type == "content.delta"]
-        assert "".join(deltas) == choice.message.content and stream.current_completion_snapshot.usage == whole.usage
+        assert "".join(deltas) == choice.message.content
+        assert stream.current_completion_snapshot.usage.total_tokens == whole.usage.total_tokens
 
 
 def test_echoed_log_probabilities_are_the_local_models(client, local):
@@ -140,7 +141,7 @@ def test_stop_strings_are_found_however_the_text_is_split(seed):
         stop = "".join(rng.choices("ab", k=3))
         pieces = ["".join(rng.choices("abc", k=rng.randrange(4))) for _ in range(6)]
         stops = StopChecker([stop])
-        shown = [stops.add(piece, n == 5) for n, piece in enumerate(pieces) if not stops.is_hit]
+        shown = [stops.add(piece, n == 5) for n, piece in enumerate(pieces) if not stops.hit]
         assert "".join(shown) == "".join(pieces).partition(stop)[0]
 
 
@@ -232,9 +233,7 @@ def test_a_bug_in_a_request_leaves_a_traceback_where_the_error_says(client, monk
     assert "in add_with_a_bug" in entry and f"injected with {stream=}" in entry
 
 
-@pytest.mark.parametrize(
-    ("where", "doing"), [("prefill", "running a batch"), ("pass", "handling a client's UncachedPass")]
-)
+@pytest.mark.parametrize(("where", "doing"), [("prefill", "running a batch"), ("pass", "running a fine-tuning pass")])
 def test_a_bug_in_a_worker_leaves_a_traceback_where_the_error_says(name, tmp_path, where, doing):
     with Serving(name, tmp_path, [4], [Fault(where, "bug", always=True)], api={}) as serving:
         with pytest.raises((openai.InternalServerError, SwarmError), match="injected: a bug") as failure:

@@ -244,4 +244,4 @@ def test_a_lasting_backlog_adds_connections_up_to_a_limit(end, monkeypatch):
 def test_the_run_file_names_the_first_kind_to_try(transport, device, is_volunteer, expected, monkeypatch):
     monkeypatch.setattr(collective.dist, "is_nccl_available", lambda: True)
     values = {"model": "m", "data": {"path": "d"}, "steps": 1, "output": "o", "transport": transport}
-    assert link_kinds(parse_settings(values), torch.device(device), is_volunteer) == tuple(expected.split())
+    assert link_kinds(parse_settings(values).transport, torch.device(device), is_volunteer) == tuple(expected.split())

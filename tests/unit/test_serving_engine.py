@@ -18,18 +18,20 @@ from swarm.model.kernels import cpu
 from swarm.model.layers import batched_linear
 from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.meta_model import block_part
+from swarm.model.ops.sampling import sample
+from swarm.model.ops.sampling_batch import SamplingBatch
 from swarm.model.parity_check import check_serving_parity
 from swarm.model.serving.adapter import LORA_A, LORA_B, Adapter, TensorSpec
 from swarm.model.serving.page_pool import PagePool, PageTable
 from swarm.model.serving.span import ForwardArgs, SpanModel
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.int8_codec import decode_int8, encode_int8
-from swarm.wire.sampler import sample
 from swarm.wire.serving_codec import decode_adapter, encode_adapter, encode_positions
 from swarm.worker.serving.batch_scheduler import BatchScheduler
 from swarm.worker.serving.context import ServingContext
 from swarm.worker.serving.profiler import ActivationBytes, SpanProfile
 from swarm.worker.serving.sessions import SessionManager
+from tests.support.sampling_cases import plain_rows
 from tests.support.serving_swarm import assert_close
 from tests.support.tiny_models import FAMILIES, tiny_config
 from tests.support.training_swarm import eventually
@@ -117,7 +119,7 @@ class Engine:
         """Returns how many tokens were computed."""
         self.batches.clear()
         while self.scheduler.has_work:
-            self.scheduler.run_iteration()
+            self.scheduler.work()
         return sum(map(sum, self.batches))
 
 
@@ -206,7 +208,7 @@ def test_a_long_prompt_lets_the_tokens_of_others_pass():
     engine.send(long, hidden)
     engine.send(short, hidden[:, 5:6])
     with torch.inference_mode():
-        engine.scheduler.run_iteration()
+        engine.scheduler.work()
     assert list(engine.outputs) == [short] and sorted(engine.batches[0]) == [1, 32]
     engine.run()
     assert_close(engine.outputs[long], alone(span, hidden), 1e-5)
@@ -378,11 +380,7 @@ def test_samples_follow_the_distribution_that_transformers_would_draw_from(optio
         scores = warpers[name](value)(None, scores)
     rng = random.Random(0)
     expected = draws * scores.softmax(1)[0]
-    params = [
-        sv.SamplingParams(temperature=0.8, seed=rng.getrandbits(63), **{"top_p": 1} | options) for _ in range(draws)
-    ]
-    counts = torch.tensor([sampled.token for sampled in sample(logits.expand(draws, -1), params)]).bincount(
-        minlength=12
-    )
+    rows = plain_rows(draws, temperature=0.8, seed=[rng.getrandbits(63) for _ in range(draws)], **options)
+    counts = torch.tensor(sample(logits.repeat(draws, 1), SamplingBatch(rows)).tokens).bincount(minlength=12)
     assert torch.equal(counts > 0, expected > 0)
     assert ((counts - expected).square() / expected)[expected > 0].sum() < 31  # chi-squared, one in a thousand

@@ -46,15 +46,17 @@ class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.is_hit = False
+        self.hit: str | None = None  # The stop string that was found.
 
     def add(self, new_text: str, is_last: bool = False) -> str:
         """Return the text that is now sure to come before any stop string."""
+        if not self._stops:
+            return new_text
         text = self._held + new_text
         hits = [(text.index(stop), stop) for stop in self._stops if stop in text]
         if hits:
-            self.is_hit = True
-            _, start = min((start + len(stop), start) for start, stop in hits)  # The one that ends first counts.
+            # The one that ends first counts.
+            _, start, self.hit = min((start + len(stop), start, stop) for start, stop in hits)
             return text[:start]
         end = len(text)
         if not is_last:
@@ -66,7 +68,9 @@ class StopChecker:
         """Return the length of the longest end of the text that begins a stop string."""
         longest = 0
         for stop in self._stops:
-            for length in range(longest + 1, min(len(stop), len(text) + 1)):
-                if text.endswith(stop[:length]):
-                    longest = length
+            start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+            while start >= 0 and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1)
+            if start >= 0:
+                longest = max(longest, len(text) - start)
         return longest

@@ -1,46 +1,47 @@
-"""The generation loop behind the OpenAI API.
+"""The one loop behind all of the API's requests.
 
-The life of a token, in order. Paths are under `swarm/`.
+The life of a token, in order. Paths are under `swarm/`, and those with no folder are beside this file.
 
-In the coordinator's process, which is a client of its own swarm:
- 1. web/openai/routes.py `OpenAiRoutes._complete` takes the HTTP request, and web/openai/protocol.py `parse` checks it.
- 2. web/openai/preprocess.py `RequestProcessor.generation_requests` applies the chat template and tokenizes.
- 3. `GenerationEngine.complete` starts the loop, `_Generation.run`, on a thread of the request's own.
- 4. model/serving/embed_head.py `EmbeddingAndHead.embed` turns ids into hidden states.
- 5. client/session/remote_session.py `RemoteSession.run` gets a route from client/client.py `Client.route`, opens a
-    KV cache on each hop, and sends the hidden states to the first through client/connection.py.
+In the front end, which is a client of the swarm:
+ 1. web/api/front_end.py has the HTTP request checked and tokenized, and calls `GenerationEngine.submit`.
+ 2. router.py gives each completion a route, and opens a KV cache on every hop of it.
+ 3. round_builder.py batches the new tokens of a route's sequences into a *round*, and embeds them.
+ 4. route.py sends the round to the first hop, in one message.
 On each worker of the route:
- 6. worker/serving/client_stream.py reads the step, and worker/serving/role.py `ServingRole.handle_request` queues it.
-    On later hops it comes from the previous worker, through `ServingRole.message`.
- 7. worker/serving/batch_scheduler.py `BatchScheduler.run_iteration` batches it with other sessions' tokens.
- 8. model/serving/model_runner.py `ModelRunner.run` runs the blocks (fused_llama.py or span.py), whose attention
-    (paged_attention.py) reads and extends the KV cache (page_pool.py).
- 9. `ServingRole._deliver` pushes the output to the next hop, and sends the client a copy for its replay log.
-Back in the coordinator's process:
-10. client/generation/batched_sampler.py `BatchedSampler` runs the LM head and wire/sampler.py `sample`, here or on a
-    worker (worker/serving/lm_head.py).
-11. client/generation/detokenizer.py turns the sampled token into text, and looks for stop strings.
-12. web/openai/responses.py `ResponseBuilder` formats the text, and `OpenAiRoutes._complete` sends it.
+ 5. worker/serving/rounds.py queues it, and worker/serving/round_batch.py brings the KV caches into line with it.
+ 6. model/serving/model_runner.py runs the blocks, whose attention reads and extends the pages.
+ 7. worker/serving/rounds.py pushes the outputs to the next hop. The last hop runs the LM head and samples.
+Back in the front end:
+ 8. results.py appends the tokens, after volunteer_checks.py and head.py if the last hop did not sample.
+ 9. The next round leaves (step 3), with any draft tokens from speculative.py.
+10. Only then completion.py turns the tokens into text, and web/api/ formats and sends it.
 
-The sampled token then goes back to step 4, with any draft tokens from client/generation/speculative.py. The SDK shares
-steps 5 to 9, and leaves the others to `transformers`: see client/hf/remote_decoder.py.
+The SDK does not use this loop: see client/hf/remote_decoder.py.
 """
 
+import functools
+import itertools
+import math
+import queue
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from swarm.client.block_inputs import BlockInputs
 from swarm.client.client import Client
-from swarm.client.generation.batched_sampler import BatchedSampler
-from swarm.client.generation.detokenizer import IncrementalDetokenizer, StopChecker
+from swarm.client.connection import Answer
+from swarm.client.generation.completion import Completion
+from swarm.client.generation.head import Head
+from swarm.client.generation.jobs import Jobs
+from swarm.client.generation.pooling import Pooler
+from swarm.client.generation.preparation import Preparation
 from swarm.client.generation.requests import (
     Deliver,
+    Embedding,
     EngineStats,
     Finished,
     GenerationRequest,
@@ -48,271 +49,255 @@ from swarm.client.generation.requests import (
     Output,
     PromptLogprobs,
     RequestHandle,
-    SampledToken,
     TokenOutput,
 )
-from swarm.client.generation.speculative import DraftModelProposer, Speculator
-from swarm.client.session.remote_session import RemoteSession
-from swarm.model.common import rope_threshold
-from swarm.model.recurrent import is_recurrent
-from swarm.model.weights import derive_seed
+from swarm.client.generation.results import Results
+from swarm.client.generation.round_builder import RoundBuilder, adapt_to_time
+from swarm.client.generation.route import BadOutput, Route
+from swarm.client.generation.route_monitor import CHECK_SECONDS, RouteMonitor
+from swarm.client.generation.router import Router
+from swarm.client.generation.sequence import Generation, Sequence
+from swarm.errors import SwarmError
+from swarm.logs import log_exception
 from swarm.wire import serving_pb2 as sv
 
-_DETOKENIZER_CONTEXT = 8  # The text of a token may depend on this many tokens at the end of the prompt.
-
-
-Sink = Callable[[Sequence[Output]], None]
-
-
-class _Handle:
-    def __init__(self) -> None:
-        self.cancelled = threading.Event()
-        self.may_run = threading.Event()
-        self.may_run.set()
-
-    def cancel(self) -> None:
-        self.cancelled.set()
-        self.may_run.set()
-
-    def pause(self) -> None:
-        if not self.cancelled.is_set():
-            self.may_run.clear()
-
-    def resume(self) -> None:
-        self.may_run.set()
+_MAX_EVENTS = 512  # The loop takes at most this many events before it sends rounds again.
+_CLOSE_SECONDS = 5.0
 
 
 class GenerationEngine:
-    """What all requests share: the client, the embedding and LM head, and the draft model. Any thread may use it."""
+    """Any thread may call its methods. Its own thread owns the requests, and never waits for anything but events."""
 
     def __init__(
         self, client: Client, ends: ModelEnds, deliver: Deliver, head: str = "auto", draft_model: Any = None
     ) -> None:
+        """`head` is here, workers or auto: see docs/api.md."""
+        client.uses_links = True
         self.client = client
         self.ends = ends
-        self.embed_head = ends.embed_head
-        self.draft_model = draft_model
-        self.sampler = BatchedSampler(client, ends.embed_head, head)
-        self.rope_threshold = rope_threshold(client.config)
-        # Each rejected draft token would cost a replay of the whole session.
-        self.can_speculate = not is_recurrent(client.config)
+        self.stats = EngineStats()
         self._deliver = deliver
-        self._stats = EngineStats()
-        self._handles: set[_Handle] = set()
-
-    @property
-    def stats(self) -> EngineStats:
-        self._stats.running = len(self._handles)
-        self._stats.sampled_here = self.sampler.counts["here"]
-        self._stats.sampled_on_workers = self.sampler.counts["workers"]
-        return self._stats
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Workers' answers, and calls to make.
+        self._jobs = Jobs(self._events.put)
+        self._router = Router(client, self._events, head != "here", self.stats, self._end)
+        self._monitor = RouteMonitor(client, self._router)
+        self._preparation = Preparation(client, ends, draft_model, self._jobs, self._end)
+        own_head = Head(client, ends.embed_head, head)
+        self._results = Results(client, self._router, self._monitor, own_head, self._jobs, self.stats, self._end)
+        self._generations: set[Generation] = set()
+        self._owners: Counter[str] = Counter()  # How many requests each has.
+        self._outputs: list[tuple[Any, Output]] = []
+        self._numbers = itertools.count(1)  # For sequences and for rounds.
+        self._check_at = 0.0
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
 
     def submit(self, request: GenerationRequest, tag: Any) -> RequestHandle:
-        handle = _Handle()
-        self._handles.add(handle)
-        threading.Thread(target=self._complete, args=(request, tag, handle), daemon=True).start()
-        return handle
+        """Start a request, whose outputs are delivered with this tag."""
+        generation = Generation(request, tag, request.ends or self.ends)
+        self._events.put(functools.partial(self._start, generation))
+        return _Handle(self._events.put, generation, self._end, self._set_paused)
 
     def close(self) -> None:
-        for handle in list(self._handles):
-            handle.cancel()
+        self._is_closed = True
+        self._events.put(lambda: None)
+        self._thread.join(_CLOSE_SECONDS)
 
-    def _complete(self, request: GenerationRequest, tag: Any, handle: _Handle) -> None:
-        def sink(outputs: Sequence[Output]) -> None:
-            self._deliver([(tag, output) for output in outputs])
-            handle.may_run.wait()
+    # The loop.
 
-        session = RemoteSession(self.client, cancelled=handle.cancelled)
-        last: Output = Finished(0)
+    def _run(self) -> None:
+        with torch.inference_mode():
+            while not self._is_closed:
+                try:
+                    self._take_events()
+                    self._advance()
+                except Exception as error:  # It is not known whose fault this is.
+                    failure = SwarmError(log_exception(error, "generating"))
+                    for generation in list(self._generations):
+                        self._end(generation, failure)
+                self._report()
+        for generation in list(self._generations):
+            self._end(generation, SwarmError("the API has stopped"))
+        self._report()
+        self._jobs.close()
+
+    def _take_events(self) -> None:
+        with suppress(queue.Empty):
+            event = self._events.get(timeout=self._seconds_to_wait())
+            for _ in range(_MAX_EVENTS):
+                self._handle(event)
+                event = self._events.get_nowait()
+            self._handle(event)
+
+    def _seconds_to_wait(self) -> float | None:
+        if not self._generations:
+            return None
+        now = time.monotonic()
+        held = (route.held_until for route in self._router.routes.values() if route.held_until > now)
+        return max(0.0, min(self._check_at, self._router.retry_at, min(held, default=math.inf)) - now)
+
+    def _advance(self) -> None:
+        now = time.monotonic()
+        if now >= self._check_at:
+            self._check_at = now + CHECK_SECONDS
+            self._monitor.check(now)
+        if now >= self._router.retry_at:
+            self._router.admit(now)
+        self._preparation.prepare(self._results.take_advanced(), len(self._generations))
+        for route in self._router.routes.values():
+            self._send_rounds(route, now)
+        self._describe_tokens()
+
+    def _report(self) -> None:
+        self.stats.waiting = len({sequence.generation for sequence in self._router.waiting})
+        self.stats.running = len(self._generations) - self.stats.waiting
+        if self._outputs:
+            outputs = self._outputs
+            self._outputs = []
+            with suppress(RuntimeError):  # The receiver's event loop has stopped.
+                self._deliver(outputs)
+
+    # Rounds.
+
+    def _send_rounds(self, route: Route, now: float) -> None:
+        """Keep a round in flight for each hop."""
+        if route.opening or route.held_until > now:
+            return
+        while (route.decoding or route.prefilling) and len(route.in_flight) < len(route.hops):
+            sent, hidden = RoundBuilder(self.client, route, self._owners).build()
+            is_sampled_there = route.samples and sent.embed_head is self.ends.embed_head
+            route.send(next(self._numbers), sent, hidden, is_sampled_there)
+
+    def _handle(self, event: Answer | Callable[[], None]) -> None:
+        if not isinstance(event, Answer):
+            event()
+        elif event.id in self._router.route_hops:
+            self._on_route_answer(*self._router.route_hops[event.id], event)
+        else:
+            self._router.on_session_answer(event)
+
+    def _on_route_answer(self, route: Route, index: int, answer: Answer) -> None:
+        message = answer.message
+        if isinstance(message, sv.Round):
+            try:
+                sent = route.receive(index, answer)
+            except BadOutput as problem:
+                self._router.on_route_failure(route, index, answer, str(problem))
+                return
+            if sent and sent.result:
+                adapt_to_time(route, sent, sent.result.seconds, len(self._generations) > 1)
+                self._results.take(route, sent)
+        elif isinstance(message, sv.Output):
+            route.opening.discard(index)
+        elif not isinstance(message, sv.FindRound):
+            self._router.on_route_failure(route, index, answer)
+        elif message.number in route.in_flight:
+            route.in_flight[message.number].found[index] = message
+
+    # Requests.
+
+    def _start(self, generation: Generation) -> None:
+        request = generation.request
+        self._generations.add(generation)
+        self._owners[request.owner] += 1
+        self.stats.prompt_tokens += len(request.prompt)
+        if request.pooling:
+            generation.pooler = Pooler(request.pooling, len(request.prompt))
+        needs_workers = request.max_tokens or request.pooling or (request.scores_prompt and len(request.prompt) > 1)
+        if needs_workers:
+            self._add_sequences(generation, range(1))
+        else:
+            self._on_prefilled(generation)
+
+    def _add_sequences(self, generation: Generation, numbers: range) -> None:
         try:
-            with closing(session), torch.inference_mode():
-                _Generation(self, request, session, sink).run(handle.cancelled)
+            for number in numbers:
+                completion = Completion(generation.request, number, generation.ends.tokenizer)
+                generation.sequences.append(Sequence(next(self._numbers), generation, completion))
+                self._router.add(generation.sequences[-1])
+                self._preparation.start(generation.sequences[-1])
         except Exception as error:
-            last = error
-        self._handles.discard(handle)
-        if not handle.cancelled.is_set():
-            self._deliver([(tag, last)])
+            self._end(generation, error)
+
+    def _on_prefilled(self, generation: Generation) -> None:
+        """The prompt has been through every block, and its pages are there for the further completions."""
+        request = generation.request
+        self.stats.cached_prompt_tokens += generation.cached_tokens
+        if request.scores_prompt:
+            self._outputs.append((generation.tag, PromptLogprobs(generation.scores)))
+        if request.max_tokens:
+            self._add_sequences(generation, range(1, request.count))
+            return
+        if generation.pooler:
+            self._outputs.append((generation.tag, Embedding(generation.pooler.result())))
+        else:
+            for number in range(request.count):
+                self._outputs.append((generation.tag, TokenOutput(number, "", None, finish_reason="length")))
+        self._end(generation, Finished(generation.cached_tokens))
+
+    def _describe_tokens(self) -> None:
+        """Turn the new tokens into text. A stop string is found only now, so a token after it may be discarded."""
+        prefilled, tokens = self._results.take_outputs()
+        for generation in prefilled:
+            if not generation.is_over:
+                self._on_prefilled(generation)
+        for sequence, sampled in tokens:
+            generation = sequence.generation
+            completion = sequence.completion
+            if generation.is_over or completion.is_described:
+                continue
+            try:
+                self._outputs.append((generation.tag, completion.describe(sampled)))
+            except Exception as error:
+                self._end(generation, error)
+                continue
+            if completion.is_described:
+                self._router.release(sequence)
+                generation.sequences.remove(sequence)
+                if not generation.sequences:
+                    self._end(generation, Finished(generation.cached_tokens))
+
+    def _set_paused(self, generation: Generation, is_paused: bool) -> None:
+        generation.is_paused = is_paused
+        for sequence in generation.sequences:
+            if sequence.route:
+                sequence.route.offer(sequence)
+
+    def _end(self, generation: Generation, last_output: Output | None = None) -> None:
+        """End a request with `Finished` or an exception, or with nothing if it was cancelled."""
+        if generation.is_over:
+            return
+        generation.is_over = True
+        self._generations.remove(generation)
+        self._owners -= Counter([generation.request.owner])
+        if last_output is not None:
+            self._outputs.append((generation.tag, last_output))
+        while generation.sequences:
+            self._router.release(generation.sequences.pop())
 
 
-def _plain(sampled: sv.SampledToken) -> SampledToken:
-    return SampledToken(sampled.token, sampled.logprob, list(sampled.ids), list(sampled.logprobs))
-
-
-class _Generation:
-    """One request's way through the loop. Each unfinished completion is a row of its session."""
+class _Handle:
+    """Passes a caller's wishes to the engine's thread."""
 
     def __init__(
-        self, engine: GenerationEngine, request: GenerationRequest, session: RemoteSession, sink: Sink
+        self,
+        post: Callable[[Callable[[], None]], None],
+        generation: Generation,
+        end: Callable[[Generation], None],
+        set_paused: Callable[[Generation, bool], None],
     ) -> None:
-        self._engine = engine
-        self._request = request
-        self._session = session
-        self._sink = sink
-        self._ends = request.ends or engine.ends
-        self._sampler = engine.sampler
-        if self._ends.embed_head is not engine.embed_head:
-            self._sampler = BatchedSampler(engine.client, self._ends.embed_head, "here")
-        self._completions = [_Completion(request, number, self._ends.tokenizer) for number in range(request.count)]
-        self._draft: list[int] = []  # The draft tokens of the latest step.
-        self._speculator = None
-        if request.speculate and request.count == 1 and engine.can_speculate:
-            # A draft model knows only the base's tokens.
-            model = engine.draft_model if self._ends.embed_head.vocabulary == engine.embed_head.vocabulary else None
-            model_proposer = DraftModelProposer(model, engine.embed_head.vocabulary) if model else None
-            self._speculator = Speculator(request.speculate, model_proposer)
+        self._post = post
+        self._generation = generation
+        self._end = end
+        self._set_paused = set_paused
 
-    def run(self, cancelled: threading.Event) -> None:
-        hidden = self._prefill()
-        if not self._request.max_tokens:
-            self._finish_without_tokens()
-            return
-        while not cancelled.is_set():
-            sampled = self._sample(hidden)
-            accepted = self._verify_draft(sampled)
-            outputs = self._detokenize(accepted)
-            self._sink(outputs)
-            self._drop_finished()
-            if not self._completions:
-                return
-            self._draft = self._propose_draft()
-            hidden = self._decode()
+    def cancel(self) -> None:
+        if not self._generation.is_over:
+            self._post(functools.partial(self._end, self._generation))
 
-    def _prefill(self) -> Tensor:
-        """Run the prompt once for all completions, and return its last hidden state."""
-        request = self._request
-        hidden = self._forward([request.prompt])
-        if request.scores_prompt:
-            alternatives = request.prompt_alternatives
-            params = [sv.SamplingParams(given=token, alternatives=alternatives) for token in request.prompt[1:]]
-            self._sink([PromptLogprobs([_plain(each) for each in self._sampler(hidden[0, :-1], params)])])
-        return hidden[:, -1:]
+    def pause(self) -> None:
+        self._post(functools.partial(self._set_paused, self._generation, True))
 
-    def _finish_without_tokens(self) -> None:
-        self._sink([TokenOutput(each.number, "", None, finish_reason="length") for each in self._completions])
-
-    def _sample(self, hidden: Tensor) -> list[sv.SampledToken]:
-        """Sample each completion's next token, and a further one after each draft token."""
-        params = [
-            completion.sampling_params(self._draft[:drafted])
-            for completion in self._completions
-            for drafted in range(len(self._draft) + 1)
-        ]
-        rows = [completion.row for completion in self._completions]
-        return self._sampler(hidden[rows].flatten(0, 1), params)
-
-    def _verify_draft(self, sampled: list[sv.SampledToken]) -> list[tuple["_Completion", sv.SampledToken]]:
-        """Return the sampled tokens that stand, and take the rejected draft tokens out of the KV caches."""
-        draft = self._draft
-        if not draft:
-            return list(zip(self._completions, sampled, strict=True))
-        assert self._speculator
-        accepted = 0
-        while accepted < len(draft) and draft[accepted] == sampled[accepted].token:
-            accepted += 1
-        rejected = len(draft) - accepted
-        self._session.length -= rejected
-        self._speculator.record(len(draft), accepted)
-        self._engine.stats.accepted_draft_tokens += accepted
-        self._engine.stats.rejected_draft_tokens += rejected
-        return [(self._completions[0], token) for token in sampled[: accepted + 1]]
-
-    def _detokenize(self, accepted: list[tuple["_Completion", sv.SampledToken]]) -> list[TokenOutput]:
-        """Append the tokens to their completions. A completion may finish in the middle of an accepted draft."""
-        return [completion.append(token) for completion, token in accepted if not completion.is_finished]
-
-    def _drop_finished(self) -> None:
-        """Leave the session a row for each unfinished completion. After the prefill, they share the prompt's pages."""
-        self._completions = [completion for completion in self._completions if not completion.is_finished]
-        rows = [completion.row for completion in self._completions]
-        if rows and rows != list(range(self._session.rows)):
-            self._session.reorder(torch.tensor(rows))
-            for row, completion in enumerate(self._completions):
-                completion.row = row
-
-    def _propose_draft(self) -> list[int]:
-        if self._speculator is None:
-            return []
-        completion = self._completions[0]
-        active_requests = self._engine.stats.running
-        draft = self._speculator.propose(
-            completion.ids, completion.remaining - 1, active_requests, completion.sampling_params
-        )
-        threshold = self._engine.rope_threshold
-        if threshold and self._session.length < threshold:
-            # One step gets one set of rotary frequencies, so it must not cross LongRoPE's threshold.
-            return draft[: threshold - self._session.length - 1]
-        return draft
-
-    def _decode(self) -> Tensor:
-        """Run each completion's newest token, and the draft tokens after it."""
-        return self._forward([[completion.ids[-1], *self._draft] for completion in self._completions])
-
-    def _forward(self, rows: list[list[int]]) -> Tensor:
-        """Embed new tokens, send them through every block, and return the last block's output."""
-        client = self._engine.client
-        ids = torch.tensor(rows)
-        start = self._session.length
-        end = start + ids.shape[1]
-        positions = torch.arange(start, end).expand_as(ids)
-        hidden = self._ends.embed_head.embed(ids, positions).to("cpu", client.dtype)
-        threshold = self._engine.rope_threshold
-        max_position = threshold if threshold and end > threshold else 0
-        outputs = self._session.run(BlockInputs(hidden, positions, None, max_position, self._request.adapter))
-        return outputs[client.blocks[-1]]
-
-
-class _Completion:
-    """The tokens and text of one of a request's completions."""
-
-    def __init__(self, request: GenerationRequest, number: int, tokenizer: Any) -> None:
-        self._request = request
-        self.number = number
-        self.row = 0  # Its row in the session. All completions start from the prompt's row.
-        self.ids = list(request.prompt)
-        self.is_finished = False
-        context = request.prompt[-_DETOKENIZER_CONTEXT:] if request.continues_text else []
-        self._detokenizer = IncrementalDetokenizer(tokenizer, context)
-        self._stops = StopChecker(request.stops)
-        self._token_counts: Counter[int] = Counter()
-
-    @property
-    def remaining(self) -> int:
-        """How many more tokens it may have."""
-        return len(self._request.prompt) + self._request.max_tokens - len(self.ids)
-
-    def sampling_params(self, draft: Sequence[int] = ()) -> sv.SamplingParams:
-        """Return the parameters for the token after these draft tokens, with that position's seed and penalties."""
-        request = self._request
-        given = request.params
-        params = sv.SamplingParams(
-            temperature=given.temperature,
-            top_k=given.top_k,
-            top_p=given.top_p,
-            min_p=given.min_p,
-            bias=given.bias,
-            alternatives=given.alternatives,
-        )
-        params.seed = derive_seed(request.params.seed, self.number, len(self.ids) + len(draft))
-        if given.frequency_penalty or given.presence_penalty:
-            for token, count in (self._token_counts + Counter(draft)).items():
-                params.bias[token] -= given.presence_penalty + count * given.frequency_penalty
-        return params
-
-    def append(self, sampled: sv.SampledToken) -> TokenOutput:
-        token = sampled.token
-        self.ids.append(token)
-        self._token_counts[token] += 1
-        is_end_token = token in self._request.end_tokens
-        is_last = is_end_token or not self.remaining
-        token_text = "" if is_end_token else self._detokenizer.add(token)
-        new_text = token_text
-        if is_last:
-            new_text += self._detokenizer.pending_text()
-        text = self._stops.add(new_text, is_last)
-        finish_reason = None
-        if is_end_token or self._stops.is_hit:
-            finish_reason = "stop"
-        elif is_last:
-            finish_reason = "length"
-        self.is_finished = finish_reason is not None
-        return TokenOutput(self.number, text, _plain(sampled), token_text, finish_reason)
+    def resume(self) -> None:
+        self._post(functools.partial(self._set_paused, self._generation, False))

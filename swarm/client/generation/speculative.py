@@ -1,30 +1,29 @@
 """Speculative decoding: draft tokens, which the swarm verifies in one round trip. A rejected one costs only time."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
+from swarm.client.generation.completion import Completion, SamplingRows
 from swarm.errors import InputError
 from swarm.model.layers.batched_linear import use_fast_linear
 from swarm.model.layers.frozen_linear import PackedLinear, QuantizedExperts
 from swarm.model.layers.grad_accum_linear import is_linear
 from swarm.model.meta_model import MetaModel, parse_config
+from swarm.model.ops.sampling import sample
 from swarm.model.quantized.packed_weight import PackedStack, PackedWeight
 from swarm.model.recurrent import is_recurrent
 from swarm.model.serving.kv_cache import CACHE
 from swarm.model.weights import Pretrained, rebuild_buffers, set_experts, set_tensor
 from swarm.storage import model_config
 from swarm.storage.checkpoint_as_model import open_model
-from swarm.wire import serving_pb2 as sv
-from swarm.wire.sampler import sample
 
 _NGRAM_SIZES = 4, 3, 2
 _FIRST_DRAFT_LENGTH = 4
 _BUSY_REQUESTS = 4  # With more active requests, workers have less time to spare, and drafts get shorter.
+_MANY_TOKENS = 2048
 _UNLIMITED_POSITIONS = 1 << 30
-MakeSamplingParams = Callable[[Sequence[int]], sv.SamplingParams]  # It is for the token after the given draft tokens.
 
 
 class NgramProposer:
@@ -32,7 +31,7 @@ class NgramProposer:
 
     def __init__(self) -> None:
         self._continuations: dict[tuple[int, ...], int] = {}  # The index of the token after each n-gram.
-        self._indexed = 0
+        self.indexed = 0
 
     def propose(self, ids: list[int], count: int) -> list[int]:
         self._index(ids)
@@ -43,11 +42,11 @@ class NgramProposer:
         return []
 
     def _index(self, ids: list[int]) -> None:
-        for end in range(self._indexed + 1, len(ids)):
+        for end in range(self.indexed + 1, len(ids)):
             for size in _NGRAM_SIZES:
                 if size <= end:
                     self._continuations[tuple(ids[end - size : end])] = end
-        self._indexed = len(ids) - 1
+        self.indexed = len(ids) - 1
 
 
 class DraftModelProposer:
@@ -59,7 +58,8 @@ class DraftModelProposer:
         self._cache = DynamicCache()
         self._cached_ids: list[int] = []
 
-    def propose(self, ids: list[int], count: int, make_params: MakeSamplingParams) -> list[int]:
+    def propose(self, completion: Completion, count: int) -> list[int]:
+        ids = completion.ids
         config = self._model.config
         max_positions = getattr(config, "max_position_embeddings", _UNLIMITED_POSITIONS)
         if len(ids) + count > max_positions or max(ids) >= config.vocab_size:
@@ -68,9 +68,12 @@ class DraftModelProposer:
         new_ids = ids[len(self._cached_ids) :]
         draft: list[int] = []
         while len(draft) < count and new_ids[0] < config.vocab_size:
-            (sampled,) = sample(self._next_logits(new_ids), [make_params(draft)])
-            draft.append(sampled.token)
-            new_ids = [sampled.token]
+            sampling = SamplingRows()
+            completion.add_row(sampling, draft)
+            new_ids = sample(self._next_logits(new_ids), sampling.batch()).tokens.tolist()
+            if new_ids[0] < 0:
+                break
+            draft += new_ids
         return draft
 
     def _rewind_to(self, ids: list[int]) -> None:
@@ -103,14 +106,22 @@ class Speculator:
         self._ngram_proposer = NgramProposer()
         self._model_proposer = model_proposer
 
-    def propose(self, ids: list[int], room: int, active_requests: int, make_params: MakeSamplingParams) -> list[int]:
-        """Return up to `room` draft tokens to follow the ids."""
-        count = min(self._length, self._max_length * _BUSY_REQUESTS // active_requests, room)
+    def _wanted(self, active_requests: int) -> int:
+        return min(self._length, self._max_length * _BUSY_REQUESTS // active_requests)
+
+    def is_slow(self, ids: list[int], active_requests: int) -> bool:
+        """Return whether `propose` may run a model, or index a long prompt."""
+        is_much_work = self._model_proposer is not None or len(ids) - self._ngram_proposer.indexed > _MANY_TOKENS
+        return is_much_work and self._wanted(active_requests) > 0
+
+    def propose(self, completion: Completion, room: int, active_requests: int) -> list[int]:
+        """Return up to `room` draft tokens to follow a completion."""
+        count = min(self._wanted(active_requests), room)
         if count <= 0:
             return []
-        draft = self._ngram_proposer.propose(ids, count)
+        draft = self._ngram_proposer.propose(completion.ids, count)
         if not draft and self._model_proposer:
-            return self._model_proposer.propose(ids, count, make_params)
+            return self._model_proposer.propose(completion, count)
         return draft
 
     def record(self, proposed: int, accepted: int) -> None:

@@ -29,7 +29,7 @@ from swarm.scheduling.serving.scheduler import ServingScheduler
 from swarm.storage.model_files import ModelFiles
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import FLEET, Caller
-from swarm.wire.capabilities import settings_for
+from swarm.wire.capabilities import ROUNDS, MissingCapability, settings_for
 
 _LATECOMER_SECONDS = 60.0  # Once every block is held, `ready` waits this long for the rest of the fleet.
 _PROBE_PAUSE_SECONDS = 5.0
@@ -152,6 +152,8 @@ class ServingCoordinator:
 
     def _describe(self, caller: Caller, capabilities: Collection[str]) -> pb.RunSpec:
         """gRPC's threads call this."""
+        if caller.is_worker and ROUNDS.name not in capabilities:
+            raise MissingCapability(f"it uses {ROUNDS.name}, which this release lacks")
         served = self._served
         settings = served.settings
         if caller.role != FLEET:  # Nobody else learns where the model lies.

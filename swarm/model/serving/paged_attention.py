@@ -16,7 +16,7 @@ from swarm.model.serving.batch_layout import BatchLayout
 from swarm.model.serving.batch_loras import BatchLoras
 from swarm.model.serving.cpu_batch import CpuBatch, suits_cpu_attention
 from swarm.model.serving.cuda_graphs import CudaGraphCache
-from swarm.model.serving.page_pool import PAGE, PagePool, PageTable
+from swarm.model.serving.page_pool import PAGE, PagePool, PageTable, pages_for
 
 
 class StaticShape(NamedTuple):
@@ -103,8 +103,8 @@ class RaggedBatch:
             storage.numpy().reshape(-1, pool.kv_width)[rows] = padded.numpy(force=True).reshape(*rows.shape, -1)
 
 
-def stored_output(pool: PagePool, page_table: PageTable, start: int, hidden_size: int) -> Tensor:
-    """Return what `store_output` stored for a sequence's tokens from `start` on."""
-    slots = torch.from_numpy(page_table.slots[-pool.output_slots :, start // PAGE :].T.copy())
+def stored_output(pool: PagePool, page_table: PageTable, start: int, end: int, hidden_size: int) -> Tensor:
+    """Return what `store_output` stored for a sequence's tokens from `start` to `end`."""
+    slots = torch.from_numpy(page_table.slots[-pool.output_slots :, start // PAGE : pages_for(end)].T.copy())
     by_token = pool.tensor[upload(slots, pool.device)].transpose(1, 2).flatten(0, 1).flatten(1)
-    return by_token[start % PAGE :][: page_table.length - start, :hidden_size]
+    return by_token[start % PAGE :][: end - start, :hidden_size]

@@ -29,7 +29,7 @@ ROLES = {
     **{f"Api/{name}": _USERS for name in ("Sync", "ReadAdapter", "ListAdapters")},
     **{f"Api/{name}": {OPERATOR} for name in ("CreateKey", "RevokeKey", "ListKeys", "AddAdapter", "RemoveAdapter")},
     "Worker/Push": _WORKERS,
-    "Worker/OpenLink": _WORKERS,
+    "Worker/OpenLink": _WORKERS | _USERS,
     "Worker/Attach": _USERS,
 }
 

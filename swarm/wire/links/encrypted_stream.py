@@ -4,7 +4,10 @@ A message is a record with its header's length, one with the header, and its bod
 record's length follows from an earlier, authenticated one. Its nonce is its number, which authenticates the order.
 """
 
+import functools
+import select
 import socket
+import sys
 from collections.abc import Callable
 
 import torch
@@ -56,7 +59,7 @@ class _Cipher:
 
 
 class EncryptedStreamLink(Link):
-    """Each direction has a key of its own, so the receiver can write too."""
+    """Each direction has a key of its own, so one thread may write at either end while another reads."""
 
     kind = "stream"
 
@@ -66,7 +69,25 @@ class EncryptedStreamLink(Link):
         backward = _Cipher(derive(secret, "receiver's key"))
         self._outgoing = forward if is_sender else backward
         self._incoming = backward if is_sender else forward
-        self._buffer = memoryview(bytearray(_PREFIX_BYTES + _SMALL_HEADER_BYTES + RECORD_BYTES + 3 * _TAG_BYTES))
+
+    @functools.cached_property
+    def _buffer(self) -> memoryview:
+        return memoryview(bytearray(_PREFIX_BYTES + _SMALL_HEADER_BYTES + RECORD_BYTES + 3 * _TAG_BYTES))
+
+    @functools.cached_property
+    def _read_buffer(self) -> memoryview:
+        return memoryview(bytearray(RECORD_BYTES + _TAG_BYTES))
+
+    def takes_at_once(self, size: int) -> bool:
+        """Return whether a message of this size can be written without waiting for the peer.
+
+        Linux calls a socket writable while a third of its buffer is free, and counts up to twice the bytes written.
+        """
+        if sys.platform != "linux" or self.is_interrupted:
+            return False
+        poller = select.poll()
+        poller.register(self._connection, select.POLLOUT)
+        return 8 * size < self._connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) and bool(poller.poll(0))
 
     def write(self, header: bytes, body: Tensor | None) -> None:
         buffer = self._buffer
@@ -91,7 +112,7 @@ class EncryptedStreamLink(Link):
     def _read_records(self, data: memoryview, on_progress: Callable[[], None] = lambda: None) -> None:
         for start in range(0, len(data), RECORD_BYTES):
             plain = data[start : start + RECORD_BYTES]
-            record = self._buffer[: len(plain) + _TAG_BYTES]
+            record = self._read_buffer[: len(plain) + _TAG_BYTES]
             read_into(self._connection, record)
             self._incoming.decrypt(record, plain)
             on_progress()
@@ -108,3 +129,7 @@ class EncryptedStreamLink(Link):
         body = staging.host_buffer(size, device)
         self._read_records(body.numpy().data, on_progress)
         return body
+
+    def skip_body(self, size: int) -> None:
+        for start in range(0, size, RECORD_BYTES):
+            self._read(min(RECORD_BYTES, size - start))

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from swarm.settings import TrainSettings
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import FLEET, Caller, Credentials, Untrusted
@@ -127,9 +126,8 @@ class LinkSetup:
         return link
 
 
-def link_kinds(settings: TrainSettings, device: torch.device, is_volunteer: bool) -> tuple[str, ...]:
+def link_kinds(transport: str, device: torch.device, is_volunteer: bool) -> tuple[str, ...]:
     """Return the kinds of link that a worker tries before gRPC, the fastest first."""
-    transport = settings.transport
     if transport == "grpc":
         return ()
     kinds = []

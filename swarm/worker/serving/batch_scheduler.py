@@ -1,6 +1,6 @@
-"""Continuous batching with chunked prefill.
+"""Continuous batching with chunked prefill, for the sessions of the SDK. The API's come batched: see rounds.py.
 
-Each iteration (`BatchScheduler.run_iteration`) chooses a batch, executes it and records the results. A batch has the
+Each iteration (`BatchScheduler.work`) chooses a batch, executes it and records the results. A batch has the
 decode tokens of many sessions, and a chunk of their waiting prompts.
 """
 
@@ -109,6 +109,8 @@ class BatchScheduler:
                 raise BadCall("a step has one tensor")
             if self._queued_bytes > max(_MIN_QUEUE_BYTES, self._context.budget.total / 2):
                 raise RequestRefused(sv.Refusal.FULL, "too much work is waiting")
+            if session.is_for_rounds:
+                raise BadCall("this session takes only rounds")
             self._context.check_hidden(tensors[0])
         except Exception as error:
             self._refuse(session, step, self._context.refusal_for(error, "queueing a step"))
@@ -117,7 +119,8 @@ class BatchScheduler:
         self._queues.setdefault(session, deque()).append(request)
         self._queued_bytes += request.queued_bytes
 
-    def run_iteration(self) -> None:
+    @torch.inference_mode()
+    def work(self) -> None:
         """Choose a batch, execute it and record the results. A failure ends the sessions that it concerns."""
         batch = self._choose()
         if batch:
@@ -231,25 +234,12 @@ class BatchScheduler:
             return []
         try:
             new_order = self._check_step(request)
-            self._allocate_unpaged(request)
+            self._sessions.grow_unpaged(session, len(request.hidden), request.step.start, request.remaining)
             self._align_cache(request, new_order)
         except Exception as error:
             self._refuse(session, request.step, self._context.refusal_for(error, "scheduling a step"))
             return []
         return [_Scheduled(request, request.remaining)]
-
-    def _allocate_unpaged(self, request: StepRequest) -> None:
-        session = request.session
-        budget = self._context.budget
-        rows, tokens, _ = request.hidden.shape
-        past = session.kv_cache.prefix_length + request.step.start
-        cache_bytes = self._sessions.unpaged_bytes(session.blocks, rows, past + tokens, session.adapter)
-        cache_bytes = max(cache_bytes, session.allocation.size)
-        working_bytes = self._context.profile.working_bytes(rows, tokens, past)
-        if session.adapter:
-            working_bytes += session.adapter.merged_bytes
-        budget.make_room(cache_bytes - session.allocation.size + working_bytes, session.allocation)
-        budget.hold(session.allocation, cache_bytes)
 
     def _check_step(self, request: StepRequest) -> Tensor | None:
         """Check a step against its session and read its positions. Returns the rows' new order, if it changes."""

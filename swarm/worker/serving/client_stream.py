@@ -2,24 +2,31 @@
 
 import functools
 import itertools
-import queue
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Protocol
 
 import grpc
+import torch
 
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.frames import BadFrame, MessageTooLarge, Outgoing, Payload, from_frames, queued_frames, size_of
+from swarm.wire.auth.pki import Caller
+from swarm.wire.frames import BadFrame, MessageTooLarge, Outgoing, Payload, from_frames, size_of
+from swarm.wire.links.encrypted_stream import EncryptedStreamLink
+from swarm.wire.links.outbox import Outbox
 from swarm.wire.serving_codec import MAX_REQUEST_BYTES
+from swarm.worker.net.link_setup import LinkSetup
 from swarm.worker.role import WorkerServices
 
 _MAX_BACKLOG_BYTES = 64 << 20  # With more requests and answers waiting than this, the client is not read from.
 _MESSAGE_OVERHEAD_BYTES = 16 << 10
-_KEEPALIVE_SECONDS = 0.5
+_KEEPALIVE_SECONDS = 0.25
+_LINK_CHECK_SECONDS = 5.0
+_HOST = torch.device("cpu")
 
 
 class RequestHandler(Protocol):
@@ -65,26 +72,49 @@ class ClientStream:
         self, handler: RequestHandler, services: WorkerServices, busy_seconds: Callable[[], float], credential: str
     ) -> None:
         self.credential = credential  # The invite that the client came with.
+        self.id = secrets.token_bytes(16)
         self._handler = handler
         self._services = services
         self._busy_seconds = busy_seconds
-        self._answers: queue.SimpleQueue[tuple[Any, Outgoing] | None] = queue.SimpleQueue()
+        self._answers = Outbox(self._on_sent)
+        self._link: EncryptedStreamLink | None = None
+        self._ended = threading.Event()
         self._backlog = 0
         self._backlog_changed = threading.Condition()
         self._last_keepalive_at = 0.0
-        self._is_closed = False
 
     def handle_stream(self, frames: Iterable[pb.Frame]) -> Iterator[pb.Frame]:
         """Start reading the client's frames, and yield those of the answers."""
         threading.Thread(target=self._read, args=(frames,), name="client-stream", daemon=True).start()
         try:
-            yield from queued_frames(self._answers, self._on_sent)
+            yield from self._answers.frames()
         finally:
-            self._is_closed = True
+            if not self._answers.is_on_link:
+                self._end()
+
+    def handle_link(
+        self, setup: LinkSetup, caller: Caller, request: pb.LinkRequest, host: str, context: Any
+    ) -> Iterator[pb.LinkOffer]:
+        """Answer an `OpenLink` call. The stream moves to the link when the client ends its frames."""
+        with suppress(OSError):
+            listener, offer = setup.listen(caller, request, host)
+            with listener:
+                yield offer
+                link = setup.accept(listener, caller, request, context)
+            with closing(link):
+                assert isinstance(link, EncryptedStreamLink)  # No other kind is open to a client.
+                self._link = link
+                yield pb.LinkOffer()
+                while not (self._ended.wait(_LINK_CHECK_SECONDS) or link.is_interrupted):
+                    pass
+
+    def _end(self) -> None:
+        self._ended.set()
+        self._answers.close()
 
     def answer(self, message: Any, payload: Outgoing = None) -> None:
         self._add_to_backlog(_backlog_bytes(message, payload))
-        self._answers.put((message, payload))
+        self._answers.put(message, payload)
 
     def refuse(self, refusal: sv.Refusal, id: bytes, number: int = 0) -> None:
         """Answer one request with a refusal's cause and text."""
@@ -102,7 +132,7 @@ class ClientStream:
 
     def _keep_alive(self) -> None:
         """Send a Pong unasked, as the client's pings may be stuck behind what it sends."""
-        if time.monotonic() - self._last_keepalive_at > _KEEPALIVE_SECONDS and self._answers.empty():
+        if time.monotonic() - self._last_keepalive_at > _KEEPALIVE_SECONDS and self._answers.is_empty:
             self._last_keepalive_at = time.monotonic()
             self.answer(sv.Pong(busy_seconds=self._busy_seconds()))
 
@@ -114,13 +144,15 @@ class ClientStream:
 
     def _read(self, frames: Iterable[pb.Frame]) -> None:
         try:
-            with suppress(grpc.RpcError):
+            with suppress(grpc.RpcError, OSError):
                 self._read_requests(self._with_keepalives(frames))
+                if self._link:
+                    self._answers.move_to(self._link)
+                    self._read_link(self._link)
         except BadFrame as problem:
             self.answer(sv.Refusal(cause=sv.Refusal.INVALID, text=str(problem)))
         finally:
-            self._is_closed = True
-            self._answers.put(None)
+            self._end()
             self._services.post(functools.partial(self._handler.on_disconnect, self))
 
     def _read_requests(self, frames: Iterator[pb.Frame]) -> None:
@@ -133,22 +165,44 @@ class ClientStream:
                     del payload  # Otherwise it would stay alive until the next request comes.
                 return
             except MessageTooLarge as problem:
-                id = request_id(problem.message)
-                if problem.size > MAX_REQUEST_BYTES or not id:
-                    raise
-                self.answer(sv.Refusal(id=id, cause=sv.Refusal.TOO_LARGE, text=str(problem)))
+                self._refuse_oversized(problem)
                 remaining = _skip_tensors(frames, problem.size)
+
+    def _read_link(self, link: EncryptedStreamLink) -> None:
+        while True:
+            try:
+                request, payload, _ = link.receive(self._handler.message_limit, _HOST, self._keep_alive_if_slow())
+            except MessageTooLarge as problem:
+                self._refuse_oversized(problem)
+                link.skip_body(problem.wire_bytes)
+                continue
+            self._accept(request, payload)
+            del payload
+
+    def _keep_alive_if_slow(self) -> Callable[[], None]:
+        """Return what to call for each part of a request. One that comes in few parts needs no sign of life."""
+        parts = itertools.count()
+        return lambda: self._keep_alive() if next(parts) > 1 else None
+
+    def _refuse_oversized(self, problem: MessageTooLarge) -> None:
+        id = request_id(problem.message)
+        if problem.size > MAX_REQUEST_BYTES or not id:
+            raise problem
+        self.answer(sv.Refusal(id=id, cause=sv.Refusal.TOO_LARGE, text=str(problem)))
 
     def _accept(self, request: Any, payload: Payload) -> None:
         if isinstance(request, sv.Ping) and request.id:
             self._handler.touch(self, request.id)
         elif isinstance(request, sv.Ping):
-            self.answer(sv.Pong(number=request.number, busy_seconds=self._busy_seconds(), run=self._handler.run))
+            busy_seconds = self._busy_seconds()
+            self.answer(
+                sv.Pong(number=request.number, busy_seconds=busy_seconds, run=self._handler.run, stream=self.id)
+            )
         else:
             size = _backlog_bytes(request, payload)
             self._add_to_backlog(size)
             self._services.post(functools.partial(self._serve, request, payload, size))
-        while self._backlog > _MAX_BACKLOG_BYTES and not self._is_closed:
+        while self._backlog > _MAX_BACKLOG_BYTES and not self._ended.is_set():
             with self._backlog_changed:
                 self._backlog_changed.wait_for(lambda: self._backlog <= _MAX_BACKLOG_BYTES, _KEEPALIVE_SECONDS)
             self._keep_alive()
@@ -156,6 +210,6 @@ class ClientStream:
     # The compute thread.
 
     def _serve(self, request: Any, payload: Payload, size: int) -> None:
-        if not self._is_closed:
+        if not self._ended.is_set():
             self._handler.handle_request(self, request, payload)
         self._add_to_backlog(-size)

@@ -1,4 +1,4 @@
-"""The LM head and sampling on a worker of the fleet, for a coordinator that lacks the power to run them."""
+"""The LM head and sampling on a worker of the fleet, next to the last block."""
 
 import functools
 import threading
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from swarm.errors import BadCall
 from swarm.logs import log_exception
+from swarm.model.ops.sampling import sample
 from swarm.model.serving.embed_head import EmbeddingAndHead
 from swarm.storage.model_files import ModelFiles
 from swarm.wire import serving_pb2 as sv
-from swarm.wire.sampler import MAX_SAMPLES, check_sampling_params, sample
+from swarm.wire.rounds import MAX_SAMPLES, decode_sampling, encode_samples
 from swarm.worker.role import WorkerServices
 from swarm.worker.serving.client_stream import ClientStream
 from swarm.worker.serving.context import ServingContext
@@ -36,27 +37,32 @@ class RemoteLMHead:
         self._head: EmbeddingAndHead | None = None
         self._why_missing = ""
 
-    def sample(self, stream: ClientStream, request: sv.Sample, tensors: Sequence[Tensor]) -> None:
-        """Answer with a sampled token for each hidden state."""
-        self._check(request, tensors)
+    def is_ready(self) -> bool:
+        """Return whether it can sample now. If not, it starts loading as soon as there is room."""
         if self._allocation is None:
-            self._allocation = self._start_loading()
+            try:
+                self._allocation = self._start_loading()
+            except RequestRefused as refusal:
+                self._why_missing = str(refusal)
+                return False
         self._context.budget.hold(self._allocation)
-        if self._head is None:
-            raise RequestRefused(sv.Refusal.FULL, self._why_missing)
-        with torch.inference_mode():
-            logits = self._head.logits(tensors[0][:, 0])
-            stream.answer(sv.Output(id=request.id, choices=sample(logits, request.picks)))
+        return self._head is not None
 
-    def _check(self, request: sv.Sample, tensors: Sequence[Tensor]) -> None:
+    def sample(self, hidden: Tensor, sampling: sv.Sampling) -> sv.Samples:
+        """Sample a token for each hidden state. It must be ready."""
+        assert self._head
+        batch = decode_sampling(sampling, len(hidden), self._context.span.meta_model.config.vocab_size)
+        return encode_samples(sample(self._head.logits(hidden), batch))
+
+    def answer(self, stream: ClientStream, request: sv.Sample, tensors: Sequence[Tensor]) -> None:
+        """Sample for a route whose own last hop may not."""
         if len(tensors) != 1:
             raise BadCall("the request has the wrong number of tensors")
-        self._context.check_hidden(tensors[0])
-        if tensors[0].shape[:2] != (len(request.picks), 1):
-            raise BadCall("a request to sample has one hidden state for each set of sampling parameters")
-        if len(request.picks) > MAX_SAMPLES:
-            raise BadCall(f"a request to sample has at most {MAX_SAMPLES} tokens")
-        check_sampling_params(request.picks, self._context.span.meta_model.config.vocab_size)
+        self._context.check_hidden(tensors[0][None])
+        if not self.is_ready():
+            raise RequestRefused(sv.Refusal.FULL, self._why_missing)
+        with torch.inference_mode():
+            stream.answer(sv.Output(id=request.id, samples=self.sample(tensors[0], request.sampling)))
 
     def _start_loading(self) -> Allocation:
         span = self._context.span

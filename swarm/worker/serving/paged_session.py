@@ -96,7 +96,11 @@ class PagedKVCache:
         self.cut(start + reused)
         if not reused:
             return None
-        return torch.stack([stored_output(self._pool, table, start, hidden_size) for table in self.page_tables])
+        return torch.stack([self.stored_outputs(start, self.length, hidden_size, row) for row in range(len(digests))])
+
+    def stored_outputs(self, start: int, end: int, hidden_size: int, row: int = 0) -> Tensor:
+        """Return the outputs that the pages keep of a row's tokens."""
+        return stored_output(self._pool, self.page_tables[row], start, end, hidden_size)
 
     def publish(self, new_tokens: int) -> None:
         """Enter into the prefix cache the pages that the latest tokens have filled."""

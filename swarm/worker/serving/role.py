@@ -1,9 +1,8 @@
 """A worker's serving role: it loads the span that the coordinator assigns, and dispatches clients' requests."""
 
 import functools
-from collections.abc import Iterator
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from swarm.settings import ServeSettings
 from swarm.storage.model_files import ModelFiles
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.auth.pki import Caller
+from swarm.wire.auth.pki import FLEET, Caller
 from swarm.wire.frames import Payload, tensors_of
 from swarm.wire.int8_codec import Int8Tensor, decode_int8, encode_int8
 from swarm.wire.serving_codec import MAX_REQUEST_BYTES, MAX_ROWS
@@ -29,9 +28,11 @@ from swarm.worker.serving.client_stream import ClientStream, request_id
 from swarm.worker.serving.context import ServingContext
 from swarm.worker.serving.finetune import ForwardBackward
 from swarm.worker.serving.lm_head import RemoteLMHead
+from swarm.worker.serving.page_transfer import PageTransfers, largest_message
 from swarm.worker.serving.profiler import SpanProfile
 from swarm.worker.serving.refusals import RequestRefused
-from swarm.worker.serving.sessions import SessionManager
+from swarm.worker.serving.rounds import RoundRunner
+from swarm.worker.serving.sessions import Session, SessionManager
 
 _WEIGHTS_SHARE = 0.7  # Weights take up to this share of the memory. The rest is for KV caches and passes.
 _SOLE_BLOCK_SHARE = 0.9
@@ -81,7 +82,13 @@ class ServingRole:
         self._lm_head = None
         if not machine.is_volunteer:
             self._lm_head = RemoteLMHead(self.context, services, served, lambda: self._files)
+        self._rounds = RoundRunner(self.context, self._sessions, self._lm_head, self._push, self._int8_activations)
+        self._page_transfers = PageTransfers(self.context, self._sessions, self._push)
+        # Each kind of work gets a turn of a few tens of milliseconds.
+        self._turns: deque[Any] = deque([self._rounds, self._scheduler, self._page_transfers, self._passes])
         self.push_limit = MAX_ROWS * stream_width(span.meta_model.config) * span.dtype.itemsize
+        if runner := self.context.runner:
+            self.push_limit = max(self.push_limit, largest_message(runner.pool, machine.capacity))
         self.message_limit = min(MAX_REQUEST_BYTES, int(self.context.budget.total))
 
         self._assigned = range(0)
@@ -90,11 +97,14 @@ class ServingRole:
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        return any(each.has_work for each in self._turns)
 
     def work(self) -> None:
-        with torch.inference_mode():
-            self._scheduler.run_iteration()
+        for _ in range(len(self._turns)):
+            self._turns.rotate(-1)
+            if self._turns[-1].has_work:
+                self._turns[-1].work()
+                return
 
     def introduce(self, spec: pb.RunSpec, network: pb.Machine) -> None:
         self.timeouts = ServeSettings.model_validate_json(spec.settings).timeouts
@@ -144,6 +154,7 @@ class ServingRole:
         def is_outside(_stream: ClientStream, blocks: range) -> bool:
             return blocks[0] not in staying or blocks[-1] not in staying
 
+        self._rounds.evict_if(is_outside, "it moved to other blocks")
         self._sessions.evict_if(is_outside, "it moved to other blocks")
         self._passes.close_if(is_outside)
         if self.context.runner:
@@ -202,44 +213,57 @@ class ServingRole:
 
     def _dispatch(self, stream: ClientStream, request: Any, tensors: tuple[torch.Tensor, ...]) -> None:
         match request:
+            case sv.Round():
+                if self._rounds.owner(request.id) is stream:
+                    self._rounds.add(request, tensors)
             case sv.SessionStep():
                 if self._sessions.owner(request_id(request)) is not stream:
                     raise RequestRefused(sv.Refusal.UNKNOWN, "it has no such session")
                 self._scheduler.add(request, tensors, was_pushed=False)
             case sv.OpenSession():
-                with self._reporting_sessions():
-                    self._sessions.open(stream, request, tensors)
+                self._sessions.open(stream, request, tensors)
+                self._report_change(self._sessions[request.id])
             case sv.Close():
                 self._passes.close(stream, request.id)
                 if self._sessions.owner(request.id) is stream:
-                    with self._reporting_sessions():
-                        self._sessions.close(request.id)
+                    session = self._sessions[request.id]
+                    self._sessions.close(request.id)
+                    self._report_change(session)
+                elif self._rounds.owner(request.id) is stream:
+                    self._rounds.close(request.id)
+            case sv.OpenRoute():
+                self._rounds.open(stream, request)
+            case sv.FindRound():
+                if self._rounds.owner(request.id) is stream:
+                    self._rounds.find(request)
+            case sv.MovePages():
+                if self._sessions.owner(request.id) is stream:
+                    self._page_transfers.start(self._sessions[request.id], request.to)
             case sv.UncachedPass():
                 self._passes.run(stream, request, tensors)
             case sv.Gradient():
                 self._passes.backward(stream, request, tensors)
             case sv.Sample() if self._lm_head:
-                self._lm_head.sample(stream, request, tensors)
+                self._lm_head.answer(stream, request, tensors)
             case _:
                 text = f"a client cannot send a {type(request).__name__}"
                 stream.answer(sv.Refusal(cause=sv.Refusal.INVALID, text=text))
 
-    @contextmanager
-    def _reporting_sessions(self) -> Iterator[None]:
-        """Tell the coordinator at once if the number of sessions changes inside."""
-        before = self._sessions.count
-        try:
-            yield
-        finally:
-            if self._sessions.count != before:
-                self._services.report(pb.Heartbeat(load=self.occupancy()))
+    def _report_change(self, session: Session) -> None:
+        """Tell the coordinator at once that a session has come or gone. The API's are too many, and wait for a beat."""
+        if not session.is_for_rounds:
+            self._services.report(pb.Heartbeat(load=self.occupancy()))
 
     def take_now(self, sender: Caller, message: Any, payload: Payload) -> bool:
         return False
 
     def message(self, sender: Caller | None, message: Any, payload: Payload) -> None:
-        """Take a step that the previous hop has pushed. Only the workers on a route know its sessions' ids."""
-        if isinstance(message, sv.SessionStep) and self._sessions.owner(request_id(message)):
+        """Take what another worker has pushed. Only the workers that a client has named know the ids in it."""
+        if isinstance(message, sv.Round):
+            self._rounds.add(message, tensors_of(payload))
+        elif isinstance(message, sv.Pages) and sender and sender.role == FLEET:
+            self._page_transfers.receive(message, tensors_of(payload))
+        elif isinstance(message, sv.SessionStep) and self._sessions.owner(request_id(message)):
             self._scheduler.add(message, tensors_of(payload), was_pushed=True)
 
     def _deliver(self, request: StepRequest, output: torch.Tensor) -> None:
@@ -257,17 +281,20 @@ class ServingRole:
         next_step = sv.SessionStep()
         next_step.CopyFrom(step)
         del next_step.hops[0]
-        peer = next_step.hops[0].peer
-        if peer.id == self._machine.peer.id:
+        self._push(next_step.hops[0], next_step, payload)
+
+    def _push(self, hop: sv.Hop, message: Any, payload: torch.Tensor | Int8Tensor) -> None:
+        if hop.peer.id == self._machine.peer.id:
             hidden = decode_int8(payload) if isinstance(payload, Int8Tensor) else payload
-            self._services.post(functools.partial(self.message, None, next_step, hidden))
+            self._services.post(functools.partial(self.message, None, message, hidden))
         else:
-            self._services.send(peer, next_step, payload)
+            self._services.send(hop.peer, message, payload)
 
     def touch(self, stream: ClientStream, id: bytes) -> None:
         self._sessions.touch(stream, id)
 
     def on_disconnect(self, stream: ClientStream) -> None:
+        self._rounds.evict_if(lambda owner, _: owner is stream, "its client left")
         self._sessions.evict_if(lambda owner, _: owner is stream, "its client left")
         self._passes.close_if(lambda owner, _: owner is stream)
         self.context.adapters.drop_client(stream)

@@ -39,6 +39,7 @@ class Session:
     allocation: Allocation  # It covers all of the session's memory but its pages.
     last_reorder: int
     started_at: float  # When the client's session had its first result, perhaps from other workers.
+    is_for_rounds: bool
     reserved_slots: int = 0  # The slots that are set aside for its first tokens, and not yet used.
     last_step: int = 0
     is_closed: bool = False
@@ -54,6 +55,9 @@ class SessionManager:
 
     def __getitem__(self, id: bytes) -> Session:
         return self._sessions[id]
+
+    def get(self, id: bytes) -> Session | None:
+        return self._sessions.get(id)
 
     @property
     def count(self) -> int:
@@ -96,9 +100,9 @@ class SessionManager:
 
         kv_cache: PagedKVCache | ContiguousKVCache
         if context.runner and (adapter is None or adapter.is_only_lora):
-            # The prefix cache is shared only by sessions with the same invite, blocks and adapter.
-            scope = hashlib.sha256(repr((stream.credential, blocks, request.adapter.hash, adapter is None)).encode())
-            kv_cache = PagedKVCache(self._pool, len(blocks), rows, scope.digest())
+            # The prefix cache is shared only by sessions with the same invite, owner, blocks and adapter.
+            scope = stream.credential, request.owner, blocks, request.adapter.hash, adapter is None
+            kv_cache = PagedKVCache(self._pool, len(blocks), rows, hashlib.sha256(repr(scope).encode()).digest())
             slots = self._pool.slots_for(len(blocks), _announced_pages(request))
             self._make_room_in_pool(slots, started_at)
             # Sessions share one copy of an adapter, unless there was no room to cache it.
@@ -126,9 +130,22 @@ class SessionManager:
             allocation=allocation,
             last_reorder=request.reorders,
             started_at=started_at,
+            is_for_rounds=request.is_for_rounds,
             reserved_slots=slots,
         )
         stream.answer(sv.Output(id=request.id, others=context.users.touch(stream, request.session)))
+
+    def grow_unpaged(self, session: Session, rows: int, start: int, tokens: int) -> None:
+        """Make room for a contiguous KV cache to take this many tokens from `start` on, or raise."""
+        budget = self._context.budget
+        past = session.kv_cache.prefix_length + start
+        cache_bytes = self.unpaged_bytes(session.blocks, rows, past + tokens, session.adapter)
+        cache_bytes = max(cache_bytes, session.allocation.size)
+        working_bytes = self._context.profile.working_bytes(rows, tokens, past)
+        if session.adapter:
+            working_bytes += session.adapter.merged_bytes
+        budget.make_room(cache_bytes - session.allocation.size + working_bytes, session.allocation)
+        budget.hold(session.allocation, cache_bytes)
 
     # Room in the page pool.
 
@@ -195,8 +212,10 @@ class SessionManager:
         self._context.users.remove(session.stream, session.client_session)
 
     def evict(self, id: bytes, reason: str) -> None:
-        """Close a session, and tell its client."""
-        self._sessions[id].stream.answer(sv.Refusal(id=id, cause=sv.Refusal.UNKNOWN, text=reason))
+        """Close a session, and tell its client, unless the next round will."""
+        session = self._sessions[id]
+        if not session.is_for_rounds:
+            session.stream.answer(sv.Refusal(id=id, cause=sv.Refusal.UNKNOWN, text=reason))
         self.close(id)
 
     def evict_if(self, condition: Callable[[ClientStream, range], bool], reason: str) -> None:
