@@ -21,7 +21,7 @@ enum {
     MAX_THREADS = 256,
     MIN_SHARE_NANOSECONDS = 1500, /* Less work than this is not worth handing to a thread. */
     SPIN_NANOSECONDS = 150000,    /* A helper sleeps after this long without work. */
-    PAUSES = 64,                  /* After this many, a waiting thread offers its core to others. */
+    PAUSES = 64,                  /* After this many, an idle helper offers its core to others. */
 };
 /* The pool's state counts the helpers that are inside the loop, says whether more may enter, and numbers the loop. */
 enum { INSIDE = 0x1ff, OPEN = 0x200, NEXT_LOOP = 0x400 };
@@ -70,11 +70,6 @@ static int64_t now(void) {
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static void relax(int64_t attempt) {
-    if (attempt % PAUSES) _mm_pause();
-    else sched_yield();
-}
-
 /* Returns the number of a loop after `last` once this helper is inside it. */
 static uint32_t enter_loop(uint32_t last) {
     int64_t deadline = now() + SPIN_NANOSECONDS;
@@ -82,8 +77,10 @@ static uint32_t enter_loop(uint32_t last) {
         uint32_t state = pool.state;
         if (state & OPEN && state / NEXT_LOOP != last) {
             if (atomic_compare_exchange_weak(&pool.state, &state, state + 1)) return state / NEXT_LOOP;
-        } else if (attempt % PAUSES || now() < deadline) {
-            relax(attempt);
+        } else if (attempt % PAUSES) {
+            _mm_pause();
+        } else if (now() < deadline) {
+            sched_yield();
         } else {
             pool.sleepers++;
             syscall(SYS_futex, &pool.state, FUTEX_WAIT_PRIVATE, state, NULL);
@@ -132,6 +129,16 @@ static void keep_helpers_off_this_core(void) {
     for (int helper = 0; helper < pool.helpers; helper++) pthread_setaffinity_np(pool.threads[helper], sizeof cores, &cores);
 }
 
+/* The caller keeps its core at first. If it offered that at once, other work would take it in every loop. */
+static void wait_for_helpers(void) {
+    int64_t deadline = 0;
+    for (int64_t attempt = 1; pool.state & INSIDE; attempt++) {
+        if (attempt % PAUSES) _mm_pause();
+        else if (!deadline) deadline = now() + SPIN_NANOSECONDS;
+        else if (now() > deadline) sched_yield();
+    }
+}
+
 static void run_with_helpers(Loop *loop) {
     if (pool.helpers < loop->threads - 1) start_helpers(loop->threads - 1);
     keep_helpers_off_this_core();
@@ -140,7 +147,7 @@ static void run_with_helpers(Loop *loop) {
     if (pool.sleepers) syscall(SYS_futex, &pool.state, FUTEX_WAKE_PRIVATE, INT_MAX);
     work(loop, 0);
     pool.state -= OPEN;
-    for (int64_t attempt = 1; pool.state & INSIDE; attempt++) relax(attempt);
+    wait_for_helpers();
 }
 
 void parallel_for(Team team, int64_t count, int64_t nanoseconds, Task *task, const void *context) {
