@@ -15,6 +15,8 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import psutil
+
 from benchmarks import network
 from benchmarks.baselines import Peer
 from benchmarks.common import SEQ_LEN, SMALL_LLAMA, Training, report, run_file, spread
@@ -33,7 +35,7 @@ TRAINING_STEPS = 300
 
 def _sides(swarm, volunteers):
     """Return, for each stage, the side of the link that each of its replicas is on."""
-    far = {volunteer.pid for volunteer in volunteers}
+    far = {child.pid for volunteer in volunteers for child in psutil.Process(volunteer.pid).children()}
     sides = []
     for blocks in swarm.stages:
         replicas = [worker for worker in swarm.workers.values() if list(blocks) in worker["blocks"]]

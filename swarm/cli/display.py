@@ -54,6 +54,7 @@ class TerminalSummary:
         self._is_serving = False
         self._is_front_end = False
         self._contributions: dict[str, Event] = {}
+        self._pauses: dict[str, Event] = {}  # A volunteer's, by device.
         self.steps = 0
         self.step = 0
         self.losses: deque[float] = deque(maxlen=48)
@@ -69,6 +70,10 @@ class TerminalSummary:
                 self.steps = event["steps"]
             case "contribution":
                 self._contributions[event["worker"]] = event
+            case "pausing" | "paused":
+                self._pauses[event["device"]] = event
+            case "resumed":
+                self._pauses.pop(event["device"], None)
             case "ready":
                 self._is_serving = True
             case "restore":
@@ -100,6 +105,12 @@ class TerminalSummary:
                 return self._invitation(event)
             case "contribution":
                 text = self._contribution_line()
+            case "pausing":
+                text = f"{event['device']} is handing over, to pause: {event['text']}"
+            case "paused":
+                text = f"{event['device']} is paused, and its memory is free: {event['text']}"
+            case "resumed":
+                text = f"{event['device']} is lent again"
             case "ready":
                 text = "ready: a token has crossed every block"
             case "plan":
@@ -163,7 +174,9 @@ class TerminalSummary:
 
     def panel(self) -> Group:
         if self._is_volunteer:
-            return Group(Text(f"{self._contribution_line()}; Ctrl-C hands over and leaves", "bold"), self._table())
+            title = Text(f"{self._contribution_line()}; Ctrl-C hands over and leaves", "bold")
+            pauses = [Text(self.line(event) or "", "yellow") for event in self._pauses.values()]
+            return Group(title, *pauses, self._table())
         if self._is_front_end:
             return Group(Text("answering the API; Ctrl-C stops", "bold"))
         if self._is_serving:

@@ -352,21 +352,79 @@ def join(
     ] = 0,
     cache: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder for fetched weights.")] = None,
     cache_size: Annotated[str, typer.Option(metavar="SIZE", help="The most that the folder may hold.")] = "50GiB",
+    hours: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[DAYS] [FROM-TO]", help="Work only then, as in 'mon-fri 22:00-07:00'. It may be repeated."
+        ),
+    ] = None,
+    step_aside: Annotated[bool, typer.Option("--step-aside", help="Pause while other programs use the GPU.")] = False,
+    idle_time: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long they must have left it alone; by default 5m.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Lend this machine to a swarm, until Ctrl-C."""
-    from swarm.cli.join import JoinOptions, join
+    from swarm.cli.join import bytes_in, join
+    from swarm.cli.operator import seconds_in
+    from swarm.cli.volunteer.hours import Hours
+    from swarm.cli.volunteer.supervisor import Availability
+    from swarm.cli.volunteer.worker_process import WorkerProcessOptions
 
     _log_as("volunteer", verbose)
-    options = JoinOptions(device, memory, max_blocks, threads, port, cache, cache_size, verbose)
+    if idle_time is not None and not step_aside:
+        raise InputError("--idle-time needs --step-aside")
+    idle_seconds = seconds_in(idle_time or "5m", "--idle-time") if step_aside else None
+    options = WorkerProcessOptions(
+        device=device,
+        memory=bytes_in(memory, "--memory") if memory else None,
+        max_blocks=max_blocks,
+        threads=threads,
+        port=port,
+        cache=str(cache) if cache else None,
+        cache_size=bytes_in(cache_size, "--cache-size"),
+        verbose=verbose,
+    )
     try:
-        status = join(invite, options, as_json)
+        join(invite, options, Availability(Hours(hours or ()), idle_seconds), as_json)
     except KeyboardInterrupt:
-        status = 130
-    except (SwarmError, OSError) as error:
-        status = _explain(error)
-    os._exit(status)  # A worker's threads may be in the middle of anything.
+        raise typer.Exit(130) from None
+
+
+@app.command(hidden=True)
+def join_worker(options: str) -> None:
+    """Be one of the worker processes of `swarm join`."""
+    from swarm.cli.volunteer.worker_main import run_worker
+    from swarm.cli.volunteer.worker_process import WorkerProcessOptions
+
+    parsed = WorkerProcessOptions(**json.loads(options))
+    _log_as("volunteer", parsed.verbose)
+    run_worker(os.environ["SWARM_INVITE"], parsed)
+    os._exit(0)  # A worker's threads may be in the middle of anything.
+
+
+@app.command()
+def pause(
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="Resume by itself after this long, as in 2h.")
+    ] = None,
+    now: Annotated[bool, typer.Option("--now", help="End the workers at once, with no hand-over.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Have `swarm join` on this machine hand over and free its memory, and wait for that."""
+    from swarm.cli.operator import seconds_in
+    from swarm.cli.volunteer.pause import pause
+
+    pause(None if duration is None else seconds_in(duration, "--for"), now, as_json)
+
+
+@app.command()
+def resume(as_json: Json = False) -> None:
+    """End the pause of `swarm join` on this machine."""
+    from swarm.cli.volunteer.pause import resume
+
+    resume(as_json)
 
 
 @app.command()

@@ -13,13 +13,13 @@ from swarm.wire.auth.pki import parse_invite
 from swarm.wire.coordinator_channel import CoordinatorChannel, connect
 
 
-def seconds_in(text: str) -> int:
+def seconds_in(text: str, option: str = "--expires") -> int:
     try:
         if (seconds := parse(text, raise_exception=True)) and 1 <= seconds < 1 << 32:
             return int(seconds)
     except ValueError:
         pass
-    raise InputError(f"--expires takes a time such as 90s, 12h or 7d, not {text!r}")
+    raise InputError(f"{option} takes a time such as 90s, 12h or 7d, not {text!r}")
 
 
 def _operators_invite(state: Path | None) -> str:

@@ -17,7 +17,7 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def _choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     present = [f"cuda:{index}" for index in range(gpu_count())]
     if torch.backends.mps.is_available():
         present.append("mps")
@@ -35,7 +35,7 @@ class ResourceLimits:
 
     def __init__(self, name: str | None, cap: int | None) -> None:
         """On a GPU the cap is on its memory, and PyTorch enforces it. On the CPU it is on the whole process."""
-        device = _choose_device(name)
+        device = choose_device(name)
         self._process = psutil.Process()
         self.threads = torch.get_num_threads() if device.type == "cpu" else 1
         self._cap = cap if device.type == "cpu" else None

@@ -43,7 +43,7 @@ def test_they_train_exactly_and_serve_the_same_tokens_through_a_partition(tmp_pa
         events.wait("step", len(events.of("step")) + 3)
         assert all(volunteer.events.said("goes through the coordinator") for volunteer in (ann, bob))
         net.connect("bob", False)
-        events.wait("worker", pid=bob.process.pid, state="lost")
+        events.wait("worker", pid=bob.events.wait("worker")["pid"], state="lost")
         net.connect("bob", True)
         events.wait("step", len(events.of("step")) + 3)
         training.process.send_signal(signal.SIGINT)
@@ -66,7 +66,7 @@ def test_they_train_exactly_and_serve_the_same_tokens_through_a_partition(tmp_pa
         assert client.stdout.readline() == "\n"
         net.connect("bob", False)
         print(file=client.stdin, flush=True)
-        serve.events.wait("worker", pid=bob.process.pid, state="lost")
+        serve.events.wait("worker", pid=bob.events.wait("worker")["pid"], state="lost")
         assert client.poll() is None
         net.connect("bob", True)
         assert (

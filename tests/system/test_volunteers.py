@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,7 +14,6 @@ import pytest
 import torch
 
 from swarm import SwarmError
-from swarm.cli import join
 from swarm.cli.status import read_status
 from swarm.model.meta_model import MetaModel, block_part, parse_config
 from swarm.storage.model_files import ModelFiles
@@ -27,7 +25,7 @@ from tests.support.cli import Command, forked
 from tests.support.reference_trainer import assert_exact, make_settings
 from tests.support.serving_swarm import Serving, load_local, prompts
 from tests.support.tiny_models import save_tiny_model
-from tests.support.training_swarm import DEADLINE, Events, Fault, Swarm, eventually
+from tests.support.training_swarm import DEADLINE, Fault, Swarm, eventually
 
 pytestmark = pytest.mark.slow
 GPT2 = "openai-community/gpt2"
@@ -140,13 +138,14 @@ def test_a_quarter_is_fetched_once_within_the_memory_cap(tmp_path, source):
         for _ in range(2 if source == "hub" else 1):
             options = "--max-blocks", 3, "--cache", tmp_path / "cache", "--memory", cap
             with Command("join", serving.join, *options, environment=environment) as volunteer:
-                assert volunteer.events.wait("worker", state="active")["blocks"] == [[0, 3]]
+                active = volunteer.events.wait("worker", state="active")
+                assert active["blocks"] == [[0, 3]]
                 fetched += [sum(event["fetched_bytes"] for event in volunteer.events.of("contribution")[-1:])]
-                status = Path(f"/proc/{volunteer.process.pid}/status").read_text()
+                status = Path(f"/proc/{active['pid']}/status").read_text()
                 assert int(status.partition("VmHWM:")[2].split()[0]) << 10 <= cap
-                assert "/ray/" not in Path(f"/proc/{volunteer.process.pid}/maps").read_text()
+                assert "/ray/" not in Path(f"/proc/{active['pid']}/maps").read_text()
                 assert bool(volunteer.events.said("comes from the swarm")) == (source == "swarm")
-            serving.events.wait("worker", pid=volunteer.process.pid, state="lost")
+            serving.events.wait("worker", pid=active["pid"], state="lost")
         assert quarter <= fetched[0] <= 1.1 * quarter and fetched[1:] in ([], [0])
 
 
@@ -174,25 +173,6 @@ def test_a_device_that_lacks_the_precision_is_told_so(tmp_path):
     with Swarm(make_settings(tmp_path, precision="bf16"), 0) as run:
         (process := run.volunteer(lacks=("bf16",), errors=tmp_path / "errors")).join(DEADLINE)
     assert not process.is_alive() and "the swarm computes in bf16, which this cpu" in (tmp_path / "errors").read_text()
-
-
-def test_each_gpu_gets_a_process_of_its_own(tmp_path, monkeypatch):
-    """With CPUs in their place."""
-    handlers = {}
-    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
-    monkeypatch.setattr(signal, "getsignal", handlers.get)  # The tests may run under nohup.
-    options = join.JoinOptions(None, None, 2, 1, 0, tmp_path, "1GiB")
-    events = Events()
-    assert "--device=cuda:1" in options.for_gpu(1)
-    with (
-        Serving(save_tiny_model(tmp_path / "model"), tmp_path, [], wait=False, timeouts={"grace": 0.1}) as serving,
-        ThreadPoolExecutor() as pool,
-    ):
-        arguments = [[*options.for_gpu(index), "--device=cpu"] for index in range(2)]
-        status = pool.submit(join._supervise, arguments, serving.join, events.add)
-        serving.events.wait("ready")
-        handlers[signal.SIGHUP](signal.SIGHUP, None)
-        assert status.result(DEADLINE) == 0 and len({event["pid"] for event in events.of("worker", state="left")}) == 2
 
 
 def test_bad_input_to_join(tmp_path):

@@ -2,13 +2,12 @@
 
 import platform
 import shutil
-from contextlib import nullcontext
 
 import pytest
 import torch
 
 from swarm.cli import doctor
-from swarm.cli import join as joining
+from swarm.cli.volunteer.worker_main import describe_machine
 from swarm.errors import InputError
 from swarm.worker.device import is_out_of_memory
 
@@ -42,18 +41,7 @@ def join(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(joining, "parse_invite", str)
-    monkeypatch.setattr(joining, "role_of", lambda invite: joining.WORKER)
-    events = []
-    said = []
-    monkeypatch.setattr(joining, "display", lambda *_, **__: nullcontext(events.append))
-    monkeypatch.setattr(joining, "_work", lambda *_: said.extend(event["text"] for event in events))
-
-    def run(device):
-        joining.join("invite", joining.JoinOptions(device, None, None, None, 0, None, "1GiB"), as_json=True)
-        return said
-
-    return run
+    return lambda device: describe_machine(device)["warnings"]
 
 
 def test_join_says_first_that_the_gpu_is_not_lent(join):

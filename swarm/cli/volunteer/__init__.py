@@ -1,0 +1,1 @@
+"""The parts of `swarm join`: a small supervisor, and a worker process for each device, which ends at a pause."""
