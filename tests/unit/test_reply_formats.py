@@ -131,6 +131,17 @@ def test_calls_are_read_as_models_really_write_them(family, text, content):
     assert parse(prepare(family)[1], text) == Reply("", content, [Call("get", '{"a": 1}')])
 
 
+def test_arguments_inside_a_string_stream_too():
+    _, prepared = prepare("hermes")
+    arguments = json.dumps(ARGUMENTS, indent=1, ensure_ascii=False)
+    text = f'<tool_call>{{"name": "get", "arguments": {json.dumps(arguments)}}}</tool_call>'
+    assert parse(prepared, text) == Reply("", "", [Call("get", arguments)])
+    assert prepared.new_parser().feed(text[: text.index("zip")])[1].text == arguments[: arguments.index("zip")]
+    assert (
+        parse(prepared, r'<tool_call>{"name": "get", "arguments": "\ud800 \x \u12"}').calls[0][1] == r"\ud800 \x \u12"
+    )
+
+
 def test_only_the_first_call_is_kept_when_calls_may_not_be_parallel():
     model, prepared = prepare("hermes", parallel_calls=False)
     reply = parse(prepared, written(model, prepared.prompt, calling_turn("hermes")))

@@ -202,6 +202,8 @@ class ReplyParser:
         first = yield from reader.peek()
         if first == "{":
             yield from reader.json_value(emit)
+        elif first == '"':  # Some models write the arguments' JSON inside a string.
+            yield from reader.string_contents(emit)
         elif first:
             parts: list[str] = []
             yield from reader.json_value(parts.append)
@@ -270,7 +272,6 @@ def _loaded(text: str) -> Any:
 
 
 def _arguments_text(arguments: Any) -> str:
-    """Some models write the arguments' JSON inside a string."""
     if isinstance(arguments, str):
         return arguments
     return json.dumps({} if arguments is None else arguments, ensure_ascii=False)

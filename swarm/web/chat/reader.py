@@ -17,6 +17,8 @@ Emit = Callable[[str], object]
 WHITESPACE = re.compile(r"\s*")
 _ID = re.compile(r"\w*")
 _IN_STRING = re.compile(r'[^"\\]*')
+_ESCAPE = re.compile(r'\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2}\\(?-i:u)d[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4})')
+_LONGEST_ESCAPE = 12
 _BETWEEN_SIGNS = re.compile(r'.[^"\[\]{}<,]*', re.DOTALL)
 
 
@@ -135,6 +137,19 @@ class TextReader:
                 continue
             if depth == 0:
                 return
+
+    def string_contents(self, emit: Emit) -> Reading[None]:
+        """Emit what the JSON string that comes next stands for. A wrong escape stays as it is."""
+        self.take(1)
+        while (character := (yield from self.peek())) not in ("", '"'):
+            if character != "\\":
+                emit(self.take(self._match_length(_IN_STRING)))
+                continue
+            if (yield from self.peek(1)) == "u":
+                yield from self.peek(_LONGEST_ESCAPE)
+            length = self._match_length(_ESCAPE)
+            emit(json.loads(f'"{self.take(length)}"') if length else self.take(2))
+        self.take(1)
 
     def _json_string(self, emit: Emit) -> Reading[None]:
         emit(self.take(1))
