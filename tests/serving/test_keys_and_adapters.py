@@ -279,7 +279,7 @@ def test_keys_are_for_their_own_swarm_and_outlast_its_coordinator(serving, tuned
 
         complete(shared, theirs, "second")
         assert listed(second, "theirs")["requests"] == 1
-        second.coordinator._api.close = lambda: None  # A crash saves nothing.
+        second.coordinator._api.keys.save = lambda: None  # A crash saves nothing.
         second.crash_coordinator()
         second._site.close()
         second._site = None

@@ -32,7 +32,7 @@ def report(store, front_end, proof, **total):
 
 
 def test_neither_the_folder_nor_a_front_end_learns_what_would_pass_for_a_key(state):
-    store = KeyStore(state, print)
+    store = KeyStore(state)
     secret = store.create("ada", api.KeyLimits())
     (given,) = store.for_front_ends()
     stored = (state.folder / "keys.json").read_text()
@@ -47,7 +47,7 @@ def test_neither_the_folder_nor_a_front_end_learns_what_would_pass_for_a_key(sta
 
 
 def test_usage_counts_once_through_repeats_late_reports_and_crashes(state):
-    store = KeyStore(state, print)
+    store = KeyStore(state)
     proof = proof_of(store.create("ada", api.KeyLimits()))
     rng = random.Random(0)
     totals = {"c-1": [0], "c-2": [0]}
@@ -56,16 +56,16 @@ def test_usage_counts_once_through_repeats_late_reports_and_crashes(state):
         sent.append(sent[-1] + rng.randint(0, 9))
         report(store, front_end, proof, prompt_tokens=rng.choice(sent[-3:]))
         if rng.random() < 0.03:
-            store.save_usage(is_last=True)
+            store.save()
         if rng.random() < 0.05:
-            store = KeyStore(state, print)
+            store = KeyStore(state)
     for front_end, sent in totals.items():
         report(store, front_end, proof, prompt_tokens=sent[-1])
     assert store.describe()[0].usage.prompt_tokens == sum(sent[-1] for sent in totals.values())
 
 
 def test_a_name_is_free_again_once_its_key_is_revoked(state):
-    store = KeyStore(state, print)
+    store = KeyStore(state)
     first = store.create("ada", api.KeyLimits())
     for name in ("ada", "", "-x", "a b", "a\n", "x" * 65):
         with pytest.raises(InputError):
@@ -74,7 +74,7 @@ def test_a_name_is_free_again_once_its_key_is_revoked(state):
     with pytest.raises(InputError, match="no key named 'ada'"):
         store.revoke("ada")
     second = store.create("ada", api.KeyLimits(concurrency=2))
-    store = KeyStore(state, print)
+    store = KeyStore(state)
     assert [key.limits.concurrency for key in store.for_front_ends()] == [2]
     for secret in (first, second):
         report(store, "c-1", proof_of(secret), requests=2)
@@ -82,8 +82,7 @@ def test_a_name_is_free_again_once_its_key_is_revoked(state):
 
 
 def test_with_a_full_disk_no_key_is_made_but_one_is_revoked(state, monkeypatch):
-    notices = []
-    store = KeyStore(state, notices.append)
+    store = KeyStore(state)
     store.create("ada", api.KeyLimits())
 
     def full(*_):
@@ -91,20 +90,19 @@ def test_with_a_full_disk_no_key_is_made_but_one_is_revoked(state, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(state, "write", full)
-        for change in (lambda: store.create("bob", api.KeyLimits()), lambda: store.revoke("ada")):
+        store.revoke("ada")
+        for change in (lambda: store.create("bob", api.KeyLimits()), store.save):
             with pytest.raises(OSError, match="No space"):
                 change()
-        for _ in range(2):
-            store.save_usage(is_last=True)
-    assert store.for_front_ends() == [] and len(notices) == 1
-    store.save_usage(is_last=True)
-    assert KeyStore(state, print).for_front_ends() == []
+    assert store.for_front_ends() == []
+    store.save()
+    assert KeyStore(state).for_front_ends() == []
 
 
 def test_a_damaged_file_of_keys_stops_the_start(state):
     state.write("keys.json", b'{"keys": {"zz": {"name": "ada", "created": 1}}}')
     with pytest.raises(InputError, match="cannot use the state folder"):
-        KeyStore(state, print)
+        KeyStore(state)
 
 
 def ask(key, tokens=0):

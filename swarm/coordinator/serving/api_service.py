@@ -1,5 +1,6 @@
 """The coordinator's gRPC service for the HTTP API: its front ends, keys and adapters."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from swarm.wire import swarm_pb2_grpc as rpc
 _CONFIRM_SECONDS = 2.0
 _LOAD_SECONDS = 60.0  # Front ends are waited for this long while they fetch and load adapters.
 _PARTING_SECONDS = 0.5
+_SAVE_SECONDS = 2.0
 
 
 @contextmanager
@@ -40,10 +42,13 @@ class ApiService(rpc.ApiServicer):
         self._enter = access_manager.auth.enter
         self._adapters = adapters
         self._notify = notify
-        self.keys = KeyStore(access_manager.state, notify)
+        self.keys = KeyStore(access_manager.state)
         self.keys.set_http_token(access_manager.http_token)
         self.front_ends = FrontEnds(self._config)
         access_manager.on_new_token = self._on_new_token
+        self._closed = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, name="save-usage", daemon=True)
+        self._saver.start()
 
     def add_to_server(self) -> None:
         rpc.add_ApiServicer_to_server(self, self._access_manager.server)
@@ -57,7 +62,22 @@ class ApiService(rpc.ApiServicer):
         """Collect the front ends' latest usage, and save it."""
         self.front_ends.publish()
         self.front_ends.await_config(_PARTING_SECONDS)
-        self.keys.save_usage(is_last=True)
+        self._closed.set()
+        self._saver.join()
+
+    def _keep_saving(self) -> None:
+        """What a crash loses of the usage, the front ends that outlive it report again."""
+        is_last = False
+        is_failing = False
+        while not is_last:
+            is_last = self._closed.wait(_SAVE_SECONDS)
+            try:
+                self.keys.save()
+                is_failing = False
+            except OSError as error:
+                if not is_failing:
+                    self._notify(f"the keys' usage cannot be saved just now: {describe(error)}")
+                is_failing = True
 
     def _config(self) -> api.ApiConfig:
         return api.ApiConfig(keys=self.keys.for_front_ends(), adapters=self._adapters.describe())
@@ -77,7 +97,6 @@ class ApiService(rpc.ApiServicer):
         if len(request.usage) > 2 * MAX_KEYS or len(request.adapters) > MAX_ADAPTERS:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the report has more keys or adapters than any swarm")
         self.keys.add_usage(caller, request.usage)
-        self.keys.save_usage()
         return self.front_ends.exchange(caller.id, request)
 
     def ReadAdapter(self, request: access.Id, context: Any) -> Iterator[api.AdapterChunk]:
@@ -99,16 +118,15 @@ class ApiService(rpc.ApiServicer):
         return rollout
 
     def RevokeKey(self, request: access.Id, context: Any) -> api.Rollout:
-        errors = []
         with _refusing(context):
-            try:
-                self.keys.revoke(request.id)
-            except OSError as error:
-                errors.append(f"the revocation is not saved yet, and a restart would undo it: {describe(error)}")
+            self.keys.revoke(request.id)
         self._notify(f"the key {request.id} was revoked")
         rollout = self._roll_out()
-        rollout.errors.extend(errors)
         rollout.silent = self.front_ends.missed()
+        try:
+            self.keys.save()
+        except OSError as error:
+            rollout.errors.append(f"the revocation is not saved yet, and a restart would undo it: {describe(error)}")
         return rollout
 
     def ListKeys(self, request: pb.Empty, context: Any) -> api.KeyList:

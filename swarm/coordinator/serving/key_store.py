@@ -4,13 +4,13 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import pydantic
 
 from swarm.coordinator.state_dir import StateDir
-from swarm.errors import InputError, describe
+from swarm.errors import InputError
 from swarm.wire import api_pb2 as api
 from swarm.wire.api_keys import USAGE_FIELDS, new_secret, proof_of, verifier_of
 from swarm.wire.auth.pki import Caller
@@ -19,7 +19,6 @@ MAX_KEYS = 10_000
 HTTP_TOKEN = "http_token"  # The swarm's own token is the key of this name.
 _FILE = "keys.json"
 _NAME = re.compile(r"\w[\w.@+-]{0,63}")
-_SAVE_SECONDS = 2.0
 _REMEMBERED_FRONT_ENDS = 64  # For each key, the latest totals of this many are kept.
 _MAX_COUNT = (1 << 63) - 1
 
@@ -43,13 +42,11 @@ class _Keys(pydantic.BaseModel):
 class KeyStore:
     """Any thread may call it."""
 
-    def __init__(self, state: StateDir, notify: Callable[[str], None]) -> None:
+    def __init__(self, state: StateDir) -> None:
         self._state = state
-        self._notify = notify
         self._lock = threading.Lock()
-        self._saved_at = 0.0
+        self._saving = threading.Lock()
         self._is_dirty = False
-        self._is_failing = False
         try:
             path = state.folder / _FILE
             self._stored = _Keys.model_validate_json(path.read_bytes()) if path.exists() else _Keys()
@@ -65,11 +62,19 @@ class KeyStore:
         self._keys.setdefault(verifier, _Key(name=name, created=time.time(), limits=limits)).revoked = 0.0
         return verifier
 
-    def _write(self) -> None:
-        self._saved_at = time.monotonic()
-        self._is_dirty = True
-        self._state.write(_FILE, self._stored.model_dump_json(exclude_defaults=True).encode())
-        self._is_dirty = False
+    def save(self) -> None:
+        """Write any changes, or raise OSError. A slow disk holds up only those who call this."""
+        with self._saving:
+            with self._lock:
+                if not self._is_dirty:
+                    return
+                content = self._stored.model_dump_json(exclude_defaults=True).encode()
+                self._is_dirty = False
+            try:
+                self._state.write(_FILE, content)
+            except OSError:
+                self._is_dirty = True
+                raise
 
     def set_http_token(self, token: str) -> None:
         with self._lock:
@@ -88,15 +93,17 @@ class KeyStore:
             if len(self._keys) >= MAX_KEYS:
                 raise InputError(f"a swarm has at most {MAX_KEYS:,} keys, revoked ones included")
             verifier = self._add(name, secret, {field.name: value for field, value in limits.ListFields()})
-            try:
-                self._write()
-            except OSError:
+            self._is_dirty = True
+        try:
+            self.save()
+        except OSError:
+            with self._lock:
                 del self._keys[verifier]
-                raise
+            raise
         return secret
 
     def revoke(self, name: str) -> None:
-        """The key is revoked from now on, even if that cannot be written and this raises OSError."""
+        """It holds at once, and across restarts after `save`."""
         if name == HTTP_TOKEN:
             raise InputError("http_token changes with the invite for clients: revoke that with `swarm revoke`")
         with self._lock:
@@ -104,7 +111,7 @@ class KeyStore:
             if key is None:
                 raise InputError(f"no key named {name[:64]!r} is in use; `swarm key list` shows them")
             key.revoked = time.time()
-            self._write()
+            self._is_dirty = True
 
     def add_usage(self, front_end: Caller, reports: Iterable[api.KeyUsage]) -> None:
         """Add what a front end's totals have grown by. Usage without a key's proof is ignored."""
@@ -127,18 +134,6 @@ class KeyStore:
             key.invites.append(front_end.invite)
         if len(key.counted) > _REMEMBERED_FRONT_ENDS:
             del key.counted[next(iter(key.counted))]
-
-    def save_usage(self, is_last: bool = False) -> None:
-        """Write the usage if it is due. What a crash loses, the front ends that outlive it report again."""
-        with self._lock:
-            if not self._is_dirty or not (is_last or time.monotonic() - self._saved_at > _SAVE_SECONDS):
-                return
-            try:
-                self._write()
-            except OSError as error:
-                if not self._is_failing:
-                    self._notify(f"the keys' usage cannot be saved just now: {describe(error)}")
-            self._is_failing = self._is_dirty
 
     def for_front_ends(self) -> list[api.ActiveKey]:
         with self._lock:
