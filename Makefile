@@ -3,12 +3,13 @@ BIN := .venv/bin
 # The stub generator pins the oldest protobuf that we support, so it gets an environment of its own.
 PROTOC := .tools/protoc
 SEAWEEDFS := .tools/seaweedfs
+TRITON := .tools/triton
 # `make oldest` keeps its environment and its run here.
 OLDEST ?= .tools/oldest
 # More options for `make test`, such as --no-skips.
 PYTEST_FLAGS ?=
 
-.PHONY: install demo test quick lint stubs bench gpu seaweedfs oldest
+.PHONY: install demo test quick lint stubs bench gpu seaweedfs triton oldest
 
 install: .venv/installed
 
@@ -29,7 +30,13 @@ demo: install
 seaweedfs: install
 	$(BIN)/python scripts/fetch_seaweedfs.py $(SEAWEEDFS)
 
-test: lint seaweedfs
+# The tests interpret and compile the GPU kernels with the Triton of the oldest PyTorch that we support.
+triton: install
+ifeq ($(shell uname),Linux)
+	test -d $(TRITON)/triton-3.6.0.dist-info || $(BIN)/pip install --quiet --no-deps --upgrade --target $(TRITON) triton==3.6.0
+endif
+
+test: lint seaweedfs triton
 	PATH="$$PATH:$(CURDIR)/$(SEAWEEDFS)/bin" $(BIN)/pytest --numprocesses 2 $(PYTEST_FLAGS)
 
 oldest:

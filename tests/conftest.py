@@ -41,12 +41,15 @@ pytest.register_assert_rewrite(
 
 def pytest_collection_modifyitems(config, items):
     """Without a GPU, tests/gpu/test_stand_in.py runs the GPU tests. With one, those of the stand-in cannot run."""
-    if stand_in_cuda.is_active():
+    if stand_in_cuda.has_triton():
         return
-    marker = "gpu" if stand_in_cuda.is_possible() else "stand_in"
+    if stand_in_cuda.is_active():
+        marker = "triton"
+    else:
+        marker = "gpu" if stand_in_cuda.is_possible() else "stand_in"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
     items[:] = [item for item in items if not item.get_closest_marker(marker)]
-    items.sort(key=lambda item: item.name != "test_the_gpu_tests_pass_on_the_stand_in")  # The longest goes first.
+    items.sort(key=lambda item: "gpu_tests_pass_on_the_stand_in" not in item.name)  # The longest go first.
 
 
 def pytest_runtest_setup(item):

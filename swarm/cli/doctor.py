@@ -16,11 +16,13 @@ import torch
 
 from swarm.errors import describe
 from swarm.logs import LOG_DIR, log_exception
+from swarm.model.common import DTYPES
+from swarm.model.ops import gpu_kernels
 from swarm.model.training.profiler import peak_flops
 from swarm.storage.download_cache import default_folder
 from swarm.worker import host_memory
 from swarm.worker.device import Device, find_device, find_unused_gpu
-from swarm.worker.device_check import decoding_error, training_error
+from swarm.worker.device_check import decoding_error, kernel_failures, training_error
 
 _GIB = 1 << 30
 _SHARED_MEMORY = Path("/dev/shm")
@@ -78,6 +80,16 @@ def _parity(measure_error: Callable[[torch.device, str], float], device: Device)
     if error <= _TOLERANCES[device.precision]:
         return Finding("ok", text)
     return Finding("failed", f"in {device.precision}, off by {error:.1e} from transformers on the CPU", _DEVICE_REMEDY)
+
+
+def _kernels(device: Device) -> Finding:
+    if obstacle := gpu_kernels.obstacle(device.torch, DTYPES[device.precision]):
+        remedy = "the kernels need Triton, a C compiler and a card of compute capability 7.5 or more"
+        return Finding("warning", f"serving runs in plain PyTorch, which is slower: {obstacle}", remedy)
+    failures = kernel_failures(device.torch, device.precision)
+    if failed := [f"{name} ({failure})" for name, failure in failures.items() if failure]:
+        return Finding("warning", f"these run in plain PyTorch, which is slower: {', '.join(failed)}", _DEVICE_REMEDY)
+    return Finding("ok", f"in {device.precision}, equal to PyTorch: {', '.join(failures)}")
 
 
 def _nccl() -> Finding:
@@ -141,6 +153,8 @@ def _device_checks(name: str) -> Iterator[tuple[str, Callable[[], Finding]]]:
     yield f"{name} matmul", lambda: _speed(device())
     yield f"{name} training", lambda: _parity(training_error, device())
     yield f"{name} decoding", lambda: _parity(decoding_error, device())
+    if name.startswith("cuda"):
+        yield f"{name} kernels", lambda: _kernels(device())
 
 
 def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:

@@ -1,4 +1,4 @@
-"""A tiny Llama on a device, against the same one in fp32 on the CPU. Each check returns a relative error."""
+"""A tiny Llama on a device, against the same one in fp32 on the CPU, and a trial of the GPU kernels."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from swarm.model.common import DTYPES
 from swarm.model.meta_model import block_part
+from swarm.model.ops import gpu_kernels, gpu_sampling
 from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.model_runner import ModelRunner
 from swarm.model.serving.page_pool import PageTable
@@ -20,10 +22,10 @@ _DECODED_TOKENS = 6  # This is enough for a CUDA graph to be captured and replay
 _KV_CACHE_BYTES = 4 << 20
 
 
-def _reference() -> tuple[Any, Tensor]:
+def _reference(family: str = "llama") -> tuple[Any, Tensor]:
     """Return the model, and one row of tokens."""
     config = AutoConfig.for_model(
-        "llama",
+        family,
         vocab_size=_VOCABULARY,
         hidden_size=128,
         intermediate_size=256,
@@ -54,17 +56,21 @@ def training_error(device: torch.device, precision: str) -> float:
     return _relative_error(torch.cat(actual), torch.cat(expected))
 
 
+def _runner(model: Any, device: torch.device, precision: str, quantize: str | None = None) -> ModelRunner:
+    span = SpanModel(model.config, device, precision, quantize)
+    weights = model.state_dict()
+    for index in _BLOCKS:
+        span.hold(index, ((name, weights[name]) for name in span.meta_model.parts[block_part(index)].shapes))
+    return ModelRunner(span, _KV_CACHE_BYTES)
+
+
 @torch.inference_mode()
 def decoding_error(device: torch.device, precision: str) -> float:
     """Compare the logits of a prompt and of a few tokens that are decoded through the paged KV cache."""
     model, ids = _reference()
-    span = SpanModel(model.config, device, precision)
-    weights = model.state_dict()
-    for index in _BLOCKS:
-        span.hold(index, ((name, weights[name]) for name in span.meta_model.parts[block_part(index)].shapes))
-    runner = ModelRunner(span, _KV_CACHE_BYTES)
+    runner = _runner(model, device, precision)
     page_table = PageTable(runner.pool, len(_BLOCKS), b"")
-    hidden = model.get_input_embeddings()(ids[0]).to(span.dtype)
+    hidden = model.get_input_embeddings()(ids[0]).to(DTYPES[precision])
     outputs = []
     start = 0
     for end in range(_TOKENS - _DECODED_TOKENS, _TOKENS + 1):
@@ -74,3 +80,21 @@ def decoding_error(device: torch.device, precision: str) -> float:
         start = end
     logits = model.lm_head(model.model.norm(torch.cat(outputs)))
     return _relative_error(logits, model(ids).logits[0])
+
+
+@torch.inference_mode()
+def kernel_failures(device: torch.device, precision: str) -> dict[str, str]:
+    """Use every GPU kernel once. Return each operation's name, with why its kernel may not run or an empty text."""
+    for family, quantize in (("llama", "int8"), ("mixtral", "int4")):
+        model, ids = _reference(family)
+        runner = _runner(model, device, precision, quantize)
+        page_table = PageTable(runner.pool, len(_BLOCKS), b"")
+        page_table.extend([b""])
+        hidden = model.get_input_embeddings()(ids[0, :1]).to(DTYPES[precision])
+        runner.run(_BLOCKS, BatchInputs.of_one(page_table, hidden))
+    gpu_sampling.has_kernel(device, _VOCABULARY)
+    failures: dict[str, str] = {}
+    for (name, (checked_device, *_)), failure in gpu_kernels.failures.items():
+        if checked_device == device:
+            failures[name] = failures.get(name) or failure
+    return failures

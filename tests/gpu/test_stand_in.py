@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from tests.support import stand_in_cuda
-from tests.support.no_skips import skip_for_hardware
 from tests.support.stand_in_cuda.device import counting
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_gpu_tests_pass_on_the_stand_in(request):
-    if torch.cuda.is_available() or not stand_in_cuda.is_possible():
-        skip_for_hardware("a machine with no GPU, and the CPU build of PyTorch for Linux")
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--no-skips", "-p", "no:cacheprovider"]
-    environment = os.environ | stand_in_cuda.environment()
+@pytest.mark.parametrize("with_triton", [False, True], ids=["pytorch", "triton"])
+def test_the_gpu_tests_pass_on_the_stand_in(request, with_triton):
+    stand_in_cuda.require(with_triton)
+    selection = ["-m", "triton", "tests/gpu"] if with_triton else ["-m", "gpu"]
+    command = [sys.executable, "-m", "pytest", *selection, "-q", "--no-skips", "-p", "no:cacheprovider"]
+    environment = os.environ | stand_in_cuda.environment(with_triton)
     result = subprocess.run(command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2000:]
     skips = [line for line in result.stdout.splitlines() if line.startswith("SKIPPED")]

@@ -75,7 +75,7 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scal
         mask = mask.repeat(1, 1, heads_per_key, 1)
     if softcap:
         scores = softcap * torch.tanh(queries @ keys.mT * (scale / softcap))
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, torch.float32)
+        weights = scores.masked_fill(~mask, -torch.inf).float().softmax(-1)
         output = weights.to(values.dtype) @ values
     else:
         output = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)

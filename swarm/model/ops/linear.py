@@ -1,12 +1,21 @@
 """Products with quantized weights on a GPU, which make no dequantized copy."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from swarm.model.ops import gpu_kernels
+from swarm.model.ops.gpu_kernels import random_values, relative_error
+from swarm.model.ops.matrix_form import KernelMatrix, quantized_matrix
 from swarm.model.quantized.packed_weight import PackedWeight
+
+SHORT_TILE = 16  # A program of the kernel takes this many rows, or else `TALL_TILE`.
+TALL_TILE = 64
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,64 @@ class QuantizedMatrix:
             return cls(PackedWeight(shape, values, 8, scales[:, None], (1, inputs)), inputs)
         return cls(PackedWeight(shape, values, 4, scales[..., 0], (1, group), scales[..., 1]), group // 2)
 
+    @functools.cached_property
+    def for_kernel(self) -> KernelMatrix | None:
+        return quantized_matrix(self.weight, self.section)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """Return the weights, as plain PyTorch widens them."""
+        weight = self.weight
+        if self.section == weight.codes.shape[1]:
+            return weight.dense(dtype)
+        sections = weight.codes.unflatten(1, (-1, self.section))
+        fields = [sections >> shift & (1 << weight.bits) - 1 for shift in range(0, 8, weight.bits)]
+        codes = torch.cat(fields, 2).flatten(1)[:, : weight.shape[1]]
+        return dataclasses.replace(weight, codes=codes, bits=8).dense(dtype)
+
+
+def tile_heights(x: Tensor) -> tuple[int, ...]:
+    """Return the heights of tiles that suit the device and type of `x`."""
+    return (SHORT_TILE, TALL_TILE) if gpu_kernels.has_tensor_cores(x.device, x.dtype) else (SHORT_TILE,)
+
 
 def multiply(pieces: Sequence[QuantizedMatrix], x: Tensor, bias: Tensor | None, add: Tensor | None) -> Tensor | None:
     """Return x @ matrix.T + bias + add for pieces that lie one below the other, or None if no kernel takes them."""
-    return None
+    tile_rows = SHORT_TILE if len(x) <= 2 * SHORT_TILE else TALL_TILE
+    # Without tensor cores, many rows are quicker through a widened copy and cuBLAS.
+    if not len(x) or tile_rows not in tile_heights(x):
+        return None
+    variant = (*(piece.for_kernel and piece.for_kernel.variant for piece in pieces), bias is None, add is None)
+    if None in variant:
+        return None
+    if not gpu_kernels.passes("quantized product", x.device, x.dtype, variant, lambda: _error(pieces, x, bias, add)):
+        return None
+    return _launch(pieces, x.contiguous(), bias, None if add is None else add.contiguous(), tile_rows)
+
+
+def _launch(
+    pieces: Sequence[QuantizedMatrix], x: Tensor, bias: Tensor | None, add: Tensor | None, tile_rows: int
+) -> Tensor:
+    y = x.new_empty(len(x), sum(piece.weight.shape[0] for piece in pieces))
+    start = 0
+    for piece in pieces:
+        assert piece.for_kernel
+        columns = [tensor[..., start:] if start and tensor is not None else tensor for tensor in (y, bias, add)]
+        gpu_kernels.load("linear").multiply(*piece.for_kernel, x, *columns, tile_rows)
+        start += piece.weight.shape[0]
+    return y
+
+
+def _error(pieces: Sequence[QuantizedMatrix], like: Tensor, bias: Tensor | None, add: Tensor | None) -> float:
+    """Multiply the real weights by random rows, which fill more than one tile of each height."""
+    weights = torch.cat([piece.dense(like.dtype) for piece in pieces])
+    # The summands are about as large as the product, so that neither hides an error in the other.
+    size = weights[:16].float().norm(dim=1).mean()
+    errors = []
+    for tile_rows in tile_heights(like):
+        x = random_values((tile_rows + 3, like.shape[1]), like)
+        random_bias = None if bias is None else random_values(bias.shape, like) * size
+        random_add = None if add is None else random_values((len(x), len(weights)), like) * size
+        actual = _launch(pieces, x, random_bias, random_add, tile_rows)
+        expected = functional.linear(x, weights, random_bias)
+        errors.append(relative_error(actual, expected if random_add is None else expected + random_add))
+    return max(errors)

@@ -7,7 +7,7 @@ and with or without speculative decoding.
 from torch import Tensor
 
 from swarm.model.kernels import cpu
-from swarm.model.ops import cpu_sampling, torch_sampling
+from swarm.model.ops import cpu_sampling, gpu_sampling, torch_sampling
 from swarm.model.ops.sampling_batch import Samples, SamplingBatch
 
 
@@ -16,4 +16,6 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Samples:
     logits = logits.float().contiguous()
     if cpu.serves(logits.device, logits.dtype):
         return cpu_sampling.sample(logits, batch)
+    if logits.is_cuda:
+        return gpu_sampling.sample(logits, batch)
     return torch_sampling.sample(logits, batch)

@@ -1,5 +1,7 @@
 """The sampler in plain PyTorch, which defines what the tuned ones must return."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +13,27 @@ from swarm.model.ops.transfer import upload_arrays
 _NUCLEUS_CANDIDATES = 256  # On a CPU, the top-p nucleus is first looked for among this many tokens.
 
 
-def sample(logits: Tensor, batch: SamplingBatch) -> Samples:
+def choose_in_torch(logits: Tensor, highest: Tensor, tokens: Tensor, rows: np.ndarray) -> None:
+    """Replace the likeliest tokens by random ones, in the rows that have a temperature."""
+    random = np.flatnonzero(_is_random(rows))
+    rows = rows[random]
+    truncated = np.flatnonzero(_is_truncated(rows))
+    arrays = {
+        "random": random,
+        **{name: rows[name] for name in ("seed", "temperature", "min_p")},
+        "truncated": truncated,
+        "top_k": rows["top_k"][truncated].astype(np.int64),
+        "top_p": rows["top_p"][truncated],
+    }
+    inputs = upload_arrays(arrays, logits.device)
+    scores = (logits[inputs["random"]] - highest[inputs["random"], None]).div_(inputs["temperature"][:, None])
+    _drop_unlikely(scores, rows, inputs)
+    tokens[inputs["random"]] = scores.sub_(_negative_gumbel_noise(inputs["seed"], logits.shape[1])).argmax(1)
+
+
+def sample(
+    logits: Tensor, batch: SamplingBatch, choose: Callable[[Tensor, Tensor, Tensor, np.ndarray], None] = choose_in_torch
+) -> Samples:
     """Sample from fp32 logits. The host's arrays decide which steps run, so only the result needs a sync."""
     rows = batch.rows
     inputs = upload_arrays(_arrays(batch), logits.device)
@@ -20,10 +42,8 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Samples:
     is_finite = logits.amax(1).isfinite()
     _adjust(logits, batch, inputs)
     highest, tokens = logits.max(1)
-    if len(inputs["random"]):
-        scores = (logits[inputs["random"]] - highest[inputs["random"], None]).div_(inputs["temperature"][:, None])
-        _drop_unlikely(scores, rows[_is_random(rows)], inputs)
-        tokens[inputs["random"]] = scores.sub_(_negative_gumbel_noise(inputs["seed"], logits.shape[1])).argmax(1)
+    if _is_random(rows).any():
+        choose(logits, highest, tokens, rows)
     tokens = tokens.where(highest.isfinite(), NOT_FINITE)
     tokens = tokens.where(inputs["given"] < 0, inputs["given"]).where(is_finite, NOT_FINITE)
     if logprobs is None:
@@ -50,18 +70,10 @@ def _is_truncated(rows: np.ndarray) -> np.ndarray:
 
 
 def _arrays(batch: SamplingBatch) -> dict[str, np.ndarray]:
-    """Return what the device needs. The settings of random sampling are given only for the rows that do it."""
     rows = batch.rows
-    random = np.flatnonzero(_is_random(rows))
-    truncated = np.flatnonzero(_is_truncated(rows[random]))
     masked = np.flatnonzero(rows["mask"] >= 0)
     return {
         "given": rows["given"].astype(np.int64),
-        "random": random,
-        **{name: rows[name][random] for name in ("seed", "temperature", "min_p")},
-        "truncated": truncated,
-        "top_k": rows["top_k"][random[truncated]].astype(np.int64),
-        "top_p": rows["top_p"][random[truncated]],
         "seen": np.stack([batch.seen["row"], batch.seen["token"]]).astype(np.int64),
         "penalties": rows["repetition_penalty"][batch.seen["row"]],
         "biased": np.stack([batch.biases["row"], batch.biases["token"]]).astype(np.int64),

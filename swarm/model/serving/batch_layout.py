@@ -22,6 +22,7 @@ class BatchLayout:
             slots.append(np.full((len(slots[0]), padding), padding_slot))
             counts = np.concatenate([counts, np.ones(padding, np.int64)])
         self.tokens = len(inputs.positions) + padding
+        self._sequences = len(inputs.counts)
         self.counts = counts
         self.lengths = lengths
         self.pages = (lengths + (PAGE - 1)) // PAGE
@@ -53,6 +54,7 @@ class BatchLayout:
     def unfilled_slots(self) -> np.ndarray:
         """Return the slots of the pages that this batch begins and does not fill."""
         is_begun = (self.lengths - 1) % PAGE < np.minimum(self.counts, PAGE - 1)
+        is_begun[self._sequences :] = False
         return self.tables[:, self._end_pages[is_begun] - 1].ravel()
 
     def pool_rows(self, first_table: int) -> np.ndarray:

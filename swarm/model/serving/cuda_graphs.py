@@ -1,8 +1,11 @@
 """CUDA graphs for decoding, where launching a block's kernels takes longer than running them."""
 
 import logging
+import threading
+import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,36 @@ from torch import Tensor
 
 from swarm.model.ops.transfer import packed_bytes, upload_arrays
 
-MAX_GRAPH_TOKENS = 512  # With more, the kernels take longer than launching them.
+# A batch is padded to one of these numbers of tokens. With more, the kernels take longer than launching them.
+_GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _CALLS_BEFORE_CAPTURE = 3  # A graph is captured once this many calls have had the same key.
 _MAX_GRAPHS = 128
 _MIN_ARRAY_BYTES = 4 << 20
+
+
+def graph_tokens(tokens: int) -> int:
+    """Return the number of tokens of the graph for a batch with this many, or 0 if that is too large for a graph."""
+    return next((size for size in _GRAPH_TOKENS if size >= tokens), 0)
+
+
+@contextmanager
+def _noting_syncs() -> Iterator[list[str]]:
+    """Yield a list of the places at which this thread waits for the GPU meanwhile."""
+    places: list[str] = []
+    thread = threading.get_ident()
+
+    def note(message: Warning | str, _category: Any, filename: str, line: int, *_: Any) -> None:
+        if threading.get_ident() == thread and "called a synchronizing" in str(message):
+            places.append(f"{filename}:{line}")
+
+    usual_mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield places
+        finally:
+            torch.cuda.set_sync_debug_mode(usual_mode)
 
 
 class CudaGraphCache:
@@ -30,7 +59,7 @@ class CudaGraphCache:
         self._calls: Counter[Hashable] = Counter()
         self._memory_pool = torch.cuda.graph_pool_handle()
         with torch.inference_mode(False):
-            self._hidden = torch.zeros(MAX_GRAPH_TOKENS, width, device=device, dtype=dtype)
+            self._hidden = torch.zeros(_GRAPH_TOKENS[-1], width, device=device, dtype=dtype)
             self._output = torch.zeros_like(self._hidden)
             self._arrays = torch.empty(_MIN_ARRAY_BYTES, device=device, dtype=torch.uint8)
         self.is_usable = True
@@ -57,9 +86,15 @@ class CudaGraphCache:
             self._graphs[key].replay()
             self.replays += 1
             return self._output[:tokens].clone()
-        output = compute()[:tokens]
         self._calls[key] += 1
-        if self._calls[key] == _CALLS_BEFORE_CAPTURE and len(self._graphs) < _MAX_GRAPHS:
+        if self._calls[key] < _CALLS_BEFORE_CAPTURE or len(self._graphs) >= _MAX_GRAPHS:
+            return compute()[:tokens]
+        # A sync during a capture leaves PyTorch in a poor state, and some families' own code has them.
+        with _noting_syncs() as syncs:
+            output = compute()[:tokens]
+        if syncs:
+            self._give_up(f"the blocks wait for the GPU at {syncs[0]}")
+        elif output.isfinite().all():  # Otherwise the graph could not be checked.
             self._capture(key, compute, output)
         return output
 
@@ -67,14 +102,19 @@ class CudaGraphCache:
         """Capture a graph, and keep it only if it gives what the eager call just gave."""
         try:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._memory_pool, self._stream, capture_error_mode="thread_local"):
+            capturing = torch.cuda.graph(graph, self._memory_pool, self._stream, capture_error_mode="thread_local")
+            with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # A failed capture stays on its stream.
                 output = compute()
                 self._output[: len(output)].copy_(output)
+            self._output.fill_(torch.nan)
             graph.replay()
-            if (self._output[: len(expected)] - expected).float().norm() > 0.01 * expected.float().norm():
+            if not (self._output[: len(expected)] - expected).float().norm() <= 0.01 * expected.float().norm():
                 raise RuntimeError("its result differs")
             self._graphs[key] = graph
         except RuntimeError as error:
-            logging.getLogger("swarm").warning("decoding goes on without CUDA graphs: %s", error)
-            self.is_usable = False
+            self._give_up(str(error))
             compute()  # The failed replay may have written wrong keys and values.
+
+    def _give_up(self, reason: str) -> None:
+        logging.getLogger("swarm").warning("decoding goes on without CUDA graphs: %s", reason)
+        self.is_usable = False

@@ -6,12 +6,11 @@ The parity check holds it equal to the family's own block.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
 from swarm.model.kernels import cpu
 from swarm.model.layers.frozen_linear import FrozenLinear
+from swarm.model.ops import elementwise
 from swarm.model.serving.paged_attention import RaggedBatch
 
 # Each of these groups of linear layers becomes one matrix.
@@ -29,13 +28,8 @@ def can_fuse(config: Any) -> bool:
     return config.model_type in _FAMILIES and config.hidden_act == "silu"
 
 
-def _rms_norm(x: Tensor, norm: Any) -> Tensor:
-    """Normalize with the same rounding as `transformers`."""
-    return functional.rms_norm(x.float(), x.shape[-1:], eps=norm.variance_epsilon).to(x.dtype) * norm.weight
-
-
 class FusedLlamaBlock:
-    """One block, for inference on a ragged batch. It uses the CPU kernels where they apply, and otherwise PyTorch."""
+    """One block, for inference on a ragged batch. Each step runs a kernel where one applies, and otherwise PyTorch."""
 
     def __init__(self, index: int, block: Any, matrices: dict[tuple[str, ...], FrozenLinear]) -> None:
         attention = block.self_attn
@@ -93,33 +87,27 @@ class FusedLlamaBlock:
 
     def _normalize(self, which: int, x: Tensor, out: Tensor) -> Tensor:
         if not self.has_kernels:
-            return _rms_norm(x, self.norms[which])
+            return elementwise.rms_norm(x, self.norms[which].weight, self.norms[which].variance_epsilon)
         cpu.kernels.normalize(*x.shape, x.data_ptr(), *self._norm_arguments[which], out.data_ptr())
         return out
 
     def _silu_and_multiply(self, gate_up: Tensor, out: Tensor) -> Tensor:
         if not self.has_kernels:
-            gate, up = gate_up.chunk(2, 1)
-            return functional.silu(gate) * up
+            return elementwise.silu_and_multiply(gate_up)
         cpu.kernels.gate(*out.shape, gate_up.data_ptr(), out.data_ptr())
         return out
 
     def _apply_rope(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotate the queries and keys in place, after normalizing them if the family does so."""
-        rotated = self.query_and_key_heads
+        norms = None
         if self.qk_norms:
             query_norm, key_norm = self.qk_norms
-            heads = qkv.unflatten(1, (-1, self.head_size))
-            queries = heads[:, : self.query_heads]
-            keys = heads[:, self.query_heads : rotated]
-            queries.copy_(_rms_norm(queries, query_norm))
-            keys.copy_(_rms_norm(keys, key_norm))
-        if self.has_kernels:
+            norms = (query_norm.weight, key_norm.weight, query_norm.variance_epsilon)
+        if self.has_kernels and not norms:
+            rotated = self.query_and_key_heads
             cpu.kernels.rotate(*qkv.shape, rotated, self.head_size, qkv.data_ptr(), cos.data_ptr(), sin.data_ptr())
         else:
-            heads = qkv.unflatten(1, (-1, self.head_size))[:, :rotated]
-            low, high = heads.chunk(2, 2)
-            heads.copy_(heads * cos[:, None] + torch.cat([-high, low], 2) * sin[:, None])
+            elementwise.rotate(qkv, cos, sin, self.query_heads, norms)
 
 
 def run_fused(

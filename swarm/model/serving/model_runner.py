@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from swarm.model.layers.grad_accum_linear import is_linear
+from swarm.model.ops import gpu_attention, lora
 from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.batch_layout import next_power_of_two
+from swarm.model.serving.batch_loras import BatchLoras, LoraTables
 from swarm.model.serving.cpu_span import CpuSpan
-from swarm.model.serving.cuda_graphs import CudaGraphCache
+from swarm.model.serving.cuda_graphs import CudaGraphCache, graph_tokens
 from swarm.model.serving.fused_llama import run_fused
+from swarm.model.serving.grouped_experts import GROUPED, GroupedExperts
 from swarm.model.serving.page_pool import PagePool
 from swarm.model.serving.paged_attention import RaggedBatch, StaticShape
 from swarm.model.serving.rope import RopeTables
@@ -19,8 +23,8 @@ from swarm.model.serving.span import ForwardArgs, SpanModel
 from swarm.model.side_inputs import stream_width
 
 _ATTENTION = "swarm_paged"
-_MAX_GRAPH_ROWS = 64
-# These bound the padded keys and values that a CUDA graph reads for one block.
+_MAX_DECODE_TOKENS = 40  # A sequence with more new tokens is a prompt, and not a token with its draft.
+# Without the attention kernel, these bound the padded keys and values that a CUDA graph gathers for one block.
 _NEGLIGIBLE_GRAPH_BYTES = 16 << 20
 _MAX_GRAPH_BYTES = 256 << 20
 _current = threading.local()
@@ -42,6 +46,11 @@ def _paged_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _ma
 AttentionInterface.register(_ATTENTION, _paged_attention)
 
 
+def _linear_layers(span: SpanModel) -> list[tuple[int, str]]:
+    blocks = enumerate(span.meta_model.blocks)
+    return [(index, name) for index, block in blocks for name, module in block.named_modules() if is_linear(module)]
+
+
 class ModelRunner:
     """Owns the paged KV cache, and executes the batches that the batch scheduler chooses."""
 
@@ -55,12 +64,18 @@ class ModelRunner:
         self.pool = PagePool(memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype)
         self._cpu_span = CpuSpan(span, self.pool)
         self._rope: RopeTables | None = None
+        self._tile_sizes = gpu_attention.tile_sizes(self.pool.tensor, heads)
+        self._lora_tables: LoraTables | None = None
+        if lora.has_kernel(span.device, span.dtype):
+            self._lora_tables = LoraTables(_linear_layers(span), span.device)
+        self._experts = GroupedExperts(span)
         self.graphs: CudaGraphCache | None = None
         self.reset_graphs()
 
     def reset_graphs(self) -> None:
         """Drop the CUDA graphs. They point into the blocks' weights, so call this before any block is dropped."""
         span = self._span
+        self._experts.forget()
         if span.device.type == "cuda":
             self.graphs = CudaGraphCache(span.device, span.dtype, stream_width(span.meta_model.config))
 
@@ -68,26 +83,34 @@ class ModelRunner:
         """Return the last block's output for every token. It is on the device, and the host has not waited for it."""
         if not self.graphs and (output := self._cpu_span.run(blocks, inputs)) is not None:
             return output
-        static = self._static_shape(blocks, inputs)
-        batch = RaggedBatch(self.pool, blocks, inputs, static)
+        loras = BatchLoras(inputs, self._lora_tables) if inputs.adapters and any(inputs.adapters) else None
+        tile_tokens = 0
+        if self._tile_sizes:
+            is_prefill = inputs.counts.max() > _MAX_DECODE_TOKENS
+            tile_tokens = self._tile_sizes.prefill if is_prefill else self._tile_sizes.decode
+        static = self._static_shape(inputs) if loras is None or loras.graph_key else None
+        batch = RaggedBatch(self.pool, blocks, inputs, loras, tile_tokens, static)
         if static is None:
             return self._compute(batch)
-        return static.graphs.run((blocks, static), lambda: self._compute(batch), len(inputs.positions))
+        key = (blocks, static.tokens, static.pages, tile_tokens, loras and loras.graph_key)
+        return static.graphs.run(key, lambda: self._compute(batch), len(inputs.positions))
 
-    def _static_shape(self, blocks: range, inputs: BatchInputs) -> StaticShape | None:
-        """Return the shape for a CUDA graph, if this is a small batch that needs little padding."""
-        tokens = len(inputs.positions)
-        if not (self.graphs and self.graphs.is_usable) or tokens > _MAX_GRAPH_ROWS or any(inputs.adapters or ()):
+    def _static_shape(self, inputs: BatchInputs) -> StaticShape | None:
+        """Return the shape of the CUDA graph that is to run the batch, if one is."""
+        if not (self.graphs and self.graphs.is_usable):
             return None
-        if blocks.start not in self._span.fused_blocks or not self._rope_tables().is_fixed:
+        tokens = graph_tokens(len(inputs.positions))
+        if not tokens:
             return None
-        # A graph reads as many pages for every token as for the longest sequence, and keeps that memory.
+        if self._tile_sizes:
+            return StaticShape(self.graphs, tokens, 0)
+        # PyTorch's attention gathers as many pages for every token as for the longest sequence.
         pages = [len(table.pages) for table in inputs.page_tables]
-        shape = StaticShape(self.graphs, next_power_of_two(tokens), next_power_of_two(max(pages)))
+        shape = StaticShape(self.graphs, tokens, next_power_of_two(max(pages)))
         needed_bytes = sum(pages) * self.pool.slot_bytes
         padded_bytes = shape.tokens * shape.pages * self.pool.slot_bytes
         is_small = padded_bytes <= min(_MAX_GRAPH_BYTES, max(_NEGLIGIBLE_GRAPH_BYTES, 4 * needed_bytes))
-        return shape if is_small else None
+        return shape if is_small and inputs.counts.max() <= _MAX_DECODE_TOKENS else None
 
     def _rope_tables(self) -> RopeTables:
         if self._rope is None:
@@ -119,10 +142,14 @@ class ModelRunner:
         )
         config = self._span.meta_model.config
         usual_attention = config._attn_implementation
+        usual_experts = config._experts_implementation
+        if self._experts.serves(batch.blocks):
+            config._experts_implementation = GROUPED
         _current.batch = batch
         config._attn_implementation = _ATTENTION
         try:
             return self._span.run(call)[0]
         finally:
             config._attn_implementation = usual_attention
+            config._experts_implementation = usual_experts
             _current.batch = None

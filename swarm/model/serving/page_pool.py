@@ -52,6 +52,7 @@ class PagePool:
         self.device = device
         self.padding_slot = self.total  # A batch's padding writes its keys and values here.
         self._tensor = torch.empty(self.total + 1, PAGE, 2, kv_heads, head_size, device=device, dtype=dtype)
+        self._tensor[self.padding_slot].zero_()
         self._copies: dict[Page, np.ndarray] = {}  # These pages have yet to be filled from these slots.
         self._free = np.arange(self.total)[::-1].copy()  # A stack, whose top is at `_free_count`.
         self._free_count = self.total

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from swarm.model.common import upload
-from swarm.model.ops import attention
+from swarm.model.ops import attention, gpu_attention
 from swarm.model.ops.attention import PagedTokens
 from swarm.model.ops.transfer import upload_arrays
 from swarm.model.serving.batch_inputs import BatchInputs
@@ -24,19 +24,29 @@ class StaticShape(NamedTuple):
 
     graphs: CudaGraphCache
     tokens: int
-    pages: int  # PyTorch's attention reads this many for every token.
+    pages: int  # PyTorch's attention reads this many for every token. It is 0 for the GPU's kernel.
 
 
 class RaggedBatch:
     """The inputs of one iteration on the device, and where each token's keys and values are in the pool."""
 
-    def __init__(self, pool: PagePool, blocks: range, inputs: BatchInputs, static: StaticShape | None = None) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        blocks: range,
+        inputs: BatchInputs,
+        loras: BatchLoras | None = None,
+        tile_tokens: int = 0,
+        static: StaticShape | None = None,
+    ) -> None:
+        """With `tile_tokens`, the GPU's attention kernel runs, on tiles of this many tokens."""
         self.pool = pool
         self.blocks = blocks
         self.max_position = inputs.max_position
         padding = static.tokens - len(inputs.positions) if static else 0
         self.layout = layout = BatchLayout(inputs, padding, pool.padding_slot)
-        self.loras = BatchLoras(inputs) if inputs.adapters and any(inputs.adapters) else None
+        self.loras = loras
+        self._tiling: gpu_attention.Tiling | None = None
         self.cpu_batch = CpuBatch(pool, inputs) if not static and suits_cpu_attention(pool) else None
         self.paged: PagedTokens | None = None  # This is None if the CPU kernels need nothing else.
         if self.cpu_batch and not self.loras:
@@ -44,15 +54,18 @@ class RaggedBatch:
             self.positions = torch.from_numpy(inputs.positions[None])
             return
         pool.clear(layout.unfilled_slots())
-        if self.cpu_batch:
+        if self.cpu_batch or tile_tokens:
             groups = []
         elif static:
             groups = [(np.arange(static.tokens)[:, None], static.pages)]
         else:
             groups = layout.groups(1)
-        self._upload(inputs, groups, static)
+        self._upload(inputs, groups, tile_tokens, static)
 
-    def _upload(self, inputs: BatchInputs, groups: list[tuple[np.ndarray, int]], static: StaticShape | None) -> None:
+    def _upload(
+        self, inputs: BatchInputs, groups: list[tuple[np.ndarray, int]], tile_tokens: int, static: StaticShape | None
+    ) -> None:
+        static_tokens = static.tokens if static else 0
         layout = self.layout
         positions = np.zeros((1, layout.tokens), np.int64)
         positions[0, : len(inputs.positions)] = inputs.positions
@@ -60,9 +73,12 @@ class RaggedBatch:
             "positions": positions,
             "places": layout.places.astype(np.int32),
             **{f"group {number}": tokens for number, (tokens, _) in enumerate(groups)},
-            **(self.loras.arrays if self.loras else {}),
-            "pages": layout.page_rows(),
         }
+        if self.loras:
+            arrays |= self.loras.arrays(static_tokens)
+        if tile_tokens:
+            arrays["tiles"] = gpu_attention.token_tiles(layout.counts, tile_tokens, static_tokens)
+        arrays["pages"] = layout.page_rows()  # It comes last, as only its length differs between a graph's replays.
         if static:
             self.hidden, tensors = static.graphs.upload(inputs.hidden, static.tokens, arrays)
         else:
@@ -73,6 +89,11 @@ class RaggedBatch:
         self.paged = PagedTokens(self.pool.tensor, tensors["places"], tensors["pages"], device_groups)
         if self.loras:
             self.loras.bind(tensors)
+        if tile_tokens:
+            # A graph cannot know how many of its tiles are empty, so it reckons with half of them.
+            tiles = (static_tokens + 1) // 2 or len(arrays["tiles"])
+            splits = gpu_attention.splits_for(self.pool.tensor, tiles)
+            self._tiling = gpu_attention.Tiling(tensors["tiles"], tile_tokens, splits)
 
     def attend(self, block: int, qkv: Tensor, scale: float, window: int = 0, softcap: float = 0.0) -> Tensor:
         """Write the new keys and values into the pool, and return the attention's output.
@@ -80,6 +101,8 @@ class RaggedBatch:
         `qkv` is contiguous, and each of its rows has one token's queries, keys and values.
         """
         layer = block - self.blocks.start
+        if self.paged and self._tiling:
+            return gpu_attention.attend(self.paged, self._tiling, layer, qkv, scale, window, softcap)
         query_width = qkv.shape[1] - self.pool.kv_width
         output = qkv.new_empty(qkv.shape[0], query_width)
         if self.cpu_batch:

@@ -1,4 +1,4 @@
-"""A stand-in CUDA device for the CPU build of PyTorch: `python -m tests.support.stand_in_cuda COMMAND...`.
+"""A stand-in CUDA device for the CPU build of PyTorch: `python -m tests.support.stand_in_cuda [--triton] COMMAND...`.
 
 Its tensors are labelled `cuda:0` and lie in host memory, and its kernels run on the CPU. It refuses what a GPU
 refuses, and counts launches, copies and syncs. It has no real rounding, kernel choice, concurrency or memory limit, so
@@ -16,15 +16,33 @@ from pathlib import Path
 LIBRARY = "SWARM_STAND_IN_CUDA"  # This variable has the path of the compiled hooks wherever the stand-in is on.
 _HERE = Path(__file__).parent
 _ROOT = _HERE.parents[2]
+# `make test` installs Triton here. In the environment itself, PyTorch would import it in every process.
+TRITON = _ROOT / ".tools/triton"
 
 
 def is_active():
     return LIBRARY in os.environ
 
 
+def has_triton():
+    return is_active() and os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def is_possible():
     """A build of PyTorch with CUDA has kernels and hooks of its own under that name."""
     return not (_torch_folder() / "lib/libtorch_cuda.so").exists() and (_torch_folder() / "lib/libc10.so").exists()
+
+
+def require(with_triton=False):
+    """Skip the current test unless it can start a process on the stand-in."""
+    import pytest
+
+    from tests.support.no_skips import skip_for_hardware
+
+    if not is_possible():
+        skip_for_hardware("a machine with no GPU, and the CPU build of PyTorch for Linux")
+    if with_triton and not TRITON.exists():
+        pytest.skip("needs Triton in .tools (`make test` installs it)")
 
 
 def _torch_folder():
@@ -48,7 +66,11 @@ def _compiled_hooks():
     return library
 
 
-def environment():
-    """Return the variables under which every Python process gets the stand-in when it imports torch."""
-    paths = [_HERE / "startup", _ROOT, os.environ.get("PYTHONPATH")]
-    return {LIBRARY: str(_compiled_hooks()), "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
+def environment(with_triton=False):
+    """Return the variables under which every Python process gets the stand-in when it imports torch.
+
+    Triton's interpreter is slow, so the stand-in is a GPU without Triton unless that is asked for.
+    """
+    paths = [_HERE / "startup", _ROOT, with_triton and TRITON, os.environ.get("PYTHONPATH")]
+    variables = {LIBRARY: str(_compiled_hooks()), "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
+    return variables | ({"TRITON_INTERPRET": "1"} if with_triton else {})

@@ -3,6 +3,7 @@
 import os
 import threading
 import uuid
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ properties = SimpleNamespace(
     memory_clock_rate=1_593_000,
     memory_bus_width=5120,
     memory_fraction=1.0,  # The stand-in records this limit and does not enforce it.
+    sync_debug_mode=0,
     sticky_error=None,  # While this has a text, every launch and sync raises it, as after an illegal access.
 )
 
@@ -42,6 +44,12 @@ def counting():
         yield _counters[-1]
     finally:
         _counters.pop()
+
+
+def syncs(counter):
+    """Return how often the host waited for the device, in any way."""
+    kinds = ("device_syncs", "stream_syncs", "blocking_reads", "blocking_uploads", "event_waits")
+    return sum(counter[kind] for kind in kinds)
 
 
 def count(kind, amount=1):
@@ -81,6 +89,8 @@ def sync(kind):
     _raise_if_broken()
     if captured_kernels() is not None:
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+    if properties.sync_debug_mode in (1, "warn"):
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=3)
     count(kind)
     finish_downloads()
 

@@ -34,7 +34,7 @@ def _relabelled(tensor, dlpack_device):
     return torch._C._from_dlpack(capsule)
 
 
-def _on_host(tensor):
+def on_host(tensor):
     return _relabelled(tensor, _DLPACK_CPU) if tensor.is_cuda else tensor
 
 
@@ -58,7 +58,7 @@ class _Call:
 
     def _lower(self, value):
         if isinstance(value, Tensor):
-            lowered = _on_host(value)
+            lowered = on_host(value)
             self._originals[id(lowered)] = value
             if lowered is value:
                 self.host_tensors.append(value)
@@ -166,7 +166,7 @@ def _count_transfer(direction, size, is_blocking):
 def _copy(target, source, non_blocking=False):
     if not target.numel():
         return target
-    copy = functools.partial(_on_host(target).copy_, _on_host(source))
+    copy = functools.partial(on_host(target).copy_, on_host(source))
     if target.is_cuda and source.is_cuda:
         if target.dtype != source.dtype:
             device.count("casts")
@@ -180,7 +180,7 @@ def _copy(target, source, non_blocking=False):
         copy()
     elif non_blocking and hooks.is_pinned(target.data_ptr()):
         _count_transfer("download", target.nbytes, is_blocking=False)
-        device.start_download(target, _on_host(source))
+        device.start_download(target, on_host(source))
     else:
         _count_transfer("download", target.nbytes, is_blocking=True)
         copy()
@@ -189,7 +189,7 @@ def _copy(target, source, non_blocking=False):
 
 def _resize(tensor, size, memory_format=None):
     if list(tensor.shape) != list(size):
-        _point_at(tensor, _on_host(tensor).clone().resize_(size))
+        _point_at(tensor, on_host(tensor).clone().resize_(size))
     return tensor
 
 

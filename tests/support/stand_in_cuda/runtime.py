@@ -193,6 +193,8 @@ def install():
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
         "synchronize": lambda device=None: _synchronize("device_syncs"),
+        "get_sync_debug_mode": lambda: properties.sync_debug_mode,
+        "set_sync_debug_mode": lambda mode: setattr(properties, "sync_debug_mode", mode),
         "Event": Event,
         "Stream": Stream,
         "stream": lambda stream: stream or nullcontext(),

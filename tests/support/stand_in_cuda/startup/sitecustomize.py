@@ -1,5 +1,6 @@
 """Python imports this at its start. Processes that never import torch pay nothing."""
 
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -19,6 +20,10 @@ class _TorchFinder:
 
             kernels.install()
             runtime.install()
+            if os.environ.get("TRITON_INTERPRET") == "1":
+                from tests.support.stand_in_cuda import triton_interpreter
+
+                triton_interpreter.install()
 
         spec.loader.exec_module = import_with_stand_in
         return spec
