@@ -80,7 +80,7 @@ class Around(nn.Module):
 
 
 def layers(model):
-    return model.transformer.h if hasattr(model, "transformer") else model.model.layers
+    return next(module for name, module in model.named_modules() if name.endswith((".layers", ".h")))
 
 
 def arrange(model, order, copier=lambda block: block):
@@ -484,6 +484,54 @@ def test_a_family_with_positional_arguments_and_dropout(tmp_path):
             if isinstance(module, nn.Dropout):
                 module.p = 0
         assert_same_results(*pair)
+
+
+@pytest.mark.parametrize("family", ["bloom", "lfm2", "gemma4_small"])
+def test_tuples_recurrent_states_and_side_inputs(tmp_path, family):
+    name = save_tiny_model(tmp_path / "model", family)
+    with Serving(name, tmp_path, workers=(4,)) as serving:
+        pair = serving.model(), load_local(name).requires_grad_(False)
+        for model in pair:
+            wrap(model, 1, lambda block, x, *args, **kwargs: block(x * 1.2, *args, **kwargs))
+        if family == "gemma4_small":
+            with pytest.raises(BadCall, match="cannot be hooked, wrapped or rearranged"):
+                pair[0](**prompts())
+        else:
+            assert_same_results(*pair)
+
+
+def test_an_edited_model_outlives_a_worker(serving, tmp_path):
+    with Serving(serving.name, tmp_path, workers=(4, 4)) as own:
+        remote, local = own.model(), load_local(own.name)
+        for model in (remote, local):
+            arrange(model, [0, 2, 3, 2])
+            wrap(model, 2)
+        killed = []
+
+        def kill_once(ids, scores):
+            if ids.shape[1] == 11:
+                killed.append(session.route[1][0])
+                own.signal(killed[0])
+            return scores
+
+        with remote.inference_session() as session:
+            actual = remote.generate(**prompts(), **GENERATE, logits_processor=[kill_once])
+            assert killed[0] not in dict(session.route)
+        expected = local.generate(**prompts(), **GENERATE, use_cache=False)
+        assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+def test_a_blocks_parameters_can_be_frozen_and_optimized(pair):
+    results = []
+    for model in pair:
+        model = adapted(model, lora(target_modules=["q_proj"]))
+        blocks = model.base_model.model.model.layers
+        for parameter in blocks[0].parameters():
+            parameter.requires_grad = False
+        model(**batch()).loss.backward()
+        torch.optim.AdamW(blocks.parameters(), lr=0.1).step()
+        results.append(model(**batch()).loss)
+    assert_close(*results)
 
 
 def test_a_deep_copy_is_a_frozen_reference(serving, pair):

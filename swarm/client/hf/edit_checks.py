@@ -169,7 +169,7 @@ class DecoderCheck:
     def check(self, decoder: Any) -> None:
         """Raise BadCall for an edit."""
         self.code.check()
-        rotary_modules = {name: getattr(decoder, name, None) for name in self._rotary_records}
+        rotary_modules: dict[str, Any] = {name: getattr(decoder, name, None) for name in self._rotary_records}
         if self._detector is None or self._detector.has_changed():
             self._check_attributes(decoder, rotary_modules)
             self._detector = ChangeDetector([decoder, *filter(None, rotary_modules.values())])

@@ -106,9 +106,10 @@ def _follow_calls(module_type: type, functions: dict[tuple[Any, str], Any]) -> s
             names |= used
             methods = [(module_type, name) for name in used if not hasattr(nn.Module, name)]
             callees = methods + [(sys.modules[home], name) for name in used]
-            pending += [callee for callee in callees if _is_function(inspect.getattr_static(*callee, None))]
+            pending += [(owner, name) for owner, name in callees if _has_function(owner, name)]
     return names
 
 
-def _is_function(value: Any) -> bool:
+def _has_function(owner: Any, name: str) -> bool:
+    value = inspect.getattr_static(owner, name, None)
     return isinstance(value, classmethod) or (callable(value) and not isinstance(value, type))

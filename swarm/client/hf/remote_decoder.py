@@ -88,7 +88,8 @@ class RemoteDecoder:
 
     def _routing_view(self) -> Any:
         """Return an object that shares the decoder's attributes, but whose loop goes through the router."""
-        view: Any = object.__new__(_routing_class(type(self.module), self._list_name))
+        family: Any = type(self.module)
+        view: Any = object.__new__(_routing_class(family, self._list_name))
         object.__setattr__(view, "__dict__", vars(self.module))
         return view
 
