@@ -272,6 +272,12 @@ def test_on_a_gpu(tmp_path, precision, tolerance):
         assert_close(tokens.logits[0][::2].cpu(), local(**inputs).logits[:, -1], tolerance)
 
 
+def test_a_model_without_a_head_gives_no_logits(tmp_path, local):
+    local.model.save_pretrained(tmp_path / "model")
+    with Serving(tmp_path / "model", tmp_path, [], wait=False) as serving, pytest.raises(BadCall, match="LM head"):
+        serving.model()
+
+
 def test_another_model_is_refused(serving, tmp_path, local):
     other = copy.deepcopy(local)
     other.save_pretrained(tmp_path / "copy")

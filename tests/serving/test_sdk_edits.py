@@ -80,7 +80,8 @@ class Around(nn.Module):
 
 
 def layers(model):
-    return next(module for name, module in model.named_modules() if name.endswith((".layers", ".h")))
+    ends = "model.layers", "transformer.h"
+    return next(module for name, module in model.named_modules() if name.endswith(ends))
 
 
 def arrange(model, order, copier=lambda block: block):

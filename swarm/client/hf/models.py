@@ -38,6 +38,7 @@ from swarm.errors import BadCall
 from swarm.model.layers.batched_linear import use_fast_linear
 from swarm.model.meta_model import MetaModel, parse_config
 from swarm.model.multimodal import layout_of
+from swarm.storage.model_config import NO_HEAD_KEY
 from swarm.storage.model_files import WEIGHTS, ModelFiles
 
 _GENERATION_SETTINGS = "pad_token_id", "bos_token_id", "eos_token_id", "use_cache"
@@ -236,6 +237,8 @@ class DistributedModelForCausalLM(_DistributedModel):
 
     @staticmethod
     def _family(config: Any) -> Any:
+        if getattr(config, NO_HEAD_KEY, False):
+            raise BadCall("the served model was saved without an LM head, so it gives embeddings but no logits")
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def _finish_loading(self: Any, files: ModelFiles, settings: dict[str, Any]) -> None:
