@@ -415,6 +415,74 @@ def test_errors_have_anthropics_shape(claude, fields, status, error_type, cause)
 # Every route.
 
 
+def damaged(value, rng):
+    """A copy in which one value, at any depth, has been replaced or left out."""
+    if not value or not isinstance(value, dict | list) or rng.random() < 0.1:
+        return rng.choice([None, True, -1, 1e999, "", "\ud800", "\0", "{", [], [[]], [{}], {}, {"type": []}, {"": 0}])
+    copy = value.copy()
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if rng.random() < 0.1:
+        del copy[key]
+    else:
+        copy[key] = damaged(value[key], rng)
+    return copy
+
+
+def damaged_bodies(seeds):
+    answer = {"type": "json_schema", "schema": WEATHER}
+    call = {"name": "weather", "arguments": '{"city": "Ulm"}'}
+    parts = [{"type": "text", "text": "Rain"}]
+    bodies = {
+        "/chat/completions": {
+            "messages": [
+                {"role": "assistant", "content": parts, "tool_calls": [{"id": "a", "function": call}] * 2},
+                {"role": "tool", "tool_call_id": "a", "content": parts},
+            ],
+            "tools": TOOLS,
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}},
+            "response_format": answer,
+            "chat_template_kwargs": {"mood": "calm"},
+        },
+        "/responses": {
+            "input": [
+                {"type": "reasoning", "summary": parts},
+                {"type": "function_call", "call_id": "a"} | call,
+                {"type": "function_call_output", "call_id": "a", "output": parts},
+            ],
+            "tools": CALLING["tools"],
+            "tool_choice": {"type": "function", "name": "weather"},
+            "text": {"format": answer},
+        },
+        "/messages": {
+            "system": parts,
+            "messages": [
+                {
+                    "role": "assistant",
+                    "content": [{"type": "tool_use", "id": "a", "name": "weather", "input": {"a": 1}}],
+                },
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": parts}]},
+            ],
+            "tools": CLAUDE_TOOLS,
+            "tool_choice": {"type": "any"},
+            "output_config": {"format": answer},
+        },
+    }
+    for seed in seeds:
+        for path, body in bodies.items():
+            if isinstance(fields := damaged(body, random.Random(seed)), dict):
+                yield path, fields | {"model": "model", "max_output_tokens" if "input" in body else "max_tokens": 1}
+
+
+def test_a_damaged_body_is_answered_or_refused_and_is_never_a_server_error(client):
+    refusals = 0
+    for path, body in damaged_bodies(range(80)):
+        try:
+            client.post(path, cast_to=object, content=json.dumps(body).encode())
+        except openai.BadRequestError:
+            refusals += 1
+    assert 50 < refusals < 220
+
+
 def test_every_route_needs_a_key(serving, client):
     stored = client.responses.create(model="model", input="?", max_output_tokens=1)
     responses = openai_client(serving, api_key="wrong").responses

@@ -136,6 +136,26 @@ def test_masks_follow_a_draft_without_taking_it_in():
         constraint.masks([d], [])
 
 
+A = {"type": "object", "properties": {"a": {"const": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "allows_more"),
+    [
+        (A, False),
+        ({"anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}], "$defs": {"a": A}}, False),
+        (A | {"additionalProperties": True}, True),
+        (A | {"required": ["b"]}, True),
+        ({"allOf": [A, {"properties": {"b": {}}}]}, True),
+        ({"type": "object"}, True),
+    ],
+)
+def test_unlisted_properties_come_only_where_a_schema_invites_them(schema, allows_more):
+    model, _, make_constraint = compiled("hermes", output=OutputFormat("json", schema))
+    tokens = model.tokenizer.encode('{"a": 1, "b": 2}')
+    assert (len(make_constraint().masks([], tokens)) > len(tokens)) == allows_more
+
+
 def chain(length):
     definitions = {f"d{index}": {"properties": {"a": {"$ref": f"#/$defs/d{index + 1}"}}} for index in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {}}}

@@ -196,6 +196,8 @@ def test_what_a_template_leaves_out_is_supplied():
     ]
     assert '{"a": 1}' in prepare("mistral-nemo", history)[1].prompt
     assert '"description": "The weather"' in prepare("deepseek-v3", history)[1].prompt
+    both = [QUESTION, history[1] | {"content": "Wait.", "reasoning": "Hm."}, history[2]]
+    assert "analysis<|message|>Hm.\n\nWait.<|end|>" in prepare("harmony", both)[1].prompt
     only_instructs = chat_model(template(CONTENT, tools="Answer with <|tool_call|> and a list. {{ tools | tojson }}"))
     prepared = only_instructs.preparer.prepare(ChatRequest(history, TOOLS))
     text = '<|tool_call|>[{"name": "get", "arguments": {"a": 1}}]'

@@ -10,6 +10,7 @@ from llguidance import regex_to_lark
 from swarm.web.chat.formats import ANY_ID, CallFormat, TaggedArguments, after_trigger, trigger
 from swarm.web.chat.parser import ReplyRules
 from swarm.web.chat.requests import BadField, OutputFormat
+from swarm.web.chat.schemas import rebased, without_unlisted_properties
 from swarm.web.chat.tagged import ANNOTATIONS, raw_string
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
@@ -25,18 +26,6 @@ def _text(text: str) -> str:
 
 def _pattern(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
-
-
-def _rebased(schema: Any) -> Any:
-    """Return a schema whose references hold once it is the definition `root` of another."""
-    if isinstance(schema, list):
-        return [_rebased(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _rebased(value) for key, value in schema.items()}
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + reference[1:]
-    return moved
 
 
 class GrammarWriter:
@@ -119,7 +108,7 @@ class GrammarWriter:
 
     def _output(self, output: OutputFormat) -> str:
         if output.kind == "json":
-            return self._json(output.value)
+            return self._json(without_unlisted_properties(output.value))
         if output.kind == "regex":
             return self._rule(_pattern(output.value), prefix="PATTERN")
         return self._rule(" | ".join(map(_text, output.value)), prefix="CHOICE")
@@ -130,7 +119,8 @@ class GrammarWriter:
     def _calls(self, calls: CallFormat, schemas: Mapping[str, dict[str, Any]], is_parallel: bool) -> str:
         """What follows the start of the first call."""
         each = []
-        for name, schema in schemas.items():
+        for name, given in schemas.items():
+            schema = without_unlisted_properties(given)
             if calls.tagged:
                 arguments = self._tagged_arguments(calls.tagged, schema)
             else:
@@ -180,7 +170,7 @@ class GrammarWriter:
         if raw is None:
             if '"$ref"' in json.dumps(parameter):
                 return self._other_value(
-                    tags, self._json({"allOf": [_rebased(parameter)], "$defs": {"root": _rebased(root)}})
+                    tags, self._json({"allOf": [rebased(parameter)], "$defs": {"root": rebased(root)}})
                 )
             return self._other_value(tags, self._json({"allOf": [parameter]}))
         if raw.choices is None:

@@ -82,8 +82,19 @@ def _with_history_shown(turns: list[Turn], traits: TemplateTraits) -> list[Turn]
             written = _written_calls(traits.format.calls, [call["function"] for call in turn["tool_calls"]])
             turn = {key: value for key, value in turn.items() if key != "tool_calls"}
             turn["content"] += written
+        if "tool_calls" in turn and traits.format.has_channels:
+            turn = _as_one_channel_call(turn)
         shown.append(_with_short_ids(turn) if traits.needs_short_ids else turn)
     return shown
+
+
+def _as_one_channel_call(turn: Turn) -> Turn:
+    """The template of gpt-oss shows a turn's first call, and refuses it if it has both content and reasoning."""
+    if len(turn["tool_calls"]) > 1:
+        raise BadRow("the model's chat template shows only one call in a turn")
+    if not (turn["content"] and turn.get("reasoning_content")):
+        return turn
+    return turn | {"content": "", "reasoning_content": f"{turn['reasoning_content']}\n\n{turn['content']}"}
 
 
 def _with_short_ids(turn: Turn) -> Turn:
@@ -92,7 +103,7 @@ def _with_short_ids(turn: Turn) -> Turn:
     def shortened(fields: dict[str, Any], key: str) -> dict[str, Any]:
         if key not in fields:
             return fields
-        return fields | {key: hashlib.sha256(str(fields[key]).encode()).hexdigest()[:9]}
+        return fields | {key: hashlib.sha256(ascii(fields[key]).encode()).hexdigest()[:9]}
 
     if "tool_calls" in turn:
         return turn | {"tool_calls": [shortened(call, "id") for call in turn["tool_calls"]]}

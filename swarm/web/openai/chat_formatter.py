@@ -101,5 +101,5 @@ class ChatFormatter(ChoiceFormatter):
 
     def _more_fields(self) -> str:
         if self._prepared.body.prompt_logprobs is None:
-            return ""
+            return ',"prompt_logprobs":null'
         return f',"prompt_logprobs":{self._prompt_scores[0].by_id}'

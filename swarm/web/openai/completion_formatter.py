@@ -60,4 +60,6 @@ class CompletionFormatter(ChoiceFormatter):
         fields += f',"finish_reason":{quote(state.finish_reason)}'
         if self._prepared.body.prompt_logprobs is not None:
             fields += f',"prompt_logprobs":{self._prompt_scores[choice // self._count].by_id}'
+        else:
+            fields += ',"prompt_logprobs":null'
         return fields
