@@ -75,7 +75,7 @@ class MessageFormatter(BlockFormatter):
         return named_event("error", anthropic_error(error))
 
     def _started(self) -> str:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         return named_event("message_start", {"message": self._header | empty})
 
     def _opened(self, block: Block) -> str:

@@ -61,12 +61,12 @@ class CountTokensRequest(TurnRequest):
 
     messages: Annotated[list[InputMessage], Field(min_length=1, fail_fast=True)]
     system: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
-    tools: list[MessageTool] = Field([], fail_fast=True)
+    tools: list[MessageTool] = Field(default=[], fail_fast=True)
     tool_choice: MessageToolChoice = MessageToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None  # The earlier name of `output_config.format`.
-    stop_sequences: list[StopString] = Field([], max_length=64, fail_fast=True)
+    stop_sequences: list[StopString] = Field(default=[], max_length=64, fail_fast=True)
     max_tokens: Annotated[int, Field(ge=0)] | None = None
 
     def chat_request(self) -> ChatRequest:

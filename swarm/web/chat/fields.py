@@ -86,7 +86,7 @@ class ResponseFormat(Part):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    value: Schema | None = Field(None, alias="schema")  # llama.cpp takes the schema here.
+    value: Schema | None = Field(default=None, alias="schema")  # llama.cpp takes the schema here.
 
     def output_format(self, param: str) -> OutputFormat | None:
         schema = self.json_schema.value if self.json_schema else self.value
@@ -102,7 +102,7 @@ class StructuredOutputs(Part):
 
     model_config = ConfigDict(extra="forbid")
 
-    value: Schema | None = Field(None, alias="json")
+    value: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None

@@ -28,7 +28,7 @@ class ResponseToolChoice(Part):
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
     name: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ResponseTool] = Field([], fail_fast=True)
+    tools: list[ResponseTool] = Field(default=[], fail_fast=True)
 
     def as_given(self) -> Any:
         return self.model_dump(exclude_unset=True) if self.type in ("function", "allowed_tools") else self.type
@@ -74,15 +74,15 @@ class ResponseRequest(TurnRequest):
     previous_response_id: Annotated[str, Field(max_length=100)] | None = None
     store: bool = True
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    tools: list[ResponseTool] = Field([], fail_fast=True)
+    tools: list[ResponseTool] = Field(default=[], fail_fast=True)
     tool_choice: Annotated[
         ResponseToolChoice, BeforeValidator(as_typed, json_schema_input_type=str | ResponseToolChoice)
     ] = ResponseToolChoice(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[str] = Field([], fail_fast=True)
-    metadata: dict[str, str] = Field({}, max_length=16)
+    include: list[str] = Field(default=[], fail_fast=True)
+    metadata: dict[str, str] = Field(default={}, max_length=16)
 
     def chat_request(self, items: Sequence[Item]) -> ChatRequest:
         """`items` is the whole conversation. Raises BadField."""
