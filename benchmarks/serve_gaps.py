@@ -78,8 +78,10 @@ def memory_growth(pid):
             growth[0] = max(growth[0], process.memory_info().rss - start)
 
     threading.Thread(target=sample, daemon=True).start()
-    yield growth
-    is_over.set()
+    try:
+        yield growth
+    finally:
+        is_over.set()
 
 
 def measure(command, title, action):
@@ -109,7 +111,7 @@ def measure(command, title, action):
 
 def request(command, path, status, fields, common=COMMON):
     """Return an action that sends a request, and reads its reply as fast as it comes."""
-    body = json.dumps(common | fields).encode()
+    body = json.dumps(common | fields, separators=(",", ":")).encode()
 
     def action():
         with closing(send(command.listening, path, body)) as connection:
@@ -175,7 +177,7 @@ CASES = {
         ),
     ),
     "text": ("an 8 MB text prompt", lambda c: request(c, COMPLETIONS, 400, {"prompt": "some words " * 730_000})),
-    "type": ("a 15 MB body of the wrong type", lambda c: request(c, COMPLETIONS, 400, {"prompt": [{}] * 3_900_000})),
+    "type": ("a 15 MB body of the wrong type", lambda c: request(c, COMPLETIONS, 400, {"prompt": [{}] * 5_000_000})),
     "top_p": ("n=128 with top_p", lambda c: request(c, COMPLETIONS, 200, {"prompt": "a", "n": 128, "top_p": 0.9})),
     "ids": ("a prompt of 30,000 ids", lambda c: request(c, COMPLETIONS, 200, {"prompt": ids(30_000)})),
     "messages": ("500,000 messages", lambda c: request(c, CHAT, 400, {"messages": turns(500_000)})),

@@ -39,7 +39,8 @@ _USUAL_TEMPLATE = f"{TEMPLATES}/tool_use.jinja"
 # An embedding model has these for sentence-transformers.
 _MODULES = "modules.json"
 _POOLING = "1_Pooling"
-_MODULE_CONFIGS = f"{_POOLING}/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+POOLING_CONFIG = f"{_POOLING}/config.json"
+_MODULE_CONFIGS = POOLING_CONFIG, "sentence_bert_config.json", "config_sentence_transformers.json"
 _SHARED = {
     *("config.json", "generation_config.json", WEIGHTS_INDEX, _MODULES),
     *(*_VOCABULARIES, *_TOKENIZER_EXTRAS, *_MODULE_CONFIGS),

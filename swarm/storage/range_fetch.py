@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers
 from swarm.errors import InputError, SwarmError, describe
 from swarm.storage.download_cache import DownloadCache
 from swarm.storage.folder import retrying
-from swarm.storage.model_files import ModelFiles
+from swarm.storage.model_files import POOLING_CONFIG, ModelFiles
 
 RANGE_BYTES = 4 << 20  # This much is fetched, checked and cached at a time.
 _SMALL_FILE_BYTES = 256 << 20
@@ -253,7 +253,7 @@ class Fetcher:
         return data
 
     def size(self, file: str) -> int | None:
-        if not _FILE.fullmatch(file):
+        if not (_FILE.fullmatch(file) or file == POOLING_CONFIG):
             raise InputError(f"a model's file cannot be called {file!r}")
 
         def fetch(source: FileSource) -> bytes:

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jinja2
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from swarm.data.chat.conversation import REASONING_FIELDS, Conversation, Turn, read_turns
 from swarm.data.chat.turn_format import CALL, QUESTION, REPLY, RESULT, TOOLS, TurnFormat
@@ -59,6 +58,9 @@ class ChatTemplate:
     def _render(
         self, conversation: Conversation, dialect: _Dialect, as_prompt: bool = False, with_spans: bool = False
     ) -> tuple[str, list[Span]]:
+        # This takes most of a second, which the API's helper processes are spared until they get a chat.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         turns = _with_call_ids(conversation.turns) if dialect.call_ids else conversation.turns
         try:
             texts, spans = render_jinja_template(

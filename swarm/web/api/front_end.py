@@ -63,7 +63,8 @@ class FrontEnd:
         for deployment in self.deployments:
             deployment.start(self.services.dispatcher.deliver, own_invite)
         for endpoint in self._endpoints:
-            self._add_route(server, endpoint.method, endpoint.path, functools.partial(self._answer, endpoint))
+            for method in ("GET", "HEAD") if endpoint.method == "GET" else (endpoint.method,):
+                self._add_route(server, method, endpoint.path, functools.partial(self._answer, endpoint))
         self._add_route(server, "GET", _DESCRIPTION_PATH, self._describe)
         unknown = functools.partial(self._answer, Endpoint("*", "", self._refuse_route, ""))
         for path in dict.fromkeys([*(endpoint.path for endpoint in self._endpoints), "/v1/{rest:.*}"]):

@@ -19,7 +19,6 @@ from swarm.web.api.prompter import Catalog, Prompter
 # The kinds of message from a helper.
 NEEDS_PROMPTER, RETURNED, REFUSED, FAILED = range(4)
 _KEPT_PROMPTERS = 4
-_NICENESS = 5  # Running streams come first.
 
 
 def send(stream: IO[bytes], message: Any) -> None:
@@ -70,8 +69,6 @@ def _run_next_job(pipe: _Pipe) -> None:
 
 
 def main() -> None:
-    if sys.platform != "win32":
-        os.nice(_NICENESS)
     pipe = _Pipe()
     with suppress(EOFError, BrokenPipeError):
         while True:

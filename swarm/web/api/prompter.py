@@ -4,17 +4,15 @@ import functools
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenizers import Tokenizer
 
+from swarm.data.chat.template import ChatFormat
 from swarm.web.api.errors import ApiError, too_long
 from swarm.web.api.pooling import Pooling
 from swarm.web.api.token_table import TokenTable
-
-if TYPE_CHECKING:
-    from swarm.data.chat.template import ChatFormat
-    from swarm.web.chat.prepare import ChatPreparer
+from swarm.web.chat.prepare import ChatPreparer
 
 _MAX_CHARACTERS_PER_TOKEN = 256  # A text with more for each token of the context is not even tokenized.
 _USUAL_CHARACTERS_PER_TOKEN = 6  # A text with more for each token of the context is first counted in pieces.
@@ -84,9 +82,7 @@ class Prompter:
         return self.own_tokenizer
 
     @functools.cached_property
-    def chat(self) -> "ChatFormat":
-        from swarm.data.chat.template import ChatFormat  # A helper that gets no chat starts much sooner without it.
-
+    def chat(self) -> ChatFormat:
         if not self.tokenizer.chat_template:
             raise ApiError(400, "the model has no chat template: use /v1/completions", "messages")
         return ChatFormat(self.tokenizer, self.stop_ids)
@@ -96,9 +92,7 @@ class Prompter:
         return frozenset(token for token in (*self.stop_ids, self.tokenizer.eos_token_id) if token is not None)
 
     @functools.cached_property
-    def chat_preparer(self) -> "ChatPreparer":
-        from swarm.web.chat.prepare import ChatPreparer
-
+    def chat_preparer(self) -> ChatPreparer:
         return ChatPreparer(self.chat, self.tokenizer)
 
     @functools.cached_property
