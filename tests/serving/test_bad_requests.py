@@ -38,11 +38,11 @@ def bystander(serving):
     local = load_local(serving.name)
     with model.inference_session() as session:
         ids = model.generate(**prompts(1), max_new_tokens=3)
-        (hop,) = session.layers[0].session._hops
+        (hop,) = session.layers[0].session._sessions[0]._hops
         cache = hop.id
         yield hop
         assert torch.equal(model.generate(ids, max_new_tokens=5), local.generate(ids, max_new_tokens=5))
-        assert session.layers[0].session._hops[0].id == cache
+        assert session.layers[0].session._sessions[0]._hops[0].id == cache
     model.swarm.close()
 
 
