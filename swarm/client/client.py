@@ -109,6 +109,7 @@ class Client:
         self.dtype = DTYPES[served.precision]
         self.blocks = range(self.config.num_hidden_layers)
         self._silence = settings.timeouts.silence
+        self.hang_seconds = settings.timeouts.hang
 
         coarsest_precision = "bf16" if served.int8_activations or served.integer_products else served.precision
         self.tolerance = settings.checks.tolerance or default_tolerance(coarsest_precision, served.has_experts)

@@ -22,7 +22,7 @@ from swarm.wire.channels import dial, signed, split_address
 from swarm.wire.coordinator_channel import CoordinatorChannel
 from swarm.wire.frames import BadFrame, Outgoing, Payload, from_frames, tensors_of, unbundled
 from swarm.wire.links import handshake
-from swarm.wire.links.encrypted_stream import EncryptedStreamLink
+from swarm.wire.links.encrypted_stream import SLOW_PROGRESS_BYTES, EncryptedStreamLink
 from swarm.wire.links.outbox import Outbox
 from swarm.wire.serving_codec import CACHED_ADAPTERS, MAX_REQUEST_BYTES
 from swarm.wire.swarm_pb2_grpc import WorkerStub
@@ -289,6 +289,7 @@ class WorkerConnection:
             host, _ = split_address(self.peer.address)
             link = EncryptedStreamLink(handshake.dial(host, port, secret), secret, is_sender=True)
             undo.callback(link.close)
+            link.progress_bytes = SLOW_PROGRESS_BYTES
             next(call)
             self._link_call = call
             self._link = link

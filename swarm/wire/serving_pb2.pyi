@@ -280,16 +280,18 @@ class MovePages(_message.Message):
     def __init__(self, id: _Optional[bytes] = ..., to: _Optional[_Union[Hop, _Mapping]] = ...) -> None: ...
 
 class Pages(_message.Message):
-    __slots__ = ("id", "first", "total", "digests")
+    __slots__ = ("id", "first", "total", "digests", "scope")
     ID_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     first: int
     total: int
     digests: bytes
-    def __init__(self, id: _Optional[bytes] = ..., first: _Optional[int] = ..., total: _Optional[int] = ..., digests: _Optional[bytes] = ...) -> None: ...
+    scope: bytes
+    def __init__(self, id: _Optional[bytes] = ..., first: _Optional[int] = ..., total: _Optional[int] = ..., digests: _Optional[bytes] = ..., scope: _Optional[bytes] = ...) -> None: ...
 
 class Close(_message.Message):
     __slots__ = ("id",)

@@ -45,7 +45,8 @@ METHODS = [
 RIGHTS = {
     "worker": "Enroll Describe Watch Vouch Control Relay Listen Answer ReadModel ReadShard WriteShard Push OpenLink",
     "client": "Enroll Describe Watch Relay ReadModel Doubt Attach OpenLink Sync ReadAdapter ListAdapters",
-    "operator": "Enroll Describe Watch Relay ReadModel Doubt Attach OpenLink Sync ReadAdapter ListAdapters Issue Revoke Remove "
+    "operator": "Enroll Describe Watch Relay ReadModel Doubt Attach OpenLink Sync ReadAdapter ListAdapters "
+    "Issue Revoke Remove "
     "CreateKey RevokeKey ListKeys AddAdapter RemoveAdapter",
 }
 

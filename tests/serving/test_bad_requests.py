@@ -11,7 +11,9 @@ from swarm.client.client import Client
 from swarm.client.retry import RetryState
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.rounds import LOST, Entry, decode_entries, encode_entries
 from swarm.wire.serving_codec import encode_positions
+from tests.support.sampling_cases import plain_rows
 from tests.support.serving_swarm import Serving, load_local, prompts
 from tests.support.tiny_models import save_tiny_model
 from tests.support.training_swarm import DEADLINE, eventually
@@ -20,6 +22,7 @@ pytestmark = pytest.mark.slow
 SPAN = sv.Span(first=0, end=4)
 HIDDEN = torch.ones(1, 2, 32)
 POSITIONS = encode_positions(torch.tensor([[0, 1]]), None, 0)
+ENTRY = Entry(sequence=1, start=0, asked=2, keep=0, limit=2, wanted=1, length=2, reused=2)
 INVALID = sv.Refusal.INVALID
 UNKNOWN = sv.Refusal.UNKNOWN
 
@@ -67,6 +70,17 @@ class Raw:
         )
         return self.ask(step, hidden, id=id)
 
+    def open_route(self, **changes):
+        fields = {"id": self.id, "span": SPAN, "sessions": bytes(8), "is_last": True, "samples": True}
+        return self.ask(sv.OpenRoute(**fields | changes))
+
+    def round(self, hidden=HIDDEN[0], entry=ENTRY, rows=None, **changes):
+        self.open_route()
+        fields = {"id": self.id, "number": 1, "entries": encode_entries([entry])}
+        if rows is not None:
+            fields["sampling"] = sv.Sampling(rows=rows.tobytes())
+        return self.ask(sv.Round(**fields | changes), hidden)
+
     def with_adapter(self, *entries):
         flat = torch.zeros(sum(torch.Size(e["shape"]).numel() for e in entries))
         adapter = sv.AdapterSpec(entries=entries)
@@ -101,6 +115,21 @@ def pair(name, a, b):
         (lambda raw: raw.with_adapter(*pair("nothing", [1, 32], [32, 1])), INVALID, "does not fit"),
         (lambda raw: raw.with_adapter(*pair("mlp.up_proj", [1, 32], [32, 1])), INVALID, "wrong shape"),
         (lambda raw: raw.with_adapter({"kind": "lora_a", "shape": [1]}), INVALID, "stray tensor"),
+        (lambda raw: raw.open(is_for_rounds=True) and raw.step(), INVALID, "only rounds"),
+        (lambda raw: raw.open(is_for_rounds=True, rows=2), INVALID, "one row"),
+        (lambda raw: raw.open() and raw.ask(sv.MovePages(id=raw.id)), INVALID, "session in rounds"),
+        (lambda raw: raw.open_route(sessions=b""), INVALID, "8 bytes"),
+        (lambda raw: raw.open_route(is_last=False), INVALID, "only the last hop"),
+        (lambda raw: raw.round(entries=b"x"), INVALID, "cut short"),
+        (lambda raw: raw.round(entries=encode_entries([ENTRY] * 2)), INVALID, "different sequences"),
+        (lambda raw: raw.round(entry=ENTRY._replace(start=-1)), INVALID, "out of range"),
+        (lambda raw: raw.round(entry=ENTRY._replace(asked=2**31 - 1)), INVALID, "at most 4096 tokens"),
+        (lambda raw: raw.round(entry=ENTRY._replace(start=2**31 - 1)), INVALID, "context of 64"),
+        (lambda raw: raw.round(torch.ones(3, 32)), INVALID, "32 values for each"),
+        (lambda raw: raw.round(HIDDEN[0].half()), INVALID, "float32"),
+        (lambda raw: raw.round(rows=plain_rows(2)), INVALID, "parameters for each"),
+        (lambda raw: raw.round(rows=plain_rows(1, given=10**6)), INVALID, "out of range"),
+        (lambda raw: raw.round(rows=plain_rows(1, mask=0)), INVALID, "mask that is missing"),
     ],
 )
 def test_a_wrong_request_is_refused(serving, request_, cause, text):
@@ -131,6 +160,16 @@ def test_a_client_cannot_reach_anothers_session_or_send_a_workers_messages(servi
     raw.connection.send(sv.Close(id=bystander.id))
     raw.connection.send(pb.Backward(), HIDDEN)
     assert eventually(lambda: "cannot send a Backward" in raw.connection.failure)
+
+
+def test_a_round_cannot_reach_anothers_session_or_circle_for_ever(serving, bystander):
+    raw = Raw(serving)
+    itself = sv.Hop(peer=raw.connection.peer, id=raw.id)
+    raw.open_route(sessions=bystander.id[:8], next=itself, copies=True, is_last=False, samples=False)
+    entries = encode_entries([ENTRY._replace(sequence=int.from_bytes(bystander.id[8:]))])
+    answer = raw.ask(sv.Round(id=raw.id, number=99, entries=entries), HIDDEN[0])
+    assert decode_entries(answer.entries)[["length", "cause"]].tolist() == [(0, LOST)]
+    assert all(isinstance(raw.ask(sv.FindRound(id=raw.id, number=99)), sv.FindRound) for _ in range(3))
 
 
 def test_an_old_or_repeated_step_is_ignored_and_a_reorder_applies_once(serving):

@@ -4,11 +4,14 @@ import signal
 
 import pytest
 
+from swarm.client.connection import WorkerConnection
 from swarm.client.retry import CallTooLarge
 from swarm.errors import MissingBlocks, SwarmError
+from swarm.wire import serving_pb2 as sv
+from swarm.wire import swarm_pb2 as pb
 from tests.support.byzantine import Cheat
 from tests.support.generation import FrontEnd, greedy, random_prompt
-from tests.support.serving_swarm import Serving, load_local
+from tests.support.serving_swarm import Serving, adapted, assert_same_gradients, batch, load_local, lora
 from tests.support.tiny_models import save_tiny_model
 from tests.support.training_swarm import Fault, eventually
 
@@ -158,6 +161,15 @@ def test_a_cheating_volunteer_is_caught_before_its_result_is_shown_and_never_sam
             assert ids[1] in front_end.client._checked and not front_end.stats.sampled_on_workers
 
 
+def test_a_volunteer_that_withholds_its_answers_is_left(name, local, tmp_path):
+    cheat = Cheat("withholding", "flip")
+    with Serving(name, tmp_path, [{"max_blocks": 4, "delay": 0.005}], timeouts={"hang": 3}) as serving:
+        serving.volunteer(max_blocks=4, cheat=cheat)
+        with FrontEnd(serving) as front_end:
+            assert_unbroken(front_end, local, prompts=PROMPTS[:1], count=3)
+            assert cheat.fired(tmp_path) and front_end.stats.failovers
+
+
 @pytest.mark.parametrize("fault", [None, Fault("send:Pages", "drop", always=True), Fault("send:Pages", "kill")])
 def test_prefill_workers_hand_over_their_pages_and_a_replay_stands_in(name, local, tmp_path, fault):
     with Serving(name, tmp_path, [2] * 4, [fault] if fault else [], prefill_workers=2) as serving:
@@ -182,4 +194,38 @@ def test_a_prompt_goes_where_its_prefix_is(name, tmp_path):
             front_end.client.allowed_workers = [worker]
             front_end.submit(prompt, 1).wait()
         front_end.client.allowed_workers = None
+        # Measured speeds differ by chance, so the map stops here, with equal ones.
+        watcher = front_end.client._watcher
+        watcher._update = lambda _: None
+        load = sv.Occupancy(block_seconds=0.1, token_seconds=0.1)
+        members = watcher.members.items()
+        watcher.members = {id: pb.WorkerInfo(machine=m.machine, blocks=m.blocks, load=load) for id, m in members}
         assert [front_end.submit([*prompt, 1], 1).wait().outputs[-1].cached_tokens for prompt in prompts] == [1488] * 3
+
+
+def test_rounds_get_through_between_the_blocks_of_a_fine_tuning_pass(name, tmp_path):
+    worker = {"max_blocks": 4, "turn_seconds": 0, "delay": 0.02}
+    with Serving(name, tmp_path, [worker]) as serving, FrontEnd(serving) as front_end:
+        config = lora(target_modules="all-linear")
+        models = adapted(serving.model(), config), adapted(load_local(name), config)
+        stream = front_end.submit([1], 2000).until(1)
+        before = stream.inbox.qsize()
+        assert_same_gradients(*models, batch(1))
+        assert stream.inbox.qsize() - before >= 6  # Each pass has three gaps between its blocks.
+
+
+def test_pages_are_refused_by_a_session_of_another_owner(name, local, tmp_path, monkeypatch):
+    send = WorkerConnection.send
+    owners = iter("ab")
+
+    def send_for_two_owners(connection, request, *tensors, **options):
+        if isinstance(request, sv.OpenSession) and request.is_for_rounds:
+            request.owner = next(owners, "b")
+        send(connection, request, *tensors, **options)
+
+    with Serving(name, tmp_path, [4, 4], prefill_workers=1) as serving, FrontEnd(serving) as front_end:
+        eventually(lambda: any(each.is_prefill for each in front_end.client._watcher.members.values()))
+        monkeypatch.setattr(WorkerConnection, "send", send_for_two_owners)
+        reply = front_end.submit(prompt := random_prompt(300), 3).wait()
+        assert reply.tokens() == greedy(local, prompt, 3) and not front_end.stats.moved_pages
+        assert next(owners, None) is None

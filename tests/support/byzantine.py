@@ -9,6 +9,7 @@ from swarm.model.serving.model_runner import ModelRunner
 from swarm.model.serving.span import SpanModel
 from swarm.model.training.stage import PipelineStage
 from swarm.wire import swarm_pb2 as pb
+from swarm.worker.serving.rounds import RoundRunner
 from swarm.worker.training.engine import TrainingEngine
 from swarm.worker.training.state.parameter_store import ParameterStore
 
@@ -100,6 +101,10 @@ class Cheat:
         ModelRunner.run = lambda runner, blocks, inputs: (
             spoil if inputs.counts.max() == 1 and inputs.positions.all() else torch.clone
         )(run(runner, blocks, inputs))
+
+    def _withholding(self, worker, spoil):
+        """It answers pings and questions about its rounds, and runs none."""
+        RoundRunner.work = lambda runner: spoil(runner._queue.pop().hidden)
 
     def _blocks(self, worker, spoil):
         run = SpanModel.run

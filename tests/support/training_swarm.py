@@ -22,6 +22,7 @@ from swarm.settings import parse_settings
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import find_device, profile
 from swarm.worker.net.registration import Registration
+from swarm.worker.serving import finetune
 from swarm.worker.serving.role import ServingRole
 from swarm.worker.training import role
 from swarm.worker.training.engine import TrainingEngine
@@ -181,6 +182,7 @@ def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", devi
     if "host" in rest:
         socket.gethostname = lambda: rest["host"]
     worker.delay = rest.get("delay", 0)
+    finetune._TURN_SECONDS = rest.get("turn_seconds", finetune._TURN_SECONDS)
     if "cheat" in rest:
         rest["cheat"].install(worker, folder)
     signal.signal(signal.SIGTERM, lambda *_: worker.drain())

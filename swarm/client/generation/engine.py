@@ -80,7 +80,7 @@ class GenerationEngine:
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Workers' answers, and calls to make.
         self._jobs = Jobs(self._events.put)
         self._router = Router(client, self._events, head != "here", self.stats, self._end)
-        self._monitor = RouteMonitor(client, self._router)
+        self._monitor = RouteMonitor(client, self._router, self.stats)
         self._preparation = Preparation(client, ends, draft_model, self._jobs, self._end)
         own_head = Head(client, ends.embed_head, head)
         self._results = Results(client, self._router, self._monitor, own_head, self._jobs, self.stats, self._end)
@@ -186,7 +186,9 @@ class GenerationEngine:
                 self._router.on_route_failure(route, index, answer, str(problem))
                 return
             if sent and sent.result:
-                adapt_to_time(route, sent, sent.result.seconds, len(self._generations) > 1)
+                # A volunteer may report any time, even NaN.
+                seconds = max(0.0, min(time.monotonic() - sent.sent_at, sent.result.seconds))
+                adapt_to_time(route, sent, seconds, len(self._generations) > 1)
                 self._results.take(route, sent)
         elif isinstance(message, sv.Output):
             route.opening.discard(index)

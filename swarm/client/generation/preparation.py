@@ -15,6 +15,7 @@ from swarm.model.common import rope_threshold
 from swarm.model.recurrent import is_recurrent
 
 _HOLD_SECONDS = 0.002  # A round waits this long for masks, rather than leave without their sequences.
+_DRAFT_WAIT_SECONDS = 0.05
 
 
 class Preparation:
@@ -32,6 +33,7 @@ class Preparation:
         self._draft_model = draft_model
         self._jobs = jobs
         self._fail = fail
+        self._drafting: dict[Sequence, float] = {}  # When each job for a draft began, the oldest first.
         self._threshold = rope_threshold(client.config)
         # Each rejected draft token would cost a replay of the whole sequence.
         self._can_speculate = not is_recurrent(client.config)
@@ -56,24 +58,35 @@ class Preparation:
             speculator = sequence.speculator
             if sequence.generation.is_over:
                 continue
-            if speculator and speculator.is_slow(sequence.ids, requests):
+            is_slow = speculator is not None and speculator.is_slow(sequence.ids, requests)
+            if is_slow and self._may_draft():
                 self._start_job("draft", [sequence], requests)
+            elif sequence.constraint and (is_slow or sequence.has_slow_masks):
+                self._start_job("grammar", [sequence], 0 if is_slow else requests)
             elif sequence.constraint:
                 constrained.append(sequence)
                 if route:
                     route.held_until = time.monotonic() + _HOLD_SECONDS
             else:
                 sequence.is_preparing = False
-                if speculator:
+                if speculator and not is_slow:
                     self._propose(sequence, requests)
                 if route:
                     route.offer(sequence)
         if constrained:
             self._start_job("grammar", constrained, requests)
 
+    def _may_draft(self) -> bool:
+        """A sequence goes without a draft rather than wait behind another's long one."""
+        now = time.monotonic()
+        return now - next(iter(self._drafting.values()), now) < _DRAFT_WAIT_SECONDS
+
     def _start_job(self, kind: Kind, sequences: list[Sequence], requests: int) -> None:
+        """`requests` is the engine's number of them, or 0 to propose no draft."""
         for sequence in sequences:
             sequence.is_preparing = True
+            if kind == "draft":
+                self._drafting[sequence] = time.monotonic()
         self._jobs.run(
             kind,
             lambda: [self._compute(sequence, requests) for sequence in sequences],
@@ -83,7 +96,8 @@ class Preparation:
     def _on_prepared(self, sequences: list[Sequence], done: Future[list[Exception | None]]) -> None:
         for sequence, error in zip(sequences, done.result(), strict=True):
             sequence.is_preparing = False
-            if error:
+            self._drafting.pop(sequence, None)
+            if error and not sequence.completion.is_described:
                 self._fail(sequence.generation, error)
             elif sequence.route:
                 sequence.route.held_until = 0.0
@@ -92,11 +106,13 @@ class Preparation:
     def _compute(self, sequence: Sequence, requests: int) -> Exception | None:
         make_constraint = sequence.generation.request.make_constraint
         try:
-            if sequence.speculator and sequence.first_token_at:
+            if sequence.speculator and requests:
                 self._propose(sequence, requests)
             if make_constraint:
                 sequence.constraint = sequence.constraint or make_constraint()
+                start = time.thread_time()
                 sequence.masks = sequence.constraint.masks(sequence.ids[sequence.constrained :], sequence.draft)
+                sequence.has_slow_masks = time.thread_time() - start > _HOLD_SECONDS
                 sequence.constrained = len(sequence.ids)
                 sequence.draft = sequence.draft[: len(sequence.masks) - 1]
         except Exception as error:

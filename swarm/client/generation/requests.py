@@ -135,6 +135,7 @@ class EngineStats:
     cached_prompt_tokens: int = 0
     preemptions: int = 0  # Completions whose KV cache a worker dropped, and which were replayed.
     failovers: int = 0  # Completions that moved to another route because a worker failed.
+    timeouts: int = 0  # Workers that were left because they fell silent or got stuck.
     accepted_draft_tokens: int = 0
     rejected_draft_tokens: int = 0
     sampled_here: int = 0

@@ -13,7 +13,7 @@ from swarm.client.connection import Answer
 from swarm.client.generation.head import Head
 from swarm.client.generation.jobs import Jobs
 from swarm.client.generation.requests import EngineStats, SampledToken
-from swarm.client.generation.route import Route, SentRound
+from swarm.client.generation.route import Hop, Route, SentRound
 from swarm.client.generation.route_monitor import RouteMonitor
 from swarm.client.generation.router import Router
 from swarm.client.generation.sequence import Generation, Sequence
@@ -113,14 +113,14 @@ class Results:
         for index, (sequence, epoch, entry) in enumerate(
             zip(sent.sequences, sent.epochs, entries.tolist(), strict=True)
         ):
-            _, start, asked, _, _, wanted, length, reused, cause, block = entry
+            _, start, asked, _, _, wanted, length, reused, cause, _ = entry
             end_row += wanted
             if sequence.epoch != epoch:
                 continue
             if start != sequence.cached:  # It has overtaken the chunk before it.
                 self._resend(sequence, sequence.cached)
             elif not length or (route.has_volunteers and not log_states(route, sent, index, length)):
-                self._lose(route, sequence, cause, block)
+                self._lose(sequence, route.blamed_hop(sent, index), cause)
             else:
                 if not sequence.first_token_at:
                     self._count_cached(sequence, start, reused)
@@ -150,8 +150,7 @@ class Results:
         sequence.rewind(position)
         sequence.route.offer(sequence)
 
-    def _lose(self, route: Route, sequence: Sequence, cause: int, block: int) -> None:
-        hop = next((hop for hop in route.hops if hop.blocks.start == block), route.hops[-1])
+    def _lose(self, sequence: Sequence, hop: Hop, cause: int) -> None:
         if cause == rounds.NOT_FINITE:
             self._stats.failovers += 1
             self._router.lose(sequence, hop, Answer(b"", None), NOT_FINITE)
@@ -216,7 +215,7 @@ class Results:
             generation.pooler.add(end - count, outputs[first : first + count])
             scored = count
         elif sampling_batch.NOT_FINITE in outputs.tokens[first : first + count]:
-            self._lose(route, sequence, rounds.NOT_FINITE, route.hops[-1].blocks.start)
+            self._lose(sequence, route.hops[-1], rounds.NOT_FINITE)
             return
         else:
             scored = min(count, len(sequence.ids) - 1 - (end - count))

@@ -83,7 +83,9 @@ class Route:
         self.has_volunteers = any(hop.is_volunteer for hop in hops)
         # A volunteer must not see or change how tokens are sampled, and its results are checked first.
         self.samples = may_sample and not self.has_volunteers
-        self._pushes = [client.can_push(a.worker, b.worker) for a, b in itertools.pairwise(hops)] + [False]
+        # Its outputs go through the front end, so that what is checked is what the next hop gets.
+        pairs = itertools.pairwise(hops)
+        self._pushes = [not a.is_volunteer and client.can_push(a.worker, b.worker) for a, b in pairs] + [False]
         self._copies = [any(hop.is_volunteer for hop in hops[index : index + 2]) for index in range(len(hops))]
         self._answering = {index for index in range(len(hops)) if self._copies[index] or not self._pushes[index]}
 
@@ -94,7 +96,8 @@ class Route:
         self.in_flight: dict[int, SentRound] = {}
         self.turn = 0
         self.held_until = 0.0  # The next round waits this long for sequences that are almost ready.
-        self.used_at = time.monotonic()
+        self.opened_at = self.used_at = time.monotonic()
+        self.began_draining = any(client.is_draining(hop.worker) for hop in hops)  # No other worker would have it.
         self.decode_seconds = max(client.load_of(hop.worker).block_seconds * len(hop.blocks) for hop in hops)
         self.token_seconds = max(client.load_of(hop.worker).token_seconds * len(hop.blocks) for hop in hops)
         for index in range(len(hops)):
@@ -170,6 +173,21 @@ class Route:
             return None
         del self.in_flight[message.number]
         return sent
+
+    def owing_hop(self, sent: SentRound) -> int:
+        """Return the index of the hop that a round seems to wait for."""
+        is_busy = [index not in sent.found or sent.found[index].is_queued for index in range(len(self.hops))]
+        if any(is_busy) and not self.has_volunteers:
+            return is_busy.index(True)
+        return min(self._answering - sent.outputs.keys())
+
+    def blamed_hop(self, sent: SentRound, index: int) -> Hop:
+        """Return the hop that left an entry out. A volunteer's word is not taken for it."""
+        for number, (entries, _) in sorted(sent.outputs.items()):
+            if not entries["length"][index]:
+                named = [hop for hop in self.hops if hop.blocks.start == entries["block"][index]]
+                return self.hops[number] if self.hops[number].is_volunteer or not named else named[0]
+        return self.hops[-1]
 
     def wanted_hidden(self, sent: SentRound) -> Tensor:
         """Return the last block's outputs that a round wanted."""

@@ -4,7 +4,8 @@ import time
 from collections import Counter
 
 from swarm.client.client import Client
-from swarm.client.connection import WorkerConnection
+from swarm.client.connection import Answer, WorkerConnection
+from swarm.client.generation.requests import EngineStats
 from swarm.client.generation.route import Hop, Route, SentRound
 from swarm.client.generation.router import Router
 from swarm.client.retry import MAX_TIMEOUT_DOUBLINGS, RetryState
@@ -14,16 +15,19 @@ CHECK_SECONDS = 0.05
 # A worker that others can replace is left when a ping has had no answer for this long, and for four round trips.
 _SPARE_SILENCE = 0.6
 _OVERDUE_SECONDS = 1.0
+_STAY_SECONDS = 3.0  # Sequences that found no room elsewhere stay this long on a draining worker.
 _IDLE_ROUTE_SECONDS = 30.0
 _FORGIVE_SECONDS = 600.0
+_NO_ANSWER = Answer(b"", None)
 
 
 class RouteMonitor:
     """The engine calls `check` every `CHECK_SECONDS` while it has requests."""
 
-    def __init__(self, client: Client, router: Router) -> None:
+    def __init__(self, client: Client, router: Router, stats: EngineStats) -> None:
         self._client = client
         self._router = router
+        self._stats = stats
         self._timeouts: Counter[str] = Counter()  # Each doubles a worker's time, in case it is only slow.
         self._forgiven_at = time.monotonic()
         self._searched_at = 0.0
@@ -58,32 +62,43 @@ class RouteMonitor:
                 connection.time_out(f"silent for {silence:.1f} s")
         if connection.timed_out:
             self._timeouts[worker] += 1
+            self._stats.timeouts += 1
 
     def leave_unusable_workers(self, route: Route) -> None:
         """Leave the workers that are ruled out, and those that drain if others can take over."""
-        if left := [hop for hop in route.hops if self._should_leave(hop)]:
+        if left := [hop for hop in route.hops if self._should_leave(route, hop)]:
             for sequence in list(route.sequences):
                 self._router.reroute(sequence, left)
             self._router.close_route(route)
 
-    def _should_leave(self, hop: Hop) -> bool:
+    def _should_leave(self, route: Route, hop: Hop) -> bool:
         client = self._client
         if not client.may_use(hop.worker):
             return True
+        if route.began_draining and time.monotonic() - route.opened_at < _STAY_SECONDS:
+            return False
         if client.is_draining(hop.worker):
             return client.route_now(hop.blocks, RetryState(), None, avoid_draining=True) is not None
         return False
 
     def _review(self, route: Route, now: float) -> None:
-        for sequence in route.sequences:
+        """A worker may answer every ping and nothing else, so each of its other answers has a deadline too."""
+        late_before = now - self._client.hang_seconds
+        error = f"it gave no answer in {self._client.hang_seconds:g} s"
+        for sequence in list(route.sequences):
             for hop in sequence.sessions:
                 hop.connection.record_use(sequence.number)
-        if not route.sequences and now - route.used_at > _IDLE_ROUTE_SECONDS:
+            if sequence.opening and sequence.placed_at < late_before:
+                self._router.lose(sequence, next(iter(sequence.opening)), _NO_ANSWER, error)
+        number, oldest = next(iter(route.in_flight.items()), (0, None))
+        if route.opening and route.opened_at < late_before:
+            self._router.on_route_failure(route, min(route.opening), _NO_ANSWER, error)
+        elif oldest and oldest.sent_at < late_before:
+            self._router.on_route_failure(route, route.owing_hop(oldest), _NO_ANSWER, error)
+        elif oldest and now - oldest.sent_at > _OVERDUE_SECONDS:
+            self._search(route, number, oldest)
+        elif not route.sequences and now - route.used_at > _IDLE_ROUTE_SECONDS:
             self._router.close_route(route)
-        elif route.in_flight:
-            number, oldest = next(iter(route.in_flight.items()))
-            if now - oldest.sent_at > _OVERDUE_SECONDS:
-                self._search(route, number, oldest)
 
     def _search(self, route: Route, number: int, sent: SentRound) -> None:
         """Ask every hop about a round. One that no hop has, twice in a row, was lost between two of them."""

@@ -22,7 +22,8 @@ from swarm.wire import serving_pb2 as sv
 
 _EXPECTED_TOKENS = 128  # Routing takes a completion to have at most this many.
 _RETRY_SECONDS = 0.005, 0.25  # The shortest and the longest pause of a sequence that finds no route.
-MIN_HANDED_OVER_TOKENS = 128  # A prompt with fewer uncached tokens is not worth a prefill worker.
+_ADMISSION_SECONDS = 0.02  # After this long, rounds go before the next sequence is placed.
+_MIN_HANDED_OVER_TOKENS = 128  # A prompt with fewer uncached tokens is not worth a prefill worker.
 _MOVE_SECONDS = 2.0  # Pages have this long to arrive, and a millisecond more for each token.
 
 
@@ -63,6 +64,8 @@ class Router:
     def admit(self, now: float) -> None:
         """Try to place the waiting sequences that are due."""
         for sequence in [each for each in self.waiting if each.retry_at <= now]:
+            if time.monotonic() - now > _ADMISSION_SECONDS:
+                break
             if sequence not in self.waiting:
                 continue
             retry = sequence.retry = sequence.retry or RetryState()
@@ -79,7 +82,8 @@ class Router:
 
     def _place(self, sequence: Sequence, retry: RetryState) -> bool:
         client = self._client
-        self._close_sessions(sequence, [hop for hop in sequence.sessions if hop.connection.failure])
+        if broken := [hop for hop in sequence.sessions if hop.connection.failure]:
+            self.reroute(sequence, broken)
         kept = list(sequence.sessions)
         cached = self._prefixes.cached_tokens(_scope(sequence), sequence.ids) if client.spec.served.is_paged else {}
         steps = min(sequence.completion.remaining, _EXPECTED_TOKENS)
@@ -98,6 +102,7 @@ class Router:
         if first_hops is None:
             return False
         del self.waiting[sequence]
+        sequence.placed_at = time.monotonic()
         for hop in dict.fromkeys([*first_hops, *hops]):
             if hop not in kept:
                 self._open_session(sequence, hop)
@@ -155,7 +160,7 @@ class Router:
         self, sequence: Sequence, hops: list[Hop], retry: RetryState, workload: Workload
     ) -> list[Hop] | None:
         """Return the hops that run a prompt for these, which may be the same, or None if one has yet to answer."""
-        is_long = len(sequence.ids) - sequence.reusable >= MIN_HANDED_OVER_TOKENS
+        is_long = len(sequence.ids) - sequence.reusable >= _MIN_HANDED_OVER_TOKENS
         wants_only_last = sequence.next_output == len(sequence.ids) - 1 == sequence.goal - 1
         if not (sequence.may_hand_over and is_long and wants_only_last) or any(hop.is_volunteer for hop in hops):
             return hops

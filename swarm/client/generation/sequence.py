@@ -62,6 +62,7 @@ class Sequence:
         self.retry: RetryState | None = None  # The failures since its last token.
         self.waiting_since = 0.0
         self.retry_at = 0.0
+        self.placed_at = 0.0
         self.first_token_at = 0.0
 
         # How far it has come on that route.
@@ -83,6 +84,7 @@ class Sequence:
         self.draft: list[int] = []
         self.constraint: Constraint | None = None
         self.constrained = len(self.ids)  # The tokens that the constraint has taken in, or that precede it.
+        self.has_slow_masks = False
         self.masks: np.ndarray | None = None
 
         # With volunteers on its route: the hidden states that went into and out of them, by the next block.

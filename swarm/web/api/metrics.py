@@ -34,6 +34,7 @@ _ENGINE_TOTALS = {
     "cached_prompt_tokens": ("prefix_cache_hits", "Tokens of prompts that no worker had to compute."),
     "preemptions": ("num_preemptions", "Completions whose KV cache a worker dropped, and which were replayed."),
     "failovers": ("num_failovers", "Completions that moved to another route because a worker failed."),
+    "timeouts": ("worker_timeouts", "Workers that were left because they fell silent or got stuck."),
     "accepted_draft_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens that were accepted."),
     "moved_pages": ("kv_transfer_pages", "Pages that moved from prefill workers to those that decode."),
 }

@@ -22,6 +22,7 @@ from swarm.wire.links.link import Link, header_length
 
 RECORD_BYTES = 1 << 20
 RECORDS_PER_KEY = 1 << 16  # This keeps the bytes under one key well within what TLS 1.3 allows for AES-GCM.
+SLOW_PROGRESS_BYTES = 32 << 10  # Even a home link shows life with every one of these, several times a second.
 _TAG_BYTES = 16
 _NONCE_BYTES = 12
 _PREFIX_BYTES = 4
@@ -62,6 +63,7 @@ class EncryptedStreamLink(Link):
     """Each direction has a key of its own, so one thread may write at either end while another reads."""
 
     kind = "stream"
+    progress_bytes = RECORD_BYTES + _TAG_BYTES  # Progress is reported after this many bytes of a body.
 
     def __init__(self, connection: socket.socket, secret: bytes, is_sender: bool) -> None:
         super().__init__(connection)
@@ -113,9 +115,10 @@ class EncryptedStreamLink(Link):
         for start in range(0, len(data), RECORD_BYTES):
             plain = data[start : start + RECORD_BYTES]
             record = self._read_buffer[: len(plain) + _TAG_BYTES]
-            read_into(self._connection, record)
+            for at in range(0, len(record), self.progress_bytes):
+                read_into(self._connection, record[at : at + self.progress_bytes])
+                on_progress()
             self._incoming.decrypt(record, plain)
-            on_progress()
 
     def _read(self, size: int) -> bytes:
         data = bytearray(size)

@@ -16,7 +16,7 @@ from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import Caller
 from swarm.wire.frames import BadFrame, MessageTooLarge, Outgoing, Payload, from_frames, size_of
-from swarm.wire.links.encrypted_stream import EncryptedStreamLink
+from swarm.wire.links.encrypted_stream import SLOW_PROGRESS_BYTES, EncryptedStreamLink
 from swarm.wire.links.outbox import Outbox
 from swarm.wire.serving_codec import MAX_REQUEST_BYTES
 from swarm.worker.net.link_setup import LinkSetup
@@ -103,6 +103,7 @@ class ClientStream:
                 link = setup.accept(listener, caller, request, context)
             with closing(link):
                 assert isinstance(link, EncryptedStreamLink)  # No other kind is open to a client.
+                link.progress_bytes = SLOW_PROGRESS_BYTES
                 self._link = link
                 yield pb.LinkOffer()
                 while not (self._ended.wait(_LINK_CHECK_SECONDS) or link.is_interrupted):

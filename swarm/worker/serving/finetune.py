@@ -67,6 +67,7 @@ class ForwardBackward:
         self._context = context
         self._graphs: dict[tuple[ClientStream, bytes], _SavedGraph] = {}
         self._jobs: deque[_Job] = deque()
+        self._running = Allocation(0, lambda: None, is_optional=False)  # The memory of the pass that has begun.
 
     @property
     def has_work(self) -> bool:
@@ -77,12 +78,14 @@ class ForwardBackward:
         job = self._jobs[0]
         try:
             next(job.steps)
+            self._context.budget.hold(self._running)
             return
         except StopIteration:
             pass
         except Exception as error:
             job.stream.refuse(self._context.refusal_for(error, "running a fine-tuning pass"), job.id)
         self._jobs.popleft()
+        self._context.budget.release(self._running)
 
     def run(self, stream: ClientStream, request: sv.UncachedPass, tensors: Sequence[Tensor]) -> None:
         """Queue a forward pass, or a backward pass that first repeats its forward pass."""
@@ -107,6 +110,8 @@ class ForwardBackward:
         """Drop a pass and its saved graph, if they are there."""
         self._drop_graph(stream, id)
         if self._jobs:
+            if (self._jobs[0].stream, self._jobs[0].id) == (stream, id):
+                self._context.budget.release(self._running)
             self._jobs = deque(job for job in self._jobs if (job.stream, job.id) != (stream, id))
 
     def close_if(self, condition: Callable[[ClientStream, range], bool]) -> None:
@@ -136,9 +141,11 @@ class ForwardBackward:
     ) -> Iterator[None]:
         context = self._context
         needs = self._estimate_memory(call)
-        context.budget.make_room(needs.forward if request.mode == sv.UncachedPass.FORWARD else needs.checkpointed)
+        least_bytes = needs.forward if request.mode == sv.UncachedPass.FORWARD else needs.checkpointed
+        context.budget.make_room(least_bytes)
         has_room_for_graph = context.budget.has_room(needs.graph + needs.one_block)
         keeps_graph = has_room_for_graph and request.mode != sv.UncachedPass.FORWARD
+        self._running.size = needs.graph + needs.one_block if keeps_graph else least_bytes
         # Without room for the whole graph, a backward pass recomputes one block at a time.
         size = 1 if gradient is not None and not keeps_graph else self._blocks_per_turn(call)
         segments = []
@@ -172,6 +179,7 @@ class ForwardBackward:
         if graph is None:  # It was evicted while this waited.
             raise RequestRefused(sv.Refusal.UNKNOWN, _NO_SUCH_PASS)
         self._drop_graph(stream, id)
+        self._running.size = graph.allocation.size
         yield from self._run_backward(stream, id, graph.call, graph.segments, gradient)
 
     def _run_backward(

@@ -10,6 +10,7 @@ from torch import Tensor
 from swarm.errors import BadCall
 from swarm.logs import log_exception
 from swarm.model.ops.sampling import sample
+from swarm.model.ops.sampling_batch import SamplingBatch
 from swarm.model.serving.embed_head import EmbeddingAndHead
 from swarm.storage.model_files import ModelFiles
 from swarm.wire import serving_pb2 as sv
@@ -48,10 +49,9 @@ class RemoteLMHead:
         self._context.budget.hold(self._allocation)
         return self._head is not None
 
-    def sample(self, hidden: Tensor, sampling: sv.Sampling) -> sv.Samples:
+    def sample(self, hidden: Tensor, batch: SamplingBatch) -> sv.Samples:
         """Sample a token for each hidden state. It must be ready."""
         assert self._head
-        batch = decode_sampling(sampling, len(hidden), self._context.span.meta_model.config.vocab_size)
         return encode_samples(sample(self._head.logits(hidden), batch))
 
     def answer(self, stream: ClientStream, request: sv.Sample, tensors: Sequence[Tensor]) -> None:
@@ -59,10 +59,11 @@ class RemoteLMHead:
         if len(tensors) != 1:
             raise BadCall("the request has the wrong number of tensors")
         self._context.check_hidden(tensors[0][None])
+        batch = decode_sampling(request.sampling, len(tensors[0]), self._context.span.meta_model.config.vocab_size)
         if not self.is_ready():
             raise RequestRefused(sv.Refusal.FULL, self._why_missing)
         with torch.inference_mode():
-            stream.answer(sv.Output(id=request.id, samples=self.sample(tensors[0], request.sampling)))
+            stream.answer(sv.Output(id=request.id, samples=self.sample(tensors[0], batch)))
 
     def _start_loading(self) -> Allocation:
         span = self._context.span

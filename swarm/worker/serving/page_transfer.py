@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from swarm.errors import BadCall
-from swarm.model.serving.page_pool import PAGE, PagePool, PageTable
+from swarm.model.serving.page_pool import PAGE, PagePool
 from swarm.wire import serving_pb2 as sv
 from swarm.worker.serving.context import ServingContext
 from swarm.worker.serving.paged_session import PagedKVCache
@@ -22,10 +22,10 @@ def largest_message(pool: PagePool, blocks: int) -> int:
     return max(_MESSAGE_BYTES, pool.slots_for(blocks, 1) * pool.slot_bytes)
 
 
-def _table_of(session: Session) -> PageTable:
+def _cache_of(session: Session) -> PagedKVCache:
     if not (session.is_for_rounds and isinstance(session.kv_cache, PagedKVCache)):
         raise BadCall("only the pages of a session in rounds can move")
-    return session.kv_cache.page_tables[0]
+    return session.kv_cache
 
 
 class PageTransfers:
@@ -44,13 +44,17 @@ class PageTransfers:
         return bool(self._moves)
 
     def start(self, session: Session, to: sv.Hop) -> None:
-        _table_of(session)
+        _cache_of(session)
+        if session.has_sent_pages:
+            raise BadCall("a session's pages move only once")
+        session.has_sent_pages = True
         self._moves.append((session, to, 0))
 
     @torch.inference_mode()
     def work(self) -> None:
         session, to, first = self._moves.popleft()
-        table = _table_of(session)
+        kv_cache = _cache_of(session)
+        (table,) = kv_cache.page_tables
         total = table.length // PAGE
         if session.is_closed or first >= total:
             return
@@ -64,7 +68,7 @@ class PageTransfers:
             session.stream.refuse(self._context.refusal_for(error, "sending pages"), session.id)
             return
         digests = b"".join(digest for page in pages for digest in page.digests)
-        self._push(to, sv.Pages(id=to.id, first=first, total=total, digests=digests), values)
+        self._push(to, sv.Pages(id=to.id, first=first, total=total, digests=digests, scope=kv_cache.scope), values)
         self._moves.appendleft((session, to, first + len(pages)))
 
     def receive(self, message: sv.Pages, tensors: Sequence[Tensor]) -> None:
@@ -84,7 +88,10 @@ class PageTransfers:
     @torch.inference_mode()
     def _append(self, session: Session, message: sv.Pages, tensors: Sequence[Tensor]) -> bool:
         """Return whether the session now has all of its pages."""
-        table = _table_of(session)
+        kv_cache = _cache_of(session)
+        if message.scope != kv_cache.scope:
+            raise BadCall("the pages were computed for other blocks, or with another adapter or owner")
+        (table,) = kv_cache.page_tables
         start = message.first * PAGE
         if table.length != start:
             return False

@@ -37,6 +37,7 @@ class PagedKVCache:
     def __init__(self, pool: PagePool, blocks: int, rows: int, scope: bytes) -> None:
         self._pool = pool
         self._blocks = blocks
+        self.scope = scope
         self.page_tables = [PageTable(pool, blocks, scope) for _ in range(rows)]
 
     @property

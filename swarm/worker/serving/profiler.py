@@ -20,6 +20,7 @@ _MIN_RUNS = 4
 _PROMPT_TOKENS = 32
 _SLOWDOWN_HALF_LIFE = 30.0  # An observed slowdown fades, so that a worker that was slow once is tried again.
 _MAX_COMPARABLE_TOKENS = 512  # With more cached tokens, the cost of attention would pass for slowness.
+_MIN_TOKEN_SHARE = 0.003  # Noise may hide a further token's cost, which is at least this share of the first's.
 _MASK_BYTES = 4  # For each pair of tokens.
 
 
@@ -46,7 +47,8 @@ class SpanProfile:
             self._decode_seconds = _seconds_per_block(span, runner, blocks, 1, seconds)
             prefill_seconds = _seconds_per_block(span, runner, blocks[:2], prompt_tokens, seconds)
             # This is what each further token of a prompt adds in one block.
-            self.token_seconds = max(0.0, prefill_seconds - self._decode_seconds) / prompt_tokens
+            added_seconds = (prefill_seconds - self._decode_seconds) / prompt_tokens
+            self.token_seconds = max(added_seconds, _MIN_TOKEN_SHARE * self._decode_seconds)
         tokens = min(2 * _PROMPT_TOKENS, max_positions)
         calls = [_random_call(span, range(index, index + 1), tokens) for index in _unlike_blocks(span, blocks)]
         self._activations = _most_activations(span, calls)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swarm.errors import BadCall
 from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.kv_cache import ContiguousKVCache
 from swarm.model.serving.page_pool import PAGE
@@ -43,8 +42,6 @@ class RoundBatch:
         lengths = entries["length"]
         self._offsets = lengths.cumsum() - lengths
         self._positions = np.arange(len(hidden)) + np.repeat(entries["start"] - self._offsets, lengths)
-        if max(self._positions.max(), max_position) >= context.max_positions:
-            raise BadCall(f"a position is outside the model's context of {context.max_positions}")
         self._digests: list[bytes] = []
         # These are by the entry's index.
         self._stored: dict[int, Tensor] = {}  # The outputs of its leading tokens, which need no computing.
@@ -141,8 +138,6 @@ class RoundBatch:
         """A contiguous KV cache stores no outputs, so tokens that come again are computed again."""
         kv_cache = session.kv_cache
         assert isinstance(kv_cache, ContiguousKVCache)
-        if kv_cache.prefix_length:
-            raise BadCall("prefix tuning does not run in rounds")
         if kv_cache.length < start or not count:
             self._leave_out(index, rounds.BEHIND)
             return

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from swarm.errors import BadCall
 from swarm.model.common import upload
+from swarm.model.ops.sampling_batch import SamplingBatch
+from swarm.model.side_inputs import stream_width
 from swarm.wire import rounds
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.int8_codec import Int8Tensor, encode_int8
@@ -23,7 +25,8 @@ from swarm.worker.serving.round_batch import RoundBatch
 from swarm.worker.serving.sessions import Session, SessionManager
 
 _MAX_ROUTES = 16_384
-_MAX_QUEUED_BYTES = 1 << 30
+_MAX_QUEUED_BYTES = 512 << 20  # For each client.
+_ROUND_OVERHEAD_BYTES = 256 << 10
 _REMEMBERED_ROUNDS = 256
 Push = Callable[[sv.Hop, sv.Round, Tensor | Int8Tensor], None]
 
@@ -43,6 +46,8 @@ class _Round(NamedTuple):
     message: sv.Round
     entries: np.ndarray
     hidden: Tensor
+    sampling: SamplingBatch | None
+    size: int
 
 
 class RoundRunner:
@@ -57,6 +62,7 @@ class RoundRunner:
         self._head = head
         self._push = push
         self._is_int8 = is_int8
+        self._width = stream_width(context.span.meta_model.config)
         self._hops: dict[bytes, _RouteHop] = {}
         self._queue: list[_Round] = []
 
@@ -106,21 +112,33 @@ class RoundRunner:
     def add(self, message: sv.Round, tensors: Sequence[Tensor]) -> None:
         """Queue a round, unless its route has been closed."""
         hop = self._hops.get(message.id)
-        if hop is None:
+        if hop is None or message.number in hop.arrived:
             return
         hop.arrived.append(message.number)
         try:
-            entries = rounds.decode_entries(message.entries)
-            if len(tensors) != 1 or tensors[0].shape[:-1] != (entries["length"].sum(),):
-                raise BadCall("a round has one tensor, with a row for each of its tokens")
-            if len(tensors[0]):
-                self._context.check_hidden(tensors[0][None])
-            if sum(queued.hidden.nbytes + queued.message.ByteSize() for queued in self._queue) > _MAX_QUEUED_BYTES:
+            if sum(queued.size for queued in self._queue if queued.hop.stream is hop.stream) > _MAX_QUEUED_BYTES:
                 raise RequestRefused(sv.Refusal.FULL, "too much work is waiting")
+            self._queue.append(self._read(hop, message, tensors))
         except Exception as error:
             hop.stream.refuse(self._context.refusal_for(error, "queueing a round"), message.id, message.number)
-            return
-        self._queue.append(_Round(hop, message, entries, tensors[0]))
+
+    def _read(self, hop: _RouteHop, message: sv.Round, tensors: Sequence[Tensor]) -> _Round:
+        """Check all of a round now, as it may share a batch with those of other clients."""
+        context = self._context
+        entries = rounds.decode_entries(message.entries)
+        if len(tensors) != 1 or tensors[0].shape != (entries["length"].sum(), self._width):
+            raise BadCall(f"a round has one tensor, with {self._width} values for each of its tokens")
+        if tensors[0].dtype != context.span.dtype:
+            raise BadCall(f"hidden states are in {context.span.dtype}")
+        end = int((entries["start"].astype(np.int64) + entries["length"]).max())
+        if max(end - 1, message.max_position) >= context.max_positions:
+            raise BadCall(f"a position is outside the model's context of {context.max_positions}")
+        sampling = None
+        if hop.request.samples and message.HasField("sampling"):
+            vocabulary = context.span.meta_model.config.vocab_size
+            sampling = rounds.decode_sampling(message.sampling, int(entries["wanted"].sum()), vocabulary)
+        size = _ROUND_OVERHEAD_BYTES + message.ByteSize() + tensors[0].nbytes
+        return _Round(hop, message, entries, tensors[0], sampling, size)
 
     @torch.inference_mode()
     def work(self) -> None:
@@ -134,7 +152,7 @@ class RoundRunner:
             for session in sessions:
                 if session and not session.is_closed:
                     self._sessions.close(session.id)
-            for hop, message, _, _ in batch:
+            for hop, message, *_ in batch:
                 hop.stream.refuse(refusal, message.id, message.number)
 
     def _choose(self) -> list[_Round]:
@@ -161,7 +179,7 @@ class RoundRunner:
         found: list[Session | None] = []
         taken = set()
         now = time.monotonic()
-        for hop, message, entries, _ in batch:
+        for hop, message, entries, *_ in batch:
             prefix = hop.request.sessions
             number = message.number
             for index, (sequence, length) in enumerate(entries[["sequence", "length"]].tolist()):
@@ -185,7 +203,7 @@ class RoundRunner:
 
     def _run(self, batch: list[_Round], sessions: list[Session | None]) -> None:
         started_at = time.perf_counter()
-        hop, message, entries, output = batch[0]
+        hop, message, entries, output, *_ = batch[0]
         if len(batch) > 1:
             entries = np.concatenate([each.entries for each in batch])
             output = torch.cat([each.hidden for each in batch])
@@ -199,25 +217,25 @@ class RoundRunner:
             own_entries = entries[: len(each.entries)]
             entries = entries[len(own_entries) :]
             tokens = int(own_entries["length"].sum())
-            self._finish(_Round(each.hop, each.message, own_entries, output[:tokens]), is_sampled, started_at)
+            self._finish(each._replace(entries=own_entries, hidden=output[:tokens]), is_sampled, started_at)
             output = output[tokens:]
 
     def _is_sampled(self, queued: _Round) -> bool:
-        is_asked = queued.hop.request.samples and queued.message.HasField("sampling")
-        return is_asked and self._head is not None and self._head.is_ready()
+        return queued.sampling is not None and self._head is not None and self._head.is_ready()
 
     def _finish(self, done: _Round, is_sampled: bool, started_at: float) -> None:
         """Send a round's outputs to the next hop first, as the client's copy is not on the critical path."""
-        hop, message, entries, output = done
+        hop, message, entries, output, sampling, _ = done
         route = hop.request
         if not is_sampled:  # The sampler finds such values without a further wait for the device.
             output = _without_overflows(entries, output.cpu(), hop.blocks)
         if route.is_last and not route.copies and len(output):
             output = _wanted(entries, output)
         if is_sampled and len(output):
-            assert self._head
-            message.samples.CopyFrom(self._head.sample(output, message.sampling))
-        payload = encode_int8(output) if self._is_int8 and len(output) and not is_sampled else output
+            assert self._head and sampling
+            message.samples.CopyFrom(self._head.sample(output, sampling))
+        # The head gets exact values wherever it runs, or a seed's tokens would depend on that.
+        payload = encode_int8(output) if self._is_int8 and len(output) and not route.is_last else output
         if route.is_last:
             message.ClearField("sampling")
         message.entries = entries.tobytes()
@@ -239,7 +257,7 @@ def _wanted(entries: np.ndarray, output: Tensor) -> Tensor:
 
 def _without_overflows(entries: np.ndarray, output: Tensor, blocks: range) -> Tensor:
     """Leave out the entries with an output that is not finite."""
-    is_finite = output.sum(1, dtype=torch.float32).isfinite().numpy()
+    is_finite = np.isfinite(output.float().numpy()).all(1)
     if is_finite.all():
         return output
     owners = np.repeat(np.arange(len(entries)), entries["length"])

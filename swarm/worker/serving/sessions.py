@@ -42,6 +42,7 @@ class Session:
     is_for_rounds: bool
     reserved_slots: int = 0  # The slots that are set aside for its first tokens, and not yet used.
     last_step: int = 0
+    has_sent_pages: bool = False
     is_closed: bool = False
 
 
@@ -92,6 +93,8 @@ class SessionManager:
         if len(request.id) != 16 or request.id in self._sessions or not 0 < rows <= MAX_ROWS:
             raise BadCall(f"a cache needs a new id of 16 bytes, and 1 to {MAX_ROWS} rows")
         context.check_adapter(adapter, blocks, rows)
+        if request.is_for_rounds and (rows > 1 or (adapter and adapter.prefix)):
+            raise BadCall("a session in rounds has one row, and no prefix tuning")
         if len(self._sessions) >= MAX_SESSIONS:
             raise RequestRefused(sv.Refusal.FULL, f"it has {MAX_SESSIONS:,} caches")
         started_at = time.monotonic()
