@@ -84,6 +84,7 @@ bench: install
 	$(BIN)/python -m benchmarks.serve_throughput 16-bit int8 int4 transformers prefix speculation
 	$(BIN)/python -m benchmarks.serve_fairness
 	$(BIN)/python -m benchmarks.serve_gaps
+	$(BIN)/python -m benchmarks.serve_engine
 	$(BIN)/python -m benchmarks.serve_soak
 	$(BIN)/python -m benchmarks.sdk_checks
 	$(BIN)/python -m benchmarks.volunteers
