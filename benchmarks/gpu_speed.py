@@ -18,7 +18,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.common import run_file
+from swarm.client.generation.requests import SamplingParams
 from tests.support import stand_in_cuda
+from tests.support.generation import FrontEnd
 from tests.support.serving_swarm import Serving
 from tests.support.training_swarm import Swarm
 
@@ -30,6 +32,7 @@ WARM_STEPS = 1 if IS_TINY else 3
 TIMED_STEPS = 1 if IS_TINY else 5
 PROMPT_TOKENS = 32
 NEW_TOKENS = 4 if IS_TINY else 64
+BATCHES = (1, 3 if IS_TINY else 64)
 
 
 def model_config():
@@ -103,9 +106,27 @@ def decoding_speed(model, rows):
     def generate():
         ids = torch.randint(3, model.config.vocab_size, (rows, PROMPT_TOKENS), device="cuda")
         lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths)
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, pad_token_id=0, **lengths)
 
     return rows * NEW_TOKENS / median_seconds(generate, warm=1, timed=3)
+
+
+def engine_speed(front_end, rows):
+    """The same work, as separate requests to the engine behind the API."""
+
+    def generate():
+        prompts = torch.randint(3, model_config()["vocab_size"], (rows, PROMPT_TOKENS)).tolist()
+        params = [SamplingParams(seed=row, temperature=1) for row in range(rows)]
+        replies = [
+            front_end.submit(prompt, NEW_TOKENS, params=own) for prompt, own in zip(prompts, params, strict=True)
+        ]
+        assert all(len(reply.wait().tokens()) == NEW_TOKENS for reply in replies)
+
+    generate()  # The worker loads the LM head meanwhile.
+    sampled_here = front_end.stats.sampled_here
+    speed = rows * NEW_TOKENS / median_seconds(generate, warm=1, timed=3)
+    assert front_end.stats.sampled_here == sampled_here, "the LM head ran on the CPU"
+    return speed
 
 
 def decode(folder):
@@ -113,10 +134,14 @@ def decode(folder):
     local = random_model(dtype).eval()
     local.save_pretrained(folder / "model")
     speeds = {}
-    with Serving(folder / "model", folder, [{"kind": "cuda", "gpu_share": 0.5}], precision=name) as serving:
+    with (
+        Serving(folder / "model", folder, [{"kind": "cuda", "gpu_share": 0.5}], precision=name) as serving,
+        FrontEnd(serving, head="workers") as front_end,
+    ):
         remote = serving.model(device="cuda")
-        for rows in (1, 16):
+        for rows in BATCHES:
             speeds[f"decoding {rows} row(s), transformers"] = decoding_speed(local, rows)
+            speeds[f"decoding {rows} row(s), swarm's engine with 1 worker"] = engine_speed(front_end, rows)
             speeds[f"decoding {rows} row(s), swarm's SDK with 1 worker"] = decoding_speed(remote, rows)
     return speeds
 

@@ -42,6 +42,23 @@ def test_a_gpu_passes_unless_it_computes_wrongly(capsys, monkeypatch):
     assert "off by" in found["cuda:0 training"]["text"] and "off by" in found["cuda:0 decoding"]["text"]
 
 
+@pytest.mark.gpu
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("obstacle", "failures", "status", "text"),
+    [
+        ("Triton is not installed", {}, "warning", "Triton is not installed"),
+        ("", {"attention": "", "LoRA": "it is off"}, "warning", "slower: LoRA (it is off)"),
+        ("", {"attention": "", "LoRA": ""}, "ok", "attention, LoRA"),
+    ],
+)
+def test_the_doctor_names_what_runs_without_its_kernel(monkeypatch, obstacle, failures, status, text):
+    monkeypatch.setattr(doctor.gpu_kernels, "obstacle", lambda *_: obstacle)
+    monkeypatch.setattr(doctor, "kernel_failures", lambda *_: failures)
+    finding = dict(doctor._device_checks("cuda:0"))["cuda:0 kernels"]()
+    assert finding.status == status and text in finding.text
+
+
 def test_the_report_hides_what_is_private(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
     private = ["hf_0123456789", "Ab3-" * 30, str(Path.home()), socket.gethostname(), sys.prefix]
@@ -57,11 +74,13 @@ def test_the_report_never_calls_the_stand_in_a_gpu(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.stand_in
 def test_the_benchmarks_run_and_give_no_figures_for_the_stand_in(tmp_path, monkeypatch, capsys):
-    from benchmarks import gpu_speed
+    from benchmarks import gpu_kernels, gpu_speed
 
     for name in ("XDG_STATE_HOME", "SWARM_CACHE"):
         monkeypatch.setenv(name, str(tmp_path))  # This has them restored afterwards.
+    monkeypatch.setenv("SWARM_KERNELS", "")
     monkeypatch.setattr(sys, "argv", ["gpu_speed", "pytorch", "two-workers", "decoding"])
     gpu_speed.main()
+    gpu_kernels.main()
     output = capsys.readouterr().out
-    assert output.count("the stand-in has no speed") == 6 and "tokens/s" not in output
+    assert output.count("the stand-in has no speed") == 8 + 17 and "tokens/s" not in output and " ms" not in output

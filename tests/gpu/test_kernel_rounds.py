@@ -66,6 +66,16 @@ def test_one_graph_serves_adapters_that_it_was_not_captured_with(family, names):
 
 
 @with_kernels
+def test_a_graph_serves_a_context_that_is_far_longer_than_at_its_capture():
+    rounds = Rounds(2, CUDA)
+    for _ in range(3):
+        rounds.run([1, 1])
+    rounds.prefill_in_pytorch(2500)
+    rounds.run([1, 1])
+    assert rounds.runner.graphs.replays == 1
+
+
+@with_kernels
 def test_two_loras_on_one_layer_go_through_pytorch():
     rounds = Rounds(2, CUDA)
     rounds.adapters = [random_lora(rounds.span, ["self_attn.v_proj"] * repeats, 3, 0) for repeats in (1, 2)]

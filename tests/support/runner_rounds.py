@@ -10,6 +10,7 @@ from swarm.model.serving.adapter import LORA_A, LORA_B, Adapter, TensorSpec
 from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.model_runner import ModelRunner
 from swarm.model.serving.page_pool import PageTable
+from swarm.model.serving.paged_attention import RaggedBatch
 from swarm.model.serving.span import ForwardArgs, SpanModel
 from tests.support.tiny_models import tiny_config
 
@@ -75,6 +76,11 @@ class Rounds:
             self._on_device[adapter] = Adapter(adapter.entries, adapter.flat.to(self.span.device))
         adapters = [self._on_device[adapter] for adapter in self.adapters[: len(counts)]]
         return BatchInputs(torch.cat(new), np.concatenate(positions), np.array(counts), tables, adapters)
+
+    @torch.inference_mode()
+    def prefill_in_pytorch(self, tokens):
+        """Add tokens to the first sequence, without the attention kernel, which the interpreter runs slowly."""
+        self.runner._compute(RaggedBatch(self.runner.pool, self.blocks, self.inputs([tokens])))
 
     @torch.inference_mode()
     def run(self, counts):

@@ -13,7 +13,8 @@ either_sampler = pytest.mark.parametrize("sample", [torch_sampling.sample, sampl
 
 @either_sampler
 @pytest.mark.parametrize(("seed", "rows", "vocabulary"), [(0, 200, 3001), (1, 60, 50), (2, 1, 999), (3, 2, 999)])
-def test_every_mix_of_settings_gives_the_reference_token(sample, seed, rows, vocabulary):
+def test_every_mix_of_settings_gives_the_reference_token(sample, seed, rows, vocabulary, monkeypatch):
+    monkeypatch.setattr(torch_sampling, "_LOGITS_AT_ONCE", 100_000)
     logits, batch = random_case(seed, rows, vocabulary)
     check_samples(sample(logits.clone(), batch), logits, batch)
 

@@ -11,10 +11,19 @@ from swarm.model.ops.sampling_batch import NOT_FINITE, Samples, SamplingBatch
 from swarm.model.ops.transfer import upload_arrays
 
 _NUCLEUS_CANDIDATES = 256  # On a CPU, the top-p nucleus is first looked for among this many tokens.
+_LOGITS_AT_ONCE = 1 << 23  # Each takes some tens of bytes while its noise is made.
 
 
 def choose_in_torch(logits: Tensor, highest: Tensor, tokens: Tensor, rows: np.ndarray) -> None:
     """Replace the likeliest tokens by random ones, in the rows that have a temperature."""
+    step = max(1, _LOGITS_AT_ONCE // logits.shape[1])
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        if _is_random(rows[part]).any():
+            _choose_part(logits[part], highest[part], tokens[part], rows[part])
+
+
+def _choose_part(logits: Tensor, highest: Tensor, tokens: Tensor, rows: np.ndarray) -> None:
     random = np.flatnonzero(_is_random(rows))
     rows = rows[random]
     truncated = np.flatnonzero(_is_truncated(rows))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from swarm.errors import BadCall
 from swarm.logs import log_exception
+from swarm.model.ops import gpu_sampling
 from swarm.model.ops.sampling import sample
 from swarm.model.ops.sampling_batch import SamplingBatch
 from swarm.model.serving.embed_head import EmbeddingAndHead
@@ -84,6 +85,7 @@ class RemoteLMHead:
             head = EmbeddingAndHead.for_served(
                 self._served, span.meta_model.config, self._files(), span.device, span.dtype, with_embeddings=False
             )
+            gpu_sampling.has_kernel(span.device, head.vocabulary)  # Compiling it later would stall every stream.
         except Exception as error:
             why_missing = f"it cannot load the head: {log_exception(error, 'loading the LM head')}"
         self._services.post(functools.partial(self._install, allocation, head, why_missing))

@@ -1,0 +1,42 @@
+"""The model runner's pages and CUDA graphs."""
+
+import pytest
+import torch
+
+from tests.support.kernel_cases import CUDA
+from tests.support.runner_rounds import Rounds
+from tests.support.stand_in_cuda.device import counting, syncs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.stand_in]
+
+
+@torch.inference_mode()
+def test_new_and_copied_pages_cost_no_kernel_each():
+    rounds = Rounds(40, CUDA)
+    rounds.runner.graphs = None
+    launches = []
+    for sequences, prompt in ((2, 3), (2, 3), (40, 500)):
+        rounds.restart([None] * 40)
+        with counting() as counted:
+            rounds.runner.run(rounds.blocks, rounds.inputs([prompt]))
+            rounds.tables[1:sequences] = [rounds.tables[0].fork() for _ in range(1, sequences)]
+            rounds.runner.run(rounds.blocks, rounds.inputs([1] * sequences))
+        launches.append(counted["launches"])
+    assert launches[2] <= launches[1] + 2 and not syncs(counted)
+
+
+def test_blocks_that_wait_for_the_gpu_are_never_captured(caplog):
+    """This kind of rotary embedding reads the highest position."""
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    rounds = Rounds(2, CUDA, rope_parameters=rope)
+    for _ in range(5):
+        rounds.run([1, 1])
+    assert rounds.runner.graphs.replays == 0 and "the blocks wait for the GPU" in caplog.text
+
+
+def test_graphs_are_captured_anew_when_the_page_tables_outgrow_their_buffer(monkeypatch):
+    monkeypatch.setattr("swarm.model.serving.cuda_graphs._MIN_ARRAY_BYTES", 112)
+    rounds = Rounds(2, CUDA)
+    for counts in [[1, 1]] * 4 + [[30, 30]] + [[1, 1]] * 4:
+        rounds.run(counts)
+    assert rounds.runner.graphs.replays == 2
