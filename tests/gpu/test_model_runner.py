@@ -25,6 +25,28 @@ def test_new_and_copied_pages_cost_no_kernel_each():
     assert launches[2] <= launches[1] + 2 and not syncs(counted)
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "granite", "olmo2", "phi3"])
+def test_a_familys_own_blocks_are_replayed_without_triton(family):
+    rounds = Rounds(3, CUDA, family, blocks=4)
+    for counts in ([9, 3, 1], [1, 1, 1], [1, 1, 1], [1, 1, 1], [2, 1, 1], [1, 2]):
+        rounds.run(counts)
+    assert rounds.runner.graphs.replays == 2
+
+
+@torch.inference_mode()
+def test_a_graph_for_short_positions_does_not_serve_long_ropes_frequencies():
+    factors = {"short_factor": [1.0] * 16, "long_factor": [9.0] * 16, "original_max_position_embeddings": 4096}
+    rounds = Rounds(1, CUDA, "phi3", rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
+    for _ in range(4):
+        rounds.run([1])
+    inputs = rounds.inputs([1])
+    short = rounds.runner.run(rounds.blocks, inputs)
+    inputs.max_position = 4096
+    long = rounds.runner.run(rounds.blocks, inputs)
+    rounds.runner.graphs = None
+    assert torch.allclose(long, rounds.runner.run(rounds.blocks, inputs), atol=1e-5) and not torch.allclose(long, short)
+
+
 def test_blocks_that_wait_for_the_gpu_are_never_captured(caplog):
     """This kind of rotary embedding reads the highest position."""
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

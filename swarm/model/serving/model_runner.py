@@ -1,5 +1,6 @@
 """Runs a ragged batch through a span: on the fused blocks, or on the family's own blocks with paged attention."""
 
+import math
 import threading
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from swarm.model.common import rope_threshold
 from swarm.model.layers.grad_accum_linear import is_linear
 from swarm.model.ops import gpu_attention, lora
 from swarm.model.serving.batch_inputs import BatchInputs
@@ -64,6 +66,7 @@ class ModelRunner:
         self.pool = PagePool(memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype)
         self._cpu_span = CpuSpan(span, self.pool)
         self._rope: RopeTables | None = None
+        self._long_rope_start = rope_threshold(config) or math.inf
         self._tile_sizes = gpu_attention.tile_sizes(self.pool.tensor, heads)
         self._lora_tables: LoraTables | None = None
         if lora.has_kernel(span.device, span.dtype):
@@ -92,7 +95,8 @@ class ModelRunner:
         batch = RaggedBatch(self.pool, blocks, inputs, loras, tile_tokens, static)
         if static is None:
             return self._compute(batch)
-        key = (blocks, static.tokens, static.pages, tile_tokens, loras and loras.graph_key)
+        is_long = inputs.max_position >= self._long_rope_start
+        key = (blocks, static.tokens, static.pages, tile_tokens, loras and loras.graph_key, is_long)
         return static.graphs.run(key, lambda: self._compute(batch), len(inputs.positions))
 
     def _static_shape(self, inputs: BatchInputs) -> StaticShape | None:
