@@ -106,6 +106,7 @@ class BatchLoras:
 
     def _add_to_all_rows(self, y: Tensor, x: Tensor, block: int, name: str) -> None:
         """Adapt a layer whose rows are not the batch's tokens, such as one expert's."""
+        x[..., :1].cpu()  # This wait keeps the batch out of a CUDA graph, which would fix the adapter.
         for adapter, count in zip(self._adapters, self._counts, strict=True):
             for weights in adapter.loras.get((block, name), ()):
                 if count < len(self._order):
