@@ -12,13 +12,13 @@ class RopeTables:
     def __init__(self, rotary: Any) -> None:
         self._rotary = rotary
         # The other kinds choose their frequencies by the highest position.
-        self._is_fixed = "dynamic" not in rotary.rope_type and rotary.rope_type != "longrope"
+        self.is_fixed = "dynamic" not in rotary.rope_type and rotary.rope_type != "longrope"
         self._frequencies = torch.cat([rotary.inv_freq, rotary.inv_freq]).float()
         self._scaling: float = rotary.attention_scaling
 
     def __call__(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return two tables of [tokens, head size] in the type of `hidden`, for positions of [1, tokens]."""
-        if not self._is_fixed:
+        if not self.is_fixed:
             cos, sin = self._rotary(hidden, positions)
             return cos[0].contiguous(), sin[0].contiguous()
         angles = positions.view(-1, 1) * self._frequencies
