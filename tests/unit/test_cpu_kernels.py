@@ -88,6 +88,27 @@ def test_any_rows_and_outputs_of_a_product_are_the_same_to_the_bit(kernels, kind
     assert torch.equal(torch.cat([view.dense() for view in matrix.split(sizes)]), matrix.dense())
 
 
+@pytest.mark.parametrize("kind", ["outliers", "pruned", "any exponent"])
+def test_bf16_weights_take_12_bits_and_lose_nothing(kernels, kind):
+    torch.manual_seed(0)
+    weight = torch.randn(200, 2048)
+    if kind == "pruned":
+        weight[weight.abs() < 0.7] = 0
+    elif kind == "any exponent":
+        weight *= torch.logspace(-20, 0, 2048)
+    weight[70, 100:300] = torch.logspace(-30, 3, 200)
+    weight[199, -2:] = torch.tensor([-700, 1e-40])
+    weight = weight.bfloat16()
+    matrix = FrozenLinear.of(weight, None, CPU, torch.float32)
+    is_compressed = kind != "any exponent" and "avx512" in kernels._name
+    assert matrix.values.nbytes == 224 * 2048 * (1.5 if is_compressed else 2)
+    for view, rows in zip(matrix.split([64, 5, 131]), weight.split([64, 5, 131]), strict=True):
+        assert torch.equal(view.dense(), rows.float())
+    assert torch.equal(matrix.times(torch.eye(2048)[95:305]), weight.T[95:305].float())
+    x = torch.randn(14, 2048)
+    assert_close(matrix.times(x), (x.double() @ weight.double().T).float(), 1e-6)
+
+
 def test_an_ordinary_parameter_is_multiplied_in_place(kernels):
     torch.manual_seed(0)
     for rows, outputs in ((1, 4), (7, 33), (130, 1001)):

@@ -10,9 +10,10 @@ import torch
 
 BUILDS = "avx512", "avx2"  # The fastest comes first.
 OPENMP_THREADS, OWN_THREADS, LATEST_THREADS = range(3)  # team.h explains these.
-_INTERFACE_VERSION = 2  # rows.c has the same constant.
+_INTERFACE_VERSION = 3  # rows.c has the same constant.
 _ARGUMENT_TYPES = {
     "multiply": [c_void_p, c_int64, c_void_p, c_void_p, c_double, c_void_p, c_void_p, c_int64, c_int64],
+    "compress": [c_void_p, c_int64, c_int64, *[c_void_p] * 4, c_int64],
     "widen": [c_void_p, c_void_p, c_int64],
     "multiply_parameter": [c_void_p, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_int64],
     "unpack": [c_void_p, c_void_p, c_int64],
@@ -37,6 +38,7 @@ class KernelMatrix(ctypes.Structure):
         ("format", c_int64),
         ("outputs", c_int64),
         ("inputs", c_int64),
+        *((name, c_void_p) for name in ("high_bytes", "outlier_starts", "outliers")),
     )
 
 
@@ -112,7 +114,8 @@ def load(name: str | None = None) -> Any:
             continue  # It was built from other sources, in a checkout that has been updated since.
         for function, types in _ARGUMENT_TYPES.items():
             getattr(library, function).argtypes = types
-            getattr(library, function).restype = _check_memory if function in _ALLOCATING else None
+            if function in _ALLOCATING:
+                getattr(library, function).restype = _check_memory
         return library
     return None
 

@@ -1,9 +1,10 @@
 /* Products with frozen matrices. ops/cpu_linear.py lays the matrices out. */
 #pragma once
+#include "bf12.h"
 #include "team.h"
 
 /* The formats that end in DOT are multiplied in integers, with activations that are rounded to 8 bits. */
-enum { FP32, BF16, FP16, INT8, INT4, INT8_DOT, INT4_DOT, FORMATS };
+enum { FP32, BF16, FP16, INT8, INT4, INT8_DOT, INT4_DOT, BF12, FORMATS };
 enum { PANEL = 32, GROUP = 32 }; /* A panel has this many outputs, and a group has this many inputs. */
 
 typedef struct {
@@ -11,6 +12,10 @@ typedef struct {
     const void *scales; /* int8 has a float for each output, and int4 [panels, groups, PANEL] of a bf16 scale and zero. */
     const float *bias;  /* It may be null. Like the scales, it is padded to whole panels. */
     int64_t format, outputs, inputs;
+    /* Only BF12 has these. */
+    const uint8_t *high_bytes;
+    const int64_t *outlier_starts;
+    const Outlier *outliers;
 } Matrix;
 
 /* Rows of activations, in the order and the number format in which a product with `matrix` reads them. */

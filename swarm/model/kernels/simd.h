@@ -38,6 +38,7 @@ typedef __m512i Register;
 #define LOAD_HALVES(from) _mm256_loadu_si256((const void *)(from))
 #define GATHER(from, at) ((Floats)_mm512_i32gather_ps((__m512i)(at), from, 4))
 #define COMPARE(a, relation, b) ((uint32_t)_mm512_cmp_ps_mask(a, b, relation))
+#define REPEAT_16_BYTES(from) _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)(from)))
 #define DOT_INSTRUCTION "vpdpbusd"
 #define DOT_FEATURE "avx512vnni"
 
@@ -57,6 +58,7 @@ typedef __m256i Register;
 #define LOAD_HALVES(from) _mm_loadu_si128((const void *)(from))
 #define GATHER(from, at) ((Floats)_mm256_i32gather_ps(from, (__m256i)(at), 4))
 #define COMPARE(a, relation, b) ((uint32_t)_mm256_movemask_ps(_mm256_cmp_ps(a, b, relation)))
+#define REPEAT_16_BYTES(from) _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(from)))
 #define DOT_INSTRUCTION "%{vex%} vpdpbusd"
 #define DOT_FEATURE "avxvnni"
 

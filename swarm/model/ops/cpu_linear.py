@@ -1,6 +1,8 @@
 """A frozen matrix in the layout of the CPU kernels: panels of 32 outputs, each in the order of its inputs."""
 
 import ctypes
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +22,9 @@ _FORMATS = {
     (torch.int8, True): 5,
     (torch.uint8, True): 6,
 }
+_BF12 = 7
+_SAMPLE = 1 << 18  # About this many weights decide which high bytes are common.
+_WEIGHTS_PER_OUTLIER = 256  # With more outliers than this allows, they would cost more time than the bytes save.
 
 
 def suits_kernels(device: torch.device, dtype: torch.dtype, inputs: int) -> bool:
@@ -50,18 +55,46 @@ def _lay_out(values: Tensor, has_integer_products: bool) -> Tensor:
     return panels.unflatten(2, (-1, together)).transpose(1, 2)
 
 
+class _Compression(NamedTuple):
+    """What bf16 weights need beside their 12 bits. bf12.h describes the format."""
+
+    high_bytes: Tensor
+    outlier_starts: Tensor
+    outliers: Tensor
+
+
+def _compress(panels: Tensor) -> tuple[Tensor, _Compression] | None:
+    """Return bf16 panels in 12 bits a weight, or None if too many would be outliers or the build lacks the format."""
+    sample = panels.view(-1)[:: panels.numel() // _SAMPLE | 1].view(torch.int16)
+    counts = torch.bincount(sample >> 8 & 255, minlength=256)
+    counts[0] = len(sample) + 1  # Outliers are stored as zeros.
+    high_bytes = counts.topk(16).indices.to(torch.uint8)
+    panel_weights = panels[0].numel()
+    values = torch.empty(len(panels), panel_weights * 3 // 2, dtype=torch.uint8)
+    starts = torch.empty(len(panels) + 1, dtype=torch.int64)
+    outliers = torch.empty(panels.numel() // _WEIGHTS_PER_OUTLIER, dtype=torch.int64)
+    addresses = (tensor.data_ptr() for tensor in (high_bytes, values, starts, outliers))
+    if not cpu.kernels.compress(panels.data_ptr(), len(panels), panel_weights, *addresses, len(outliers)):
+        return None
+    return values, _Compression(high_bytes, starts, outliers[: starts[-1]].clone())
+
+
+@dataclass(eq=False)
 class PanelMatrix:
     """The weights, scales and bias of a linear layer. The first dimension of each counts panels."""
 
-    def __init__(self, values: Tensor, scales: Tensor | None, bias: Tensor | None, format: int, outputs: int) -> None:
-        self.values = values
-        self.scales = scales
-        self.bias = bias
-        self.outputs = outputs
-        self.inputs = values.shape[1] * values.shape[3]
-        self._format = format
-        pointers = (None if tensor is None else tensor.data_ptr() for tensor in (values, scales, bias))
-        self._struct = cpu.KernelMatrix(*pointers, format, outputs, self.inputs)
+    values: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+    format: int
+    outputs: int
+    inputs: int
+    compression: _Compression | None = None
+
+    def __post_init__(self) -> None:
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in (self.values, self.scales, self.bias)]
+        compression = [tensor.data_ptr() for tensor in self.compression or ()]
+        self._struct = cpu.KernelMatrix(*pointers, self.format, self.outputs, self.inputs, *compression)
         self.address = ctypes.addressof(self._struct)
 
     @classmethod
@@ -69,14 +102,16 @@ class PanelMatrix:
         cls, values: Tensor, scales: Tensor | None, bias: Tensor | None, has_integer_products: bool = False
     ) -> "PanelMatrix":
         """Copy a matrix that has a row for each output, as `FrozenLinear` has it."""
-        values = values.detach()
         if scales is not None:
             scales = _by_panel(scales)
             scales = scales.transpose(1, 2).contiguous() if values.dtype == torch.uint8 else scales
         if bias is not None:
             bias = _by_panel(bias).contiguous()
-        panels = _lay_out(values, has_integer_products).contiguous()
-        return cls(panels, scales, bias, _FORMATS[values.dtype, has_integer_products], len(values))
+        panels = _lay_out(values.detach(), has_integer_products).contiguous()
+        shape = (len(values), panels.shape[1] * panels.shape[3])
+        if values.dtype == torch.bfloat16 and (compressed := _compress(panels)):
+            return cls(compressed[0], None, bias, _BF12, *shape, compressed[1])
+        return cls(panels, scales, bias, _FORMATS[values.dtype, has_integer_products], *shape)
 
     def rows(self, start: int, end: int) -> "PanelMatrix":
         """Return some of the outputs: as a view if they begin a panel, and otherwise as a copy."""
@@ -85,13 +120,19 @@ class PanelMatrix:
         panels = slice(start // PANEL, (end + PANEL - 1) // PANEL)
         scales = None if self.scales is None else self.scales[panels]
         bias = None if self.bias is None else self.bias[panels]
-        return PanelMatrix(self.values[panels], scales, bias, self._format, end - start)
+        compression = self.compression
+        if compression:
+            compression = compression._replace(outlier_starts=compression.outlier_starts[panels.start :])
+        return PanelMatrix(self.values[panels], scales, bias, self.format, end - start, self.inputs, compression)
 
     def _copy_rows(self, start: int, end: int) -> "PanelMatrix":
         def moved(tensor: Tensor, output_dimension: int) -> Tensor:
             by_output = tensor.movedim(output_dimension, 1).flatten(0, 1)[start:end]
             return _by_panel(by_output).movedim(1, output_dimension).contiguous()
 
+        if self.compression:
+            plain_bias = None if self.bias is None else self.bias.view(-1)[start:end]
+            return PanelMatrix.of(self.dense()[start:end].bfloat16(), None, plain_bias)
         if self.values.dtype == torch.uint8:
             low, high = moved(torch.cat([self.values & 15, self.values >> 4], 2), 2).chunk(2, 2)
             values = low | high << 4
@@ -99,7 +140,7 @@ class PanelMatrix:
             values = moved(self.values, 2)
         scales = None if self.scales is None else moved(self.scales, 1 if self.scales.ndim == 2 else 2)
         bias = None if self.bias is None else moved(self.bias, 1)
-        return PanelMatrix(values, scales, bias, self._format, end - start)
+        return PanelMatrix(values, scales, bias, self.format, end - start, self.inputs)
 
     def dense(self) -> Tensor:
         """Return [outputs, inputs] in fp32."""
