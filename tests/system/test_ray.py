@@ -23,7 +23,7 @@ def test_a_private_cluster_with_a_volunteer_through_a_kill_ctrl_c_a_resume_and_a
     settings = make_settings(tmp_path, model_changes=tied, workers=2, steps=10**6, optimizer=GENTLE)
     with Training(settings) as first, Command("join", first.events.wait("listening")["join"], "--threads", 1) as lent:
         events = first.events
-        volunteer = events.joined(lent.process)
+        volunteer = events.wait("worker", worker=lent.events.wait("worker")["worker"], state="active")["worker"]
         events.more_steps(5)
         status = read_status(events.wait("listening")["connect"])
         assert sorted(w["volunteer"] for w in status["workers"]) == [False, False, True] and status["step"] > 0
