@@ -3,9 +3,9 @@
 python -m benchmarks.serve_fairness [--model NAME] [--rounds N] [--flood N] [--prompt TOKENS] [SERVE OPTION ...]
 
 Quiet and flooded rounds take turns. In a flooded one, another key with no limits keeps --flood streamed requests open,
-and sends a refused one again after 0.2 s. All prompts are random and equally long, so none finds a cached prefix. The
-timed key sends one request at a time, after a random pause. One worker with one thread holds the model.
-At the end, the flooding key is revoked in the middle of a flood.
+and sends a refused one again when Retry-After says. All prompts are random and equally long, so none finds a cached
+prefix. The timed key sends one request at a time, after a random pause. One worker with one thread holds the model. At
+the end, the flooding key is revoked in the middle of a flood.
 """
 
 import argparse
@@ -24,10 +24,8 @@ from swarm.cli.operator import connect_as_operator
 from swarm.wire.api_pb2 import KeyLimits
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES = 8
+SAMPLES = 16
 FLOOD_TOKENS = 64
-RETRY_SECONDS = 0.2
-RAMP_SECONDS = 5
 
 
 class Load:
@@ -65,7 +63,7 @@ class Load:
                 async for line in response.content:
                     self.flood_counts["tokens"] += b'"choices"' in line
             if response.status == 429:
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(int(response.headers["Retry-After"]) * random.uniform(1, 1.25))
 
     async def until_idle(self):
         while True:
@@ -80,7 +78,7 @@ async def revocation_seconds(load, key, operator, streams):
     async with asyncio.TaskGroup() as group:
         for _ in range(streams):
             group.create_task(load.flood(key))
-        await asyncio.sleep(RAMP_SECONDS)
+        await asyncio.sleep(5)
         began = time.perf_counter()
         await asyncio.to_thread(operator.revoke_key, "flooding")
     return time.perf_counter() - began
@@ -100,7 +98,7 @@ async def measure(url, operator, options):
             began = time.perf_counter()
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(load.flood(flooding_key)) for _ in range(options.flood)]
-                await asyncio.sleep(RAMP_SECONDS)
+                await asyncio.sleep(options.ramp)
                 flooded.append(await load.first_token_seconds(timed_key))
                 for task in tasks:
                     task.cancel()
@@ -124,6 +122,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--ramp", type=float, default=20, help="The seconds of flood before the timing starts.")
     parser.add_argument("--flood", type=int, default=300)
     parser.add_argument("--prompt", type=int, default=64)
     options, serve_options = parser.parse_known_args()

@@ -25,7 +25,6 @@ import math
 import queue
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -37,6 +36,7 @@ from swarm.client.connection import Answer
 from swarm.client.generation.completion import Completion
 from swarm.client.generation.head import Head
 from swarm.client.generation.jobs import Jobs
+from swarm.client.generation.owners import Owners
 from swarm.client.generation.pooling import Pooler
 from swarm.client.generation.preparation import Preparation
 from swarm.client.generation.requests import (
@@ -79,13 +79,13 @@ class GenerationEngine:
         self._deliver = deliver
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Workers' answers, and calls to make.
         self._jobs = Jobs(self._events.put)
-        self._router = Router(client, self._events, head != "here", self.stats, self._end)
+        self._owners = Owners()
+        self._router = Router(client, self._events, head != "here", self.stats, self._owners, self._end)
         self._monitor = RouteMonitor(client, self._router, self.stats)
         self._preparation = Preparation(client, ends, draft_model, self._jobs, self._end)
         own_head = Head(client, ends.embed_head, head)
         self._results = Results(client, self._router, self._monitor, own_head, self._jobs, self.stats, self._end)
         self._generations: set[Generation] = set()
-        self._owners: Counter[str] = Counter()  # How many requests each has.
         self._outputs: list[tuple[Any, Output]] = []
         self._numbers = itertools.count(1)  # For sequences and for rounds.
         self._check_at = 0.0
@@ -202,7 +202,7 @@ class GenerationEngine:
     def _start(self, generation: Generation) -> None:
         request = generation.request
         self._generations.add(generation)
-        self._owners[request.owner] += 1
+        self._owners.start(request.owner)
         self.stats.prompt_tokens += len(request.prompt)
         if request.pooling:
             generation.pooler = Pooler(request.pooling, len(request.prompt))
@@ -272,7 +272,7 @@ class GenerationEngine:
             return
         generation.is_over = True
         self._generations.remove(generation)
-        self._owners -= Counter([generation.request.owner])
+        self._owners.end(generation.request.owner)
         if last_output is not None:
             self._outputs.append((generation.tag, last_output))
         while generation.sequences:

@@ -2,6 +2,8 @@
 
 *Bulk work* is prompts, replays, and the completions of a request beyond its first. Each request may add only as much
 to a round as has been seen to fit in a short time, so that the streams beside it keep their pace.
+
+Beside an owner with few requests, *busy* owners get only short rounds, as a new prompt has to wait for those in flight.
 """
 
 import math
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from swarm.client.client import Client
 from swarm.client.generation.completion import SamplingRows
+from swarm.client.generation.owners import Owners
 from swarm.client.generation.route import Route, SentRound
 from swarm.client.generation.sequence import Generation, Sequence
 from swarm.model.common import rope_threshold
@@ -24,6 +27,7 @@ _SHARED_SECONDS = 0.08
 _SOLE_SECONDS = 0.2
 MAX_TOKENS = 2048
 _MIN_ROWS = 4
+_MAX_ROUNDS_WITHOUT_BUSY = 3  # Other owners' prompts have at most this many rounds in a row to themselves.
 _MAX_SAMPLING_BYTES = 4 << 20
 _ATTENTION_WIDTHS = 6  # After this many times the hidden size in tokens, attention costs as much as the matrices.
 
@@ -53,18 +57,18 @@ def adapt_to_time(route: Route, sent: SentRound, seconds: float, is_shared: bool
 class RoundBuilder:
     """Takes the sequences of one round out of a route's queues."""
 
-    def __init__(self, client: Client, route: Route, owners: Counter[str]) -> None:
-        """`owners` has the number of each owner's requests."""
+    def __init__(self, client: Client, route: Route, owners: Owners) -> None:
         self._client = client
         self._route = route
-        self._owners = owners
-        self._is_shared = owners.total() > 1
+        self._owners = owners.requests
+        self._is_shared = owners.requests.total() > 1
+        self._busy = owners.busy()
+        self._busy_tokens = max(PAGE, route.cheap_tokens)  # Busy owners may still add this many to the round.
         self._threshold = rope_threshold(client.config)
         self._sampling = SamplingRows()
         self._ids: list[int] = []
         self._positions: list[int] = []
         self._wanted = 0
-        self._skips_decoding = False
 
     def build(self) -> tuple[SentRound, Tensor]:
         """Return the round, and the first block's input for it. The route must have a sequence that is ready."""
@@ -72,15 +76,15 @@ class RoundBuilder:
         route.turn += 1
         is_odd_turn = route.turn % 2 == 1
         prefilling = self._prefill_order(is_odd_turn)
+        decoding = list(route.decoding)
+        if self._busy:
+            decoding, prefilling = self._give_way(decoding, prefilling)
         # Sequences that need another head or other frequencies wait, and the two queues take turns to decide.
-        leader = prefilling[0] if prefilling and (is_odd_turn or not route.decoding) else next(iter(route.decoding))
+        leader = prefilling[0] if prefilling and (is_odd_turn or not decoding) else decoding[0]
         generation = leader.generation
         max_position = leader.max_position(leader.sent, self._threshold)
         sent = self._sent = SentRound(generation.ends.embed_head, max_position, generation.pooler is not None)
-        if prefilling and is_odd_turn:
-            prefilling = self._without_busier_owners(prefilling)
-        if not self._skips_decoding:
-            self._add_decoding()
+        self._add_decoding(decoding)
         self._add_prefill(prefilling)
         if self._sampling.rows:
             sent.sampling = self._sampling.batch()
@@ -97,15 +101,23 @@ class RoundBuilder:
 
         return sorted(self._route.prefilling, key=rank)
 
-    def _without_busier_owners(self, prefilling: list[Sequence]) -> list[Sequence]:
-        """Beside a far busier owner, a prompt that fits in one round has that round to itself."""
-        first = prefilling[0]
-        owner = first.generation.request.owner
-        is_short = first.goal - max(first.sent, first.reusable) <= self._allowance(first)
-        if not is_short or 4 * self._owners[owner] > max(self._owners.values()):
-            return prefilling
-        self._skips_decoding = True
-        return [sequence for sequence in prefilling if sequence.generation.request.owner == owner]
+    def _give_way(self, decoding: list[Sequence], prefilling: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """Return the sequences that may go in this round, with those of busy owners few and last."""
+        route = self._route
+        busy_decoding, decoding = self._split_busy(decoding)
+        busy_prefilling, prefilling = self._split_busy(prefilling)
+        if prefilling and route.rounds_without_busy < _MAX_ROUNDS_WITHOUT_BUSY:
+            route.rounds_without_busy += 1
+            return decoding, prefilling
+        route.rounds_without_busy = 0
+        route.busy_turn += 1
+        if busy_prefilling and (route.busy_turn % 2 or not busy_decoding):
+            return decoding, prefilling + busy_prefilling
+        return decoding + busy_decoding[: self._busy_tokens], prefilling
+
+    def _split_busy(self, sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        busy = [sequence for sequence in sequences if sequence.generation.request.owner in self._busy]
+        return busy, [sequence for sequence in sequences if sequence.generation.request.owner not in self._busy]
 
     def _fits(self, sequence: Sequence) -> bool:
         generation = sequence.generation
@@ -114,13 +126,13 @@ class RoundBuilder:
             return False
         return not self._threshold or sequence.max_position(sequence.sent, self._threshold) == sent.max_position
 
-    def _add_decoding(self) -> None:
+    def _add_decoding(self, decoding: list[Sequence]) -> None:
         """Take one hop's share of the route's sequences. If all moved together, every hop but one would stand idle."""
         route = self._route
         sent = self._sent
         most = math.ceil(len(route.sequences) / len(route.hops))
         rows: Counter[Generation] = Counter()
-        for sequence in list(route.decoding):
+        for sequence in decoding:
             count = 1 + len(sequence.draft)
             is_full = self._wanted + count > MAX_SAMPLES - PAGE * bool(route.prefilling)
             if is_full or len(sent.entries) >= most or self._sampling.extra_bytes > _MAX_SAMPLING_BYTES:
@@ -145,6 +157,11 @@ class RoundBuilder:
                 continue
             allowance = self._allowance(sequence)
             limit = max(PAGE, int(left * allowance))
+            is_busy = sequence.generation.request.owner in self._busy
+            if is_busy:
+                if self._busy_tokens <= 0:
+                    return
+                limit = min(limit, max(PAGE, self._busy_tokens))
             start = sequence.sent
             end = self._chunk_end(sequence, limit)
             if left <= 0 or end <= start or self._sampling.extra_bytes > _MAX_SAMPLING_BYTES:
@@ -156,7 +173,10 @@ class RoundBuilder:
             del self._route.prefilling[sequence]
             self._route.offer(sequence)
             # Cached tokens cost the blocks nothing, but any that is scored goes through the head.
-            share = max(1, end - min(first_wanted, max(start, sequence.reusable))) / allowance
+            computed = max(1, end - min(first_wanted, max(start, sequence.reusable)))
+            if is_busy:
+                self._busy_tokens -= computed
+            share = computed / allowance
             sent.prefill_shares[sequence.generation] = sent.prefill_shares.get(sequence.generation, 0.0) + share
             left -= share
 

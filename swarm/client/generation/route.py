@@ -95,11 +95,15 @@ class Route:
         self.prefilling: dict[Sequence, None] = {}
         self.in_flight: dict[int, SentRound] = {}
         self.turn = 0
+        self.busy_turn = 0  # These two count the rounds in which busy owners had a part, and the latest with none.
+        self.rounds_without_busy = 0
         self.held_until = 0.0  # The next round waits this long for sequences that are almost ready.
         self.opened_at = self.used_at = time.monotonic()
         self.began_draining = any(client.is_draining(hop.worker) for hop in hops)  # No other worker would have it.
         self.decode_seconds = max(client.load_of(hop.worker).block_seconds * len(hop.blocks) for hop in hops)
         self.token_seconds = max(client.load_of(hop.worker).token_seconds * len(hop.blocks) for hop in hops)
+        # This many more tokens double the time of a round that has only one.
+        self.cheap_tokens = int(self.decode_seconds / max(self.token_seconds, 1e-9))
         for index in range(len(hops)):
             self._open(index, inbox)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from swarm.client.client import Client, ConnectedHop, Workload
 from swarm.client.connection import Answer, Inbox, WorkerConnection
+from swarm.client.generation.owners import Owners
 from swarm.client.generation.prefix_index import PrefixIndex
 from swarm.client.generation.requests import EngineStats
 from swarm.client.generation.route import Hop, Route
@@ -24,6 +25,7 @@ _EXPECTED_TOKENS = 128  # Routing takes a completion to have at most this many.
 _RETRY_SECONDS = 0.005, 0.25  # The shortest and the longest pause of a sequence that finds no route.
 _ADMISSION_SECONDS = 0.02  # After this long, rounds go before the next sequence is placed.
 _MIN_HANDED_OVER_TOKENS = 128  # A prompt with fewer uncached tokens is not worth a prefill worker.
+_SENIORITY_SECONDS = 3600.0  # Beside a busy owner, others count as this much older, and so may preempt its sessions.
 _MOVE_SECONDS = 2.0  # Pages have this long to arrive, and a millisecond more for each token.
 
 
@@ -36,6 +38,7 @@ class Router:
         inbox: Inbox,
         may_sample: bool,
         stats: EngineStats,
+        owners: Owners,
         fail: Callable[[Generation, Exception], None],
     ) -> None:
         """`fail` is called for a request that no route can serve."""
@@ -43,6 +46,7 @@ class Router:
         self._inbox = inbox
         self._may_sample = may_sample
         self._stats = stats
+        self._owners = owners
         self._fail = fail
         self.routes: dict[tuple[Hop, ...], Route] = {}
         self.waiting: dict[Sequence, None] = {}
@@ -63,7 +67,10 @@ class Router:
 
     def admit(self, now: float) -> None:
         """Try to place the waiting sequences that are due."""
-        for sequence in [each for each in self.waiting if each.retry_at <= now]:
+        due = [each for each in self.waiting if each.retry_at <= now]
+        if busy := self._owners.busy():
+            due.sort(key=lambda sequence: sequence.generation.request.owner in busy)
+        for sequence in due:
             if time.monotonic() - now > _ADMISSION_SECONDS:
                 break
             if sequence not in self.waiting:
@@ -122,13 +129,17 @@ class Router:
     def _open_session(self, sequence: Sequence, hop: Hop) -> None:
         request = sequence.generation.request
         is_fork = sequence.completion.number and not sequence.first_token_at
+        age = time.monotonic() - sequence.first_token_at if sequence.first_token_at else 0.0
+        busy = self._owners.busy()
+        if busy and request.owner not in busy:
+            age += _SENIORITY_SECONDS
         message = sv.OpenSession(
             id=hop.session_id(sequence),
             session=sequence.number,
             span=sv.Span(first=hop.blocks.start, end=hop.blocks.stop),
             rows=1,
             tokens=len(sequence.ids) - (sequence.reusable if is_fork else 0),  # A fork shares its prompt's pages.
-            age=time.monotonic() - sequence.first_token_at if sequence.first_token_at else 0,
+            age=age,
             is_for_rounds=True,
             owner=request.owner,
         )
