@@ -18,6 +18,7 @@ from swarm.errors import InputError
 from swarm.web.api import bodies, reply_writer
 from swarm.web.api.offload import SMALL_BYTES
 from swarm.web.endpoints import all_endpoints
+from swarm.web.openai import choice_formatter, preprocess
 from tests.serving.test_openai import GREEDY, MESSAGES, TOKENIZER, expected, save_model
 from tests.support.front_ends import Api, front_end_for
 from tests.support.serving_swarm import Serving, load_local
@@ -175,10 +176,10 @@ def test_generation_config_sets_defaults_unless_it_is_turned_off(api, serving, n
         assert text_of(configured, **unset | {"top_k": 0, "temperature": 1, "repetition_penalty": 1}) == plain
         reply = configured.client.chat.completions.create(model="model", messages=MESSAGES, logit_bias=LETTERS)
         assert reply.usage.completion_tokens == 7
-    stored.write_text(json.dumps(own | {"top_p": "high"}))
+    stored.write_text(json.dumps({"top_k": -1, "min_p": "high"}))
     with front_end_for(serving, folder, generation_config=False) as ignoring:
         assert text_of(ignoring, **unset) == plain
-    with pytest.raises(InputError, match="sets top_p to 'high'"), front_end_for(serving, folder):
+    with pytest.raises(InputError, match="sets min_p to 'high'"), front_end_for(serving, folder):
         pass
 
 
@@ -259,6 +260,8 @@ def test_every_route_limits_its_body(api, endpoint):
 
 def test_unknown_routes_and_methods_get_errors_in_json(api):
     assert api.call("/v1/models", method="HEAD").status == 200
+    assert api.call("/v1/responses/some-id", {}, "PUT").headers["Allow"] == "GET, DELETE"
+    assert api.call("/v1/messages").json["type"] == "error"
     assert "/v1/embeddings" in api.call("/v1/images").json["error"]["message"]
     assert [api.call(path).status for path in ("/v1/images", "/tokenize", "/v1/completions")] == [404, 405, 405]
 
@@ -310,6 +313,22 @@ def test_a_helper_process_gives_the_same_reply_and_is_replaced_if_it_dies(api, s
 def test_prompts_far_beyond_the_context_are_refused(api, path, fields):
     answer = api.call(path, {"model": "model"} | fields())
     assert (answer.status, answer.json["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_request_has_limits_on_what_the_front_end_holds_for_it(api, monkeypatch):
+    monkeypatch.setattr(preprocess, "MAX_SCORES", 100)
+    monkeypatch.setattr(choice_formatter, "MAX_SCORES", 100)
+    monkeypatch.setattr(preprocess, "_MAX_EMBEDDED_TOKENS", 0)
+    scored = GREEDY | {"prompt": "a" * 10, "logprobs": 20, "ignore_eos": True}
+    for path, body, param in [
+        ("/v1/completions", scored | {"echo": True, "max_tokens": 0}, "prompt"),
+        ("/v1/completions", scored, "stream"),
+        ("/v1/chat/completions", CHAT | {"top_logprobs": 20, "ignore_eos": True}, "stream"),
+        ("/v1/embeddings", {"model": "model", "input": ["a" * CONTEXT, "a"]}, "input"),
+    ]:
+        answer = api.call(path, body)
+        assert (answer.status, answer.json["error"]["param"]) == (400, param)
+    assert len(events_of(api.call("/v1/completions", scored | {"stream": True}).text)) == 17
 
 
 def test_large_bodies_have_a_common_limit_which_small_ones_pass(api, monkeypatch):

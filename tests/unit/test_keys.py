@@ -223,3 +223,24 @@ def test_a_front_end_that_falls_silent_is_missed_unless_it_said_goodbye(monkeypa
     assert known.reports() == [] and known.missed() == 1
     known.exchange("cut-off", api.FrontEndReport())
     assert len(known.reports()) == 1 and not known.missed()
+
+
+def test_a_job_whose_caller_left_keeps_its_place_and_leaves_a_thread_to_other_keys():
+    async def scenario():
+        executor = FairExecutor(2, "test")
+        has_begun = threading.Event()
+        may_end = threading.Event()
+        order = []
+        abandoned = asyncio.create_task(executor.run("busy", lambda: (has_begun.set(), may_end.wait(60))))
+        assert await asyncio.to_thread(has_begun.wait, 60)
+        abandoned.cancel()
+        await asyncio.wait([abandoned])
+        waiting = asyncio.create_task(executor.run("busy", order.append, "busy"))
+        await asyncio.sleep(0)
+        await executor.run("other", order.append, "other")
+        may_end.set()
+        await waiting
+        executor.close()
+        return order
+
+    assert asyncio.run(scenario()) == ["other", "busy"]

@@ -57,15 +57,15 @@ class Callers:
         self._deployments = deployments
         self._token = token
         self._holder_of_token = Caller(Key("", api.KeyLimits()), deployments)
-        self._admission = Admission(max_prompts, self._has_personal_keys)
+        self._admission = Admission(max_prompts, self._has_several_keys)
         self.max_prompts = max_prompts
 
     @property
     def running_prompts(self) -> int:
         return self._admission.running
 
-    def _has_personal_keys(self) -> bool:
-        return any(len(deployment.keys) > 1 for deployment in self._deployments)  # Each has its http_token.
+    def _has_several_keys(self) -> bool:
+        return sum(len(deployment.keys) for deployment in self._deployments) > 1  # Each has its http_token.
 
     def find(self, secret: str) -> Caller:
         for deployment in self._deployments:

@@ -44,7 +44,7 @@ _DEFAULT_CONTEXT = 1 << 16  # For a model whose config gives none.
 _DEFAULT_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
-    "top_k": (0, 1 << 30),
+    "top_k": (-1, 1 << 30),
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
     "max_new_tokens": (1, 1 << 30),

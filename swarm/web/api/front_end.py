@@ -15,6 +15,7 @@ import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -66,9 +67,11 @@ class FrontEnd:
             for method in ("GET", "HEAD") if endpoint.method == "GET" else (endpoint.method,):
                 self._add_route(server, method, endpoint.path, functools.partial(self._answer, endpoint))
         self._add_route(server, "GET", _DESCRIPTION_PATH, self._describe)
-        unknown = functools.partial(self._answer, Endpoint("*", "", self._refuse_route, ""))
-        for path in dict.fromkeys([*(endpoint.path for endpoint in self._endpoints), "/v1/{rest:.*}"]):
-            self._add_route(server, "*", path, unknown)
+        for path, endpoint in {endpoint.path: endpoint for endpoint in self._endpoints}.items():
+            other_methods = replace(endpoint, method="*", handler=functools.partial(self._refuse_method, path))
+            self._add_route(server, "*", path, functools.partial(self._answer, other_methods))
+        unknown = Endpoint("*", "/v1/{rest:.*}", self._refuse_route, "")
+        self._add_route(server, "*", unknown.path, functools.partial(self._answer, unknown))
         if self._settings.cors_origins:
             server.app.on_response_prepare.append(self._add_cors_headers)
 
@@ -107,9 +110,13 @@ class FrontEnd:
         finally:
             self.services.metrics.requests.labels(status).inc()
 
-    async def _refuse_route(self, call: Call) -> web.StreamResponse:
-        if methods := [endpoint.method for endpoint in self._endpoints if endpoint.path == call.request.path]:
-            raise ApiError(405, f"this route takes {' and '.join(methods)}")
+    async def _refuse_method(self, path: str, _: Call) -> web.StreamResponse:
+        same_path = [endpoint for endpoint in self._endpoints if endpoint.path == path]
+        methods = ", ".join(endpoint.method for endpoint in same_path)
+        body = same_path[0].error_body(ApiError(405, f"this route takes {methods}"))
+        return web.json_response(body, status=405, headers={"Allow": methods})
+
+    async def _refuse_route(self, _: Call) -> web.StreamResponse:
         paths = dict.fromkeys(endpoint.path for endpoint in self._endpoints if "{" not in endpoint.path)
         raise ApiError(404, f"there is no such route; there are {', '.join(paths)}")
 

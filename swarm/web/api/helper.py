@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any
 
+import psutil
+
 from swarm.errors import BadCall
 from swarm.web.api.errors import ApiError
 from swarm.web.api.prompter import Catalog, Prompter
@@ -19,6 +21,7 @@ from swarm.web.api.prompter import Catalog, Prompter
 # The kinds of message from a helper.
 NEEDS_PROMPTER, RETURNED, REFUSED, FAILED = range(4)
 _KEPT_PROMPTERS = 4
+_MAX_MEMORY_BYTES = 4 << 30
 
 
 def send(stream: IO[bytes], message: Any) -> None:
@@ -69,6 +72,9 @@ def _run_next_job(pipe: _Pipe) -> None:
 
 
 def main() -> None:
+    if sys.platform == "linux":
+        with suppress(psutil.Error, OSError, ValueError):  # A lower limit is in force.
+            psutil.Process().rlimit(psutil.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     pipe = _Pipe()
     with suppress(EOFError, BrokenPipeError):
         while True:

@@ -65,8 +65,8 @@ class Offloader:
     """Runs jobs by their size: on a thread, or in helper processes that are started as they are needed."""
 
     def __init__(self) -> None:
-        self._small = FairExecutor(2, "api-small")
-        self._large = FairExecutor(max(2, min(8, (os.cpu_count() or 1) // 2)), "api-large")
+        self._small = FairExecutor(3, "api-small")
+        self._large = FairExecutor(max(3, min(8, (os.cpu_count() or 1) // 2)), "api-large")
         self._huge = FairExecutor(1, "api-huge")
         self._idle: queue.LifoQueue[_Helper] = queue.LifoQueue()
         self._helpers: set[_Helper] = set()

@@ -16,6 +16,7 @@ from swarm.web.chat.prepare import ChatPreparer
 
 _MAX_CHARACTERS_PER_TOKEN = 256  # A text with more for each token of the context is not even tokenized.
 _USUAL_CHARACTERS_PER_TOKEN = 6  # A text with more for each token of the context is first counted in pieces.
+_MAX_UNCOUNTED_CHARACTERS = 1 << 20
 _PIECE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 32  # Cutting a text in two adds fewer tokens than this.
 _SHORT_CHARACTERS = 1 << 12
@@ -123,7 +124,7 @@ class Prompter:
         """The tokenizer takes hundreds of bytes for each character, so it gets a long text in pieces first."""
         if len(text) > _MAX_CHARACTERS_PER_TOKEN * limit:
             return True
-        if len(text) <= max(_PIECE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * limit):
+        if len(text) <= max(_PIECE_CHARACTERS, min(_USUAL_CHARACTERS_PER_TOKEN * limit, _MAX_UNCOUNTED_CHARACTERS)):
             return False
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):

@@ -52,6 +52,7 @@ class ChatFormatter(ChoiceFormatter):
             if self.is_stream:
                 events = self._delta(choice, '"role":"assistant","content":""')
         if self._has_logprobs and output.sampled and output.sampled.token not in self._prepared.end_tokens:
+            self._check_held_scores()
             state.logprobs.append(chat_entry(self._table, output.sampled, output.token_text))
         for kind, text in state.parser.feed(self._text_of(output), is_last=bool(output.finish_reason)):
             if kind == "call":

@@ -9,9 +9,10 @@ from typing import Any
 
 from swarm.client.generation.requests import Embedding, PromptLogprobs, TokenOutput
 from swarm.web.api.call import Call
+from swarm.web.api.errors import ApiError
 from swarm.web.api.formatter import Formatter
 from swarm.web.openai.logprobs import PromptScores, pack, render_prompt
-from swarm.web.openai.preprocess import Prepared
+from swarm.web.openai.preprocess import MAX_SCORES, Prepared
 
 _BYTES_PER_SCORE = 32  # About the JSON of one token with its log-probability.
 
@@ -77,6 +78,11 @@ class ChoiceFormatter(Formatter):
             f'data: {self._opening}{{"index":{choice},{field},'
             f'"logprobs":{logprobs},"finish_reason":{finish_reason}}}]{usage}}}\n\n'
         )
+
+    def _check_held_scores(self) -> None:
+        """A reply that is not streamed is held until its end, and `max_tokens` is often far above its length."""
+        if not self.is_stream and self.usage.completion_tokens * (1 + (self._prepared.alternatives or 0)) > MAX_SCORES:
+            raise ApiError(400, f"a reply with more than {MAX_SCORES:,} log-probabilities must be streamed", "stream")
 
     def _text_of(self, output: TokenOutput) -> str:
         if output.stop_string and output.stop_string in self._kept_stops:

@@ -33,6 +33,7 @@ class CompletionFormatter(ChoiceFormatter):
             state = self._choices[choice] = _Choice()
             text = self._echo(choice // self._count, state) + text
         if self._has_logprobs and output.sampled:
+            self._check_held_scores()
             state.logprobs.add(self._table, output.sampled.token, output.token_text, output.sampled)
         if not self.is_stream:
             state.texts.append(text)

@@ -23,6 +23,8 @@ from swarm.web.openai.protocol import (
 )
 
 _MAX_REPEATED_TOKENS = 1 << 17  # This limits a prompt's tokens times n, as each completion keeps its own history.
+MAX_SCORES = 1 << 23  # The most log-probabilities that the front end holds for a request: some hundreds of MiB.
+_MAX_EMBEDDED_TOKENS = 1 << 20
 BodyT = TypeVar("BodyT", bound=SamplingRequest)
 
 
@@ -69,6 +71,9 @@ def prepare_completion(catalog: Catalog, data: bytes) -> Prepared[CompletionRequ
         prepared.end_tokens |= model.reply_end_tokens
     if body.echo:
         prepared.echoes = [each if isinstance(each, str) else model.tokenizer.decode(each) for each in body.prompt]
+    alternatives = prepared.prompt_alternatives
+    if alternatives is not None and sum(map(len, prompts)) * (1 + alternatives) > MAX_SCORES:
+        raise ApiError(400, f"the prompts may have {MAX_SCORES:,} log-probabilities in all: send fewer", "prompt")
     return prepared
 
 
@@ -183,6 +188,8 @@ def prepare_embedding(catalog: Catalog, data: bytes) -> PreparedEmbedding:
         raise ApiError(400, f"the model's embeddings cannot be made here: {pooling.refusal}", "model")
     instruction = _instruction(model, body.prompt_name or pooling.default_prompt)
     limit = min(pooling.max_tokens or model.context, model.context)
+    most_tokens = max(_MAX_EMBEDDED_TOKENS, limit)
+    tokens = 0
     inputs: list[Sequence[int]] = []
     for given in body.input:
         if not given:
@@ -193,6 +200,9 @@ def prepare_embedding(catalog: Catalog, data: bytes) -> PreparedEmbedding:
         inputs.append(_prompt_ids(model, text, "input", add_special_tokens=not pooling.uses_chat_template))
         if len(inputs[-1]) > limit:
             raise too_long(limit, "input", str(len(inputs[-1])))
+        tokens += len(inputs[-1])
+        if tokens > most_tokens:
+            raise ApiError(400, f"the inputs may have {most_tokens:,} tokens in all: send fewer", "input")
     return PreparedEmbedding(body.model_copy(update={"input": []}), inputs)
 
 

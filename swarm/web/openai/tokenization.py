@@ -8,7 +8,7 @@ from swarm.web.api.parsing import parse, validate
 from swarm.web.api.prompter import Catalog, Prompter
 from swarm.web.openai.protocol import ChatCompletionRequest, DetokenizeRequest, TokenizeRequest
 
-_MAX_TOKENS = 1 << 20  # Or the model's context, if that is longer. Clients count tokens to learn what does not fit.
+_MAX_TOKENS = 1 << 18  # Or the model's context, if that is longer. Clients count tokens to learn what does not fit.
 _NOT_OF_A_CHAT = {"model", "prompt", "content", "add_special_tokens", "return_token_strs"}
 
 
