@@ -126,7 +126,7 @@ def replies_to(client, seeds, stream, speculate):
 def test_every_reply_that_finishes_is_valid_and_is_the_same_streamed_speculated_and_after_failovers(
     client, name, tmp_path
 ):
-    seeds = range(24)
+    seeds = range(32)
     whole = replies_to(client, seeds, stream=False, speculate=0)
     for seed, (_, content, calls, finish_reason) in zip(seeds, whole, strict=True):
         request, schemas = random_request(seed)
@@ -309,7 +309,7 @@ def test_the_store_expires_and_takes_room_from_whoever_holds_the_most():
 @pytest.mark.parametrize(
     ("fields", "status", "cause"),
     [
-        ({"tools": [{"type": "web_search"}]}, 400, "tools.0.type"),
+        ({"tools": [{"type": "web_search"}]}, 400, "'web_search' is not supported"),
         ({"background": True}, 400, "background is not supported"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "input_image"),
         ({"input": [{"type": "computer_call"}]}, 400, "computer_call"),
@@ -398,7 +398,7 @@ def test_what_a_coding_agent_sends_becomes_the_templates_turns(claude):
     ("fields", "status", "error_type", "cause"),
     [
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "invalid_request_error", "image"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "tools.0.type"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "bash_20250124"),
         ({"system": "x" * CONTEXT}, 400, "invalid_request_error", "prompt is too long"),
         ({"system": "x" * (17 << 20)}, 413, "request_too_large", "16 MiB"),
         ({"model": "claude"}, 404, "not_found_error", "there is model"),
@@ -484,7 +484,7 @@ def test_a_damaged_body_is_answered_or_refused_and_is_never_a_server_error(clien
 
 
 def test_every_route_needs_a_key(serving, client):
-    stored = client.responses.create(model="model", input="?", max_output_tokens=1)
+    stored = client.responses.create(input="?", max_output_tokens=1)
     responses = openai_client(serving, api_key="wrong").responses
     messages = anthropic_client(serving, api_key="wrong").messages
     for attempt in (

@@ -16,7 +16,7 @@ WEATHER = {
     "additionalProperties": False,
 }
 # The weights are random, so these make the model reason first, and bring its reasoning and its strings to an end.
-_BIASES = {"<think>": 30, "</think>": 2.5, '"': 3, "}": 3, "]": 3, ",": 2, "<|stop|>": 1}
+_BIASES = {"<think>": 30, "</think>": 2.5, '"': 3, "}": 3, "]": 3, ",": 2}
 BIAS = {str(TOKENIZER.convert_tokens_to_ids(token)): bias for token, bias in _BIASES.items()}
 
 

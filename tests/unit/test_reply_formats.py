@@ -10,7 +10,7 @@ from transformers.utils.chat_parsing import parse_response
 from swarm.web.chat.parser import Call, Reply, assemble
 from swarm.web.chat.requests import BadField, ChatRequest, Tool
 from tests.support.byte_tokenizer import CHATML
-from tests.support.tool_templates import CONTENT, FAMILIES, NAME, calls, chat_model, template, written
+from tests.support.tool_templates import CONTENT, FAMILIES, JSON, NAME, calls, chat_model, template, written
 
 TYPES = {"text": "string", "zip": "string", "days": "integer", "metric": "boolean", "tags": "array", "more": "object"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
@@ -198,6 +198,9 @@ def test_what_a_template_leaves_out_is_supplied():
     assert '"description": "The weather"' in prepare("deepseek-v3", history)[1].prompt
     both = [QUESTION, history[1] | {"content": "Wait.", "reasoning": "Hm."}, history[2]]
     assert "analysis<|message|>Hm.\n\nWait.<|end|>" in prepare("harmony", both)[1].prompt
+    needs_descriptions = "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}{% endfor %}"
+    model = chat_model(template(CONTENT + calls(NAME + "<a>" + JSON, before="<c>"), tools=needs_descriptions))
+    assert "get:files" in model.preparer.prepare(ChatRequest([QUESTION], TOOLS)).prompt
     only_instructs = chat_model(template(CONTENT, tools="Answer with <|tool_call|> and a list. {{ tools | tojson }}"))
     prepared = only_instructs.preparer.prepare(ChatRequest(history, TOOLS))
     text = '<|tool_call|>[{"name": "get", "arguments": {"a": 1}}]'

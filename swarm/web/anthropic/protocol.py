@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from swarm.web.api.parsing import parse
 from swarm.web.api.prompter import Catalog
@@ -26,10 +26,16 @@ class InputMessage(Part):
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
+def _check_tool_type(name: Any) -> Any:
+    if name != "custom":
+        raise ValueError(f"{str(name)[:100]!r} is not supported, only tools with an input_schema of their own")
+    return name
+
+
 class MessageTool(Part):
     """A tool that the client runs. Those that Anthropic defines have other types."""
 
-    type: Literal["custom"] = "custom"
+    type: Annotated[Literal["custom"], BeforeValidator(_check_tool_type)] = "custom"
     name: str
     description: str | None = None
     input_schema: dict[str, Any]

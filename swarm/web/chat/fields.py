@@ -36,6 +36,15 @@ class Part(BaseModel):
         return fields
 
 
+def _check_tool_type(name: Any) -> Any:
+    if name != "function":
+        raise ValueError(f"{str(name)[:100]!r} is not supported, only tools of the type function")
+    return name
+
+
+FunctionType = Annotated[Literal["function"], BeforeValidator(_check_tool_type)]
+
+
 class Function(Part):
     """A function that the model may call."""
 
@@ -51,7 +60,7 @@ class Function(Part):
 class FunctionTool(Part):
     """An entry of `tools`, or the name of one in `tool_choice`."""
 
-    type: Literal["function"] = "function"
+    type: FunctionType = "function"
     function: Function
 
 

@@ -26,7 +26,7 @@ def render_prompt(template: ChatTemplate, traits: TemplateTraits, request: ChatR
         if request.continues_last_message:
             turns[-1] = turns[-1] | {"content": turns[-1]["content"] + _END_OF_TEXT}
         as_prompt = request.add_generation_prompt and not request.continues_last_message
-        text = template.render(Conversation(turns, listed, _template_options(request)), as_prompt)
+        text = _render(template, Conversation(turns, listed, _template_options(request)), as_prompt)
     except BadRow as problem:
         raise BadField("messages", f"the conversation cannot be used: {problem}") from None
     except RecursionError:
@@ -53,12 +53,23 @@ def _template_options(request: ChatRequest) -> dict[str, Any]:
 
 
 def _listed(tool: Tool) -> dict[str, Any]:
-    """Many templates fail on a tool that lacks a description or properties."""
-    parameters = tool.parameters or {"type": "object"}
-    if "properties" not in parameters:
-        parameters = parameters | {"properties": {}}
-    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-    return {"type": "function", "function": function}
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _render(template: ChatTemplate, conversation: Conversation, as_prompt: bool) -> str:
+    """Many templates fail on a tool that lacks a description or properties, and then get empty ones."""
+    try:
+        return template.render(conversation, as_prompt)
+    except BadRow:
+        if not conversation.tools:
+            raise
+    completed = []
+    for tool in conversation.tools:
+        parameters = {"type": "object", "properties": {}} | tool["function"].get("parameters", {})
+        function = tool["function"] | {"description": tool["function"].get("description", ""), "parameters": parameters}
+        completed.append(tool | {"function": function})
+    return template.render(conversation._replace(tools=completed), as_prompt)
 
 
 def _written_calls(calls: CallFormat, functions: list[dict[str, Any]]) -> str:

@@ -34,6 +34,7 @@ def prepare_response(
     catalog: Catalog, data: bytes, stored: Mapping[str, StoredResponse]
 ) -> PreparedResponse | NeedsStored:
     body = parse(catalog, ResponseRequest, data)
+    body.model = body.model or next(iter(catalog.prompters))
     context = catalog.find(body.model).context
     if len(body.input) > context:
         raise too_long(context, "input", f"at least {len(body.input)}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from swarm.web.api.turn_request import TurnRequest, merged_turns, string_field, text_of
-from swarm.web.chat.fields import Part, ReasoningEffort, ResponseFormat, as_typed
+from swarm.web.chat.fields import FunctionType, Part, ReasoningEffort, ResponseFormat, as_typed
 from swarm.web.chat.requests import BadField, ChatRequest, Tool
 
 Item = dict[str, Any]
@@ -15,7 +15,7 @@ Item = dict[str, Any]
 class ResponseTool(Part):
     """A function that the client runs. The tools that OpenAI's servers run have other types."""
 
-    type: Literal["function"]
+    type: FunctionType
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -67,6 +67,7 @@ class ResponseRequest(TurnRequest):
         "truncation": ("disabled",),
     }
 
+    model: str = ""  # By default it is the first that the key can use.
     input: Annotated[
         list[Item], Field(fail_fast=True), BeforeValidator(_as_items, json_schema_input_type=str | list[Item])
     ]
