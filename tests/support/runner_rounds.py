@@ -48,6 +48,7 @@ class Rounds:
 
     def __init__(self, sequences, device, family="llama", precision="fp32", quantize=None, **changes):
         self.reference = span_on(CPU, family, "fp32", quantize, **changes)
+        self.reference.meta_model.config._attn_implementation = "eager"  # Some versions of SDPA drop a soft cap.
         self.span = span_on(device, family, precision, quantize, **changes)
         self.runner = ModelRunner(self.span, 16 << 20)
         self.blocks = range(len(self.span.meta_model.blocks))

@@ -132,11 +132,18 @@ def _in_fp32(product):
     return multiply
 
 
+def _histogram(values, *arguments, **options):
+    """Unlike the CPU's kernel, a GPU's takes integers."""
+    return aten.histc.default(values.double(), *arguments, **options).to(values.dtype)
+
+
 def _kernel(operator):
     schema = operator._schema
     name = schema.name.removeprefix("aten::")
     tensor_positions = [index for index, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
     usual = _in_fp32(operator) if name in _PRODUCTS and not schema.overload_name else operator
+    if operator is aten.histc.default:
+        usual = _histogram
 
     def run(*arguments, **options):
         # A wrapped number arrives as a Python number, which only overload resolution wraps again.
