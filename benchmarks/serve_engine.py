@@ -30,7 +30,6 @@ from tests.support.serving_swarm import Serving
 
 ROUNDS = 5
 PROMPT = 16
-SLEEP_SECONDS = 0.005
 
 
 def save_tiny(folder, blocks, tokenizer, vocabulary):
@@ -85,33 +84,34 @@ def cpu(requests=64, new=128):
 
 
 @contextmanager
-def paced_swarm(blocks):
+def paced_swarm(blocks, sleep):
     """The coordinator and the front end are in this process, tuned as `swarm serve` tunes them."""
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_STATE_HOME"] = scratch
         save_tiny(Path(scratch, "tiny"), blocks, byte_tokenizer(), VOCABULARY)
-        workers = [{"max_blocks": 1, "delay": SLEEP_SECONDS}] * blocks
+        workers = [{"max_blocks": 1, "delay": sleep}] * blocks
         with Serving(Path(scratch, "tiny"), scratch, workers, api={}) as swarm:
             sys.setswitchinterval(0.0005)
             gc.freeze()
             yield swarm.events.wait("listening")
 
 
-def paced(spans=4, new=200):
+def paced(spans=4, requests=256, seconds=4):
     """A token must sleep once in every span, so the sleeps allow each request one token in the sum of them."""
-    spawning = multiprocessing.get_context("spawn")
-    with paced_swarm(spans) as listening, ProcessPoolExecutor(1, spawning) as clients:
-        for requests, stream in ((256, True), (256, False), (16, True)):
-            body = PLAIN | {"model": "tiny", "max_tokens": new, "stream": stream}
-            shares = []
-            for _ in range(3):
-                bodies = [body | {"prompt": ids(4)} for _ in range(requests)]
-                shares.append(new * spans * SLEEP_SECONDS / clients.submit(complete_all, listening, bodies).result())
-            share = statistics.median(shares)
-            detail = f"target 90%; {spread(shares)}; {share * requests / spans / SLEEP_SECONDS:,.0f} tokens/s"
-            report(
-                f"{spans} paced spans, {requests} {'streams' if stream else 'whole replies'}", f"{share:.0%}", detail
-            )
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
+        for sleep in (0.005, 0.02):
+            with paced_swarm(spans, sleep) as listening:
+                new = round(seconds / (spans * sleep))
+                body = PLAIN | {"model": "tiny", "max_tokens": new, "stream": True}
+                shares = []
+                for _ in range(ROUNDS + 1):
+                    psutil.cpu_percent()
+                    bodies = [body | {"prompt": ids(4)} for _ in range(requests)]
+                    shares.append(seconds / clients.submit(complete_all, listening, bodies).result())
+                share = statistics.median(shares[1:])
+                detail = f"{spread(shares[1:])}; {share * requests * new / seconds:,.0f} tokens/s"
+                detail += f"; the cores are {psutil.cpu_percent():.0f}% busy"
+            report(f"{spans} spans that sleep {1000 * sleep:g} ms, {requests} streams", f"{share:.0%}", detail)
 
 
 async def stream_with_fault(listening, body, at_token, strike):

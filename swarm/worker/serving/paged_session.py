@@ -99,6 +99,19 @@ class PagedKVCache:
             return None
         return torch.stack([self.stored_outputs(start, self.length, hidden_size, row) for row in range(len(digests))])
 
+    def append_in_place(self, digest: bytes, start: int, keep: int) -> bool:
+        """Add a token to the only row if it comes next and needs no new page, as most do. Returns whether it did."""
+        table = self.page_tables[0]
+        filled = start % PAGE
+        if not (filled and table.length == start <= keep):
+            return False
+        page = table.pages[-1]
+        if page.ref_count > 1 or len(page.digests) != filled:
+            return False
+        page.digests.append(digest)
+        table.length += 1
+        return True
+
     def stored_outputs(self, start: int, end: int, hidden_size: int, row: int = 0) -> Tensor:
         """Return the outputs that the pages keep of a row's tokens."""
         return stored_output(self._pool, self.page_tables[row], start, end, hidden_size)

@@ -84,10 +84,12 @@ class RoundBatch:
             if session is None or session.is_closed:
                 continue
             try:
-                if isinstance(session.kv_cache, PagedKVCache):
-                    self._prepare_paged(index, session, self._digests[offset : offset + length], start, keep, limit)
-                else:
+                if not isinstance(session.kv_cache, PagedKVCache):
                     self._prepare_unpaged(index, session, start, min(length, limit))
+                elif length == 1 and session.kv_cache.append_in_place(self._digests[offset], start, keep):
+                    self._paged[index] = 1
+                else:
+                    self._prepare_paged(index, session, self._digests[offset : offset + length], start, keep, limit)
             except RequestRefused:  # The client learns the cause when it opens the session again.
                 self._manager.close(session.id)
         for index, session in enumerate(self._sessions):

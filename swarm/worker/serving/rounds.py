@@ -27,6 +27,7 @@ from swarm.worker.serving.sessions import Session, SessionManager
 _MAX_ROUTES = 16_384
 _MAX_QUEUED_BYTES = 512 << 20  # For each client.
 _ROUND_OVERHEAD_BYTES = 256 << 10
+_TOUCH_SECONDS = 0.5  # A session is marked as in use no more often than this.
 _REMEMBERED_ROUNDS = 256
 Push = Callable[[sv.Hop, sv.Round, Tensor | Int8Tensor], None]
 
@@ -193,9 +194,10 @@ class RoundRunner:
                     cause = rounds.BEHIND
                 else:
                     session.last_step = number
-                    session.allocation.used_at = now
                     taken.add(session)
-                    self._context.users.touch(hop.stream, session.client_session)
+                    if now - session.allocation.used_at > _TOUCH_SECONDS:
+                        session.allocation.used_at = now
+                        self._context.users.touch(hop.stream, session.client_session)
                 if cause and length:
                     entries[["cause", "block"]][index] = cause, hop.blocks.start
                 found.append(None if cause else session)
