@@ -82,6 +82,7 @@ bench: install
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.serve_faults
 	$(BIN)/python -m benchmarks.serve_throughput 16-bit int8 int4 transformers prefix speculation
+	$(BIN)/python -m benchmarks.serve_structured
 	$(BIN)/python -m benchmarks.serve_fairness
 	$(BIN)/python -m benchmarks.serve_gaps
 	$(BIN)/python -m benchmarks.serve_engine

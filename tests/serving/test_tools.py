@@ -277,7 +277,9 @@ def test_a_stored_response_is_continued_retrieved_and_deleted(client):
 
     assert client.responses.retrieve(first.id) == first
     client.responses.delete(first.id)
-    assert follow(QUESTION, previous_response_id=continued.id).usage.input_tokens > continued.usage.input_tokens
+    third = follow(QUESTION, previous_response_id=continued.id)
+    resent_again = follow([*QUESTION, *first.output, result, *continued.output, *QUESTION])
+    assert third.usage.input_tokens == resent_again.usage.input_tokens > continued.usage.input_tokens
     for missing in (first.id, resent.id):
         with pytest.raises(openai.NotFoundError):
             client.responses.retrieve(missing)
@@ -312,6 +314,7 @@ def test_the_store_expires_and_takes_room_from_whoever_holds_the_most():
         ({"tools": [{"type": "web_search"}]}, 400, "'web_search' is not supported"),
         ({"background": True}, 400, "background is not supported"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "input_image"),
+        ({"input": [{"role": "user"}]}, 400, "needs content"),
         ({"input": [{"type": "computer_call"}]}, 400, "computer_call"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, 404, "msg_1"),
         ({"input": "x" * CONTEXT}, 400, "maximum context length"),

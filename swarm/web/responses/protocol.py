@@ -129,6 +129,8 @@ def _turn(item: Item) -> dict[str, Any]:
         role = item.get("role")
         if role not in ("system", "developer", "user", "assistant"):
             raise BadField("input", "a message's role is system, developer, user or assistant")
+        if item.get("content") is None and role != "assistant":
+            raise BadField("input", "a message needs content")
         return {"role": "system" if role == "developer" else role, "content": text_of(item.get("content"), "input")}
     if kind == "reasoning":
         return {"role": "assistant", "reasoning": text_of(item.get("content") or item.get("summary"), "input")}
