@@ -44,7 +44,7 @@ def check_rollout(rollout: api.Rollout) -> None:
     if rollout.unconfirmed:
         print(f"warning: {rollout.unconfirmed} front end(s) have not confirmed it yet", file=sys.stderr)
     if rollout.silent:
-        text = "fell silent in the last hour; one that is only cut off takes the key until it is back"
+        text = "fell silent lately; one that is only cut off takes the key until it is back"
         print(f"warning: {rollout.silent} front end(s) {text}", file=sys.stderr)
     if rollout.errors:
         raise SwarmError(f"the change was made, but is not in force everywhere: {'; '.join(rollout.errors)}")

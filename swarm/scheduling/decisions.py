@@ -25,7 +25,7 @@ class SchedulerConfig:
     wait: float = 1800.0  # The run gives up after waiting this long for workers, weights or data.
     pause: float = 10.0  # Training waits this long for a joiner to catch up, or one step's time if that is more.
 
-    workers: int = 0  # The fleet has at most this many.
+    workers: int = 0  # The fleet has at most this many or, when serving, starts with this many.
     prefill_workers: int = 0  # This many of a served model's fleet workers only prefill.
     max_rollbacks: float = 10  # This many without getting any further end the run.
     clip_norm: float | None = None

@@ -39,6 +39,8 @@ class ServeSettings(WorkerSettings):
             raise ValueError("--workers MIN:MAX needs a MIN from 1 to MAX")
         if not self.max_workers and (self.requests_per_worker or self.shrink_after != _SHRINK_AFTER):
             raise ValueError("--requests-per-worker and --shrink-after need --workers MIN:MAX")
+        if self.max_workers and self.prefill_workers >= (self.workers or 0):
+            raise ValueError("--prefill-workers counts among the MIN of --workers, and must leave some to decode")
         if self.workers is not None and self.prefill_workers > self.workers:
             raise ValueError(f"--prefill-workers counts among --workers, so it can be at most {self.workers}")
         return self

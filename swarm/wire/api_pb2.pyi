@@ -74,14 +74,16 @@ class FrontEndReport(_message.Message):
     def __init__(self, version: _Optional[str] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., usage: _Optional[_Iterable[_Union[KeyUsage, _Mapping]]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ..., is_last: bool = ...) -> None: ...
 
 class ApiConfig(_message.Message):
-    __slots__ = ("version", "keys", "adapters")
+    __slots__ = ("version", "keys", "adapters", "adapters_version")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_VERSION_FIELD_NUMBER: _ClassVar[int]
     version: str
     keys: _containers.RepeatedCompositeFieldContainer[ActiveKey]
     adapters: _containers.RepeatedCompositeFieldContainer[AdapterInfo]
-    def __init__(self, version: _Optional[str] = ..., keys: _Optional[_Iterable[_Union[ActiveKey, _Mapping]]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ...) -> None: ...
+    adapters_version: str
+    def __init__(self, version: _Optional[str] = ..., keys: _Optional[_Iterable[_Union[ActiveKey, _Mapping]]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ..., adapters_version: _Optional[str] = ...) -> None: ...
 
 class AdapterChunk(_message.Message):
     __slots__ = ("name", "file", "data", "digest")

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, closing, contextmanager
@@ -26,7 +27,7 @@ from swarm.wire.coordinator_channel import Refused
 from swarm.wire.coordinator_channel import connect as open_channel
 from tests.serving.test_openai import ENDLESS, GREEDY, expected, save_model
 from tests.support.serving_swarm import Serving, adapted, load_local, lora
-from tests.support.training_swarm import eventually
+from tests.support.training_swarm import DEADLINE, eventually
 
 openai = pytest.importorskip("openai")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -52,15 +53,16 @@ def listed(serving, name):
 
 
 @contextmanager
-def front_end_of(*invites):
+def front_end_of(*invites, waits=True):
     """What `swarm api` runs, in this process."""
     settings = ApiSettings(max_requests=8, speculate=0)
     deployments = [Deployment.from_invite(invite, settings, torch.device("cpu"), print) for invite in invites]
     listener = bind("127.0.0.1", 0)
     with closing(FrontEnd(deployments, settings)) as front_end, closing(HttpServer(None, lambda: "own")) as server:
         front_end.attach(server, lambda: "own")
-        for deployment in deployments:
-            deployment.wait_until_loaded()
+        if waits:
+            for deployment in deployments:
+                deployment.wait_until_loaded()
         server.start([(listener, None)])
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         services = front_end.services
@@ -256,15 +258,36 @@ def test_a_bad_adapter_is_refused_and_leaves_nothing(serving, both, tuned, tmp_p
 
 
 def test_the_operator_hears_of_a_front_end_that_cannot_load_an_adapter(serving, both, tuned, monkeypatch):
-    def refuse(*_):
+    attempts = []
+
+    def refuse(name, _):
+        attempts.append(name)
         raise InputError("no memory here")
 
     monkeypatch.setattr(both[1].deployments[0], "load_adapter", refuse)
     with pytest.raises(SwarmError, match="not in force everywhere: heavy: no memory here"):
         swarm(serving, "adapter", "add", "heavy", tuned[1][0])
     assert ["heavy" in models(each, serving.token) for each in both] == [True, False]
+    swarm(serving, "key", "list")
+    assert both[1].deployments[0]._sync.wait(DEADLINE) and attempts == ["heavy"]
     monkeypatch.undo()
+    swarm(serving, "adapter", "add", "heavy", tuned[1][0])
+    assert "heavy" in models(both[1], serving.token)
     swarm(serving, "adapter", "remove", "heavy")
+
+
+def test_a_starting_front_end_has_clients_retry_an_adapter_that_is_on_its_way(serving, tuned, monkeypatch):
+    may_load = threading.Event()
+    load = Deployment.load_adapter
+    monkeypatch.setattr(Deployment, "load_adapter", lambda *arguments: may_load.wait(DEADLINE) and load(*arguments))
+    with front_end_of(serving.invite, waits=False) as starting:
+        with pytest.raises(openai.InternalServerError, match="503"):
+            complete(starting, "own", "first")
+        may_load.set()
+        starting.deployments[0].wait_until_loaded()
+        assert complete(starting, "own", "first").choices[0].text == tuned[0][1]
+        with pytest.raises(openai.NotFoundError):
+            complete(starting, "own", "absent")
 
 
 def test_keys_are_for_their_own_swarm_and_outlast_its_coordinator(serving, tuned, tmp_path):

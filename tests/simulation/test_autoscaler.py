@@ -142,7 +142,8 @@ def test_any_steady_load_is_met_and_then_nothing_changes():
         *((text, {}, "MIN from 1 to MAX") for text in ("0:2", "3:2")),
         ("1:5000", {}, "4096"),
         ("2", {"shrink_after": 5}, "need --workers MIN:MAX"),
-        ("2:8", {"prefill_workers": 3}, "at most 2"),
+        ("2:8", {"prefill_workers": 2}, "leave some to decode"),
+        ("2", {"prefill_workers": 3}, "at most 2"),
     ],
 )
 def test_bad_bounds_are_refused(workers, options, message):

@@ -216,7 +216,7 @@ def test_a_front_end_that_falls_silent_is_missed_unless_it_said_goodbye(monkeypa
     now = [0.0]
     monkeypatch.setattr(front_ends, "time", SimpleNamespace(monotonic=lambda: now[0]))
     known = front_ends.FrontEnds(api.ApiConfig)
-    for id, is_last in (("cut-off", False), ("stopped", False), ("stopped", True)):
+    for id, is_last in (("cut-off", False), ("stopped", False), ("stopped", True), ("stopped", False)):
         known.exchange(id, api.FrontEndReport(waiting=3, is_last=is_last))
     assert known.await_config(0).unconfirmed == 1 and not known.missed()
     now[0] += 4

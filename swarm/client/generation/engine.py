@@ -202,7 +202,7 @@ class GenerationEngine:
     def _start(self, generation: Generation) -> None:
         request = generation.request
         self._generations.add(generation)
-        self._owners.start(request.owner)
+        self._owners.start(request.owner, request.count)
         self.stats.prompt_tokens += len(request.prompt)
         if request.pooling:
             generation.pooler = Pooler(request.pooling, len(request.prompt))
@@ -272,7 +272,7 @@ class GenerationEngine:
             return
         generation.is_over = True
         self._generations.remove(generation)
-        self._owners.end(generation.request.owner)
+        self._owners.end(generation.request.owner, generation.request.count)
         if last_output is not None:
             self._outputs.append((generation.tag, last_output))
         while generation.sequences:

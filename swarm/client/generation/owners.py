@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 
-_MIN_BUSY_REQUESTS = 8
+_MIN_BUSY_COMPLETIONS = 8
 _BUSY_FACTOR = 4
 _REMEMBERED_SECONDS = 60.0  # An owner whose last request has ended is expected back for this long.
 
@@ -14,24 +14,27 @@ class Owners:
 
     def __init__(self) -> None:
         self.requests: Counter[str] = Counter()
+        self._completions: Counter[str] = Counter()
         self._left_at: dict[str, float] = {}  # These owners have no request now. The latest to leave comes last.
 
-    def start(self, owner: str) -> None:
+    def start(self, owner: str, completions: int) -> None:
+        self._completions[owner] += completions
         self.requests[owner] += 1
         self._left_at.pop(owner, None)
 
-    def end(self, owner: str) -> None:
+    def end(self, owner: str, completions: int) -> None:
+        self._completions[owner] -= completions
         self.requests[owner] -= 1
         if not self.requests[owner]:
-            del self.requests[owner]
+            del self.requests[owner], self._completions[owner]
             self._left_at[owner] = time.monotonic()
 
     def busy(self) -> set[str]:
-        """Return the owners with far more requests than the least busy one that is here or was here lately."""
-        if max(self.requests.values(), default=0) < _MIN_BUSY_REQUESTS:
+        """Return the owners with far more completions than the least busy one that is here or was here lately."""
+        if max(self._completions.values(), default=0) < _MIN_BUSY_COMPLETIONS:
             return set()
         last_left_at = next(reversed(self._left_at.values()), -math.inf)
         is_expected = time.monotonic() - last_left_at < _REMEMBERED_SECONDS
-        fewest = 0 if is_expected else min(self.requests.values())
-        threshold = max(_MIN_BUSY_REQUESTS, _BUSY_FACTOR * fewest)
-        return {owner for owner, count in self.requests.items() if count >= threshold}
+        fewest = 0 if is_expected else min(self._completions.values())
+        threshold = max(_MIN_BUSY_COMPLETIONS, _BUSY_FACTOR * fewest)
+        return {owner for owner, count in self._completions.items() if count >= threshold}

@@ -1,6 +1,7 @@
 """The adapters that a swarm's API offers. Their files lie in the state folder, each set under its digest."""
 
 import re
+import secrets
 import shutil
 import tempfile
 import threading
@@ -41,6 +42,7 @@ class AdapterStore:
         self._check = check
         self._folder = state.folder / _FOLDER
         self._changing = threading.Lock()  # It is held through a whole upload. Readers take no lock.
+        self.version = secrets.token_hex(8)  # It changes after each change of the adapters.
         self._temporary: dict[str, _Adapter] = {}
         try:
             path = state.folder / _FILE
@@ -74,6 +76,7 @@ class AdapterStore:
             try:
                 self._keep(self._kept | {name: self._receive(name, chunks, self._check)})
                 self._temporary = _without(self._temporary, name)
+                self.version = secrets.token_hex(8)
             finally:
                 self._sweep()
 
@@ -83,6 +86,7 @@ class AdapterStore:
                 raise InputError(f"there is no adapter {name[:200]!r}; `swarm adapter list` shows them")
             self._keep(_without(self._kept, name))
             self._temporary = _without(self._temporary, name)
+            self.version = secrets.token_hex(8)
             self._sweep()
 
     def read(self, digest: str) -> Iterator[api.AdapterChunk]:

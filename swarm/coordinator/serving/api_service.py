@@ -80,7 +80,9 @@ class ApiService(rpc.ApiServicer):
                 is_failing = True
 
     def _config(self) -> api.ApiConfig:
-        return api.ApiConfig(keys=self.keys.for_front_ends(), adapters=self._adapters.describe())
+        version = self._adapters.version  # It is read first, so that it is never newer than the list.
+        adapters = self._adapters.describe()
+        return api.ApiConfig(keys=self.keys.for_front_ends(), adapters=adapters, adapters_version=version)
 
     def _roll_out(self) -> api.Rollout:
         self.front_ends.publish()
@@ -121,7 +123,9 @@ class ApiService(rpc.ApiServicer):
         with _refusing(context):
             self.keys.revoke(request.id)
         self._notify(f"the key {request.id} was revoked")
-        rollout = self._roll_out()
+        self.front_ends.publish()
+        self.front_ends.await_return()
+        rollout = self.front_ends.await_config(_CONFIRM_SECONDS)
         rollout.silent = self.front_ends.missed()
         try:
             self.keys.save()

@@ -89,7 +89,7 @@ class ServingCoordinator:
             timeouts.silence,
             timeouts.grace,
             timeouts.hang,
-            workers=fleet.maximum,
+            workers=fleet.minimum,
             prefill_workers=served.settings.prefill_workers,
         )
         self._scheduler = ServingScheduler(served.blocks, config)

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ class FrontEnds:
         self._changed = threading.Condition()
         self._heard: dict[str, _Heard] = {}
         self._silent_since: OrderedDict[str, float] = OrderedDict()
+        self._stopped: deque[str] = deque(maxlen=_MAX_MISSED)  # A report may still come after the last one.
+        self._started_at = time.monotonic()
         self.publish()
 
     def publish(self) -> None:
@@ -42,7 +44,9 @@ class FrontEnds:
         with self._changed:
             self._heard.pop(front_end, None)
             self._silent_since.pop(front_end, None)
-            if not report.is_last:
+            if report.is_last:
+                self._stopped.append(front_end)
+            elif front_end not in self._stopped:
                 self._heard[front_end] = _Heard(time.monotonic(), report)
             self._changed.notify_all()
             if self._changed.wait_for(lambda: self._config.version != report.version or report.is_last, _POLL_SECONDS):
@@ -64,6 +68,10 @@ class FrontEnds:
         with self._changed:
             horizon = time.monotonic() - _MISSED_SECONDS
             return sum(since > horizon for since in self._silent_since.values())
+
+    def await_return(self) -> None:
+        """Give the front ends of an earlier coordinator the time to find this one."""
+        time.sleep(max(0.0, self._started_at + _SILENCE_SECONDS - time.monotonic()))
 
     def await_config(self, seconds: float) -> api.Rollout:
         """Wait until every front end has the keys, and no longer offers an adapter that was removed."""

@@ -143,6 +143,11 @@ class Deployment:
         engine = self.running_engine
         return (engine.stats.waiting, engine.stats.running) if engine else (0, 0)
 
+    @property
+    def has_adapters(self) -> bool:
+        """Whether the swarm's adapters have come since this front end started."""
+        return self._sync.has_adapters if self._sync else self.keys.is_loaded
+
     def wait_until_loaded(self) -> None:
         """Wait for the engine, and then a while for the swarm's keys and adapters."""
         self.engine.result()

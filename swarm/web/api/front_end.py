@@ -93,6 +93,7 @@ class FrontEnd:
         if self._settings.cors_origins and is_preflight(request):  # A browser sends no key with this.
             return web.Response(status=204)
         status = _DISCONNECTED
+        has_adapters = all(deployment.has_adapters for deployment in self.deployments)
         try:
             call = Call(self.services, request, self._authenticate(request))
             is_counted = endpoint.method == "POST"
@@ -104,6 +105,8 @@ class FrontEnd:
             return web.Response(status=status)
         except Exception as error:
             api_error = to_api_error(error, request)
+            if api_error.code == "model_not_found" and not has_adapters:  # Clients do not retry a 404.
+                api_error = ApiError(503, "the server is starting, and has not loaded all of its adapters yet")
             status = api_error.status
             headers = {"Retry-After": str(api_error.retry_after)} if status in (429, 503) else None
             return web.json_response(endpoint.error_body(api_error), status=status, headers=headers)

@@ -37,6 +37,9 @@ class AdapterFollower:
         self._changed = threading.Condition()
         self._wanted: dict[str, str] = {}  # The digest for each name.
         self._tried: dict[str, api.AdapterInfo] = {}
+        # These two are read with no lock, which may be held while an adapter's LM head loads.
+        self.tried: tuple[api.AdapterInfo, ...] = ()
+        self.has_caught_up = False  # It stays true once there has been nothing left to load.
         self._is_closed = False
         threading.Thread(target=self._follow, name="adapters", daemon=True).start()
 
@@ -48,11 +51,7 @@ class AdapterFollower:
             self._tried = {name: each for name, each in self._tried.items() if name in self._wanted and not each.error}
             for name in earlier.keys() - self._wanted.keys():
                 self._registry.remove_adapter(name)
-            self._changed.notify_all()
-
-    def tried(self) -> list[api.AdapterInfo]:
-        with self._changed:
-            return list(self._tried.values())
+            self._publish()
 
     def wait(self, seconds: float) -> bool:
         """Wait until every adapter is loaded or has failed, and return whether that was in time."""
@@ -63,6 +62,11 @@ class AdapterFollower:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
+
+    def _publish(self) -> None:
+        self.tried = tuple(self._tried.values())
+        self.has_caught_up = self.has_caught_up or not self._pending()
+        self._changed.notify_all()
 
     def _pending(self) -> list[tuple[str, str]]:
         tried = {(each.name, each.digest) for each in self._tried.values()}
@@ -103,4 +107,4 @@ class AdapterFollower:
             else:
                 self._registry.add_adapter(name, loaded)
             self._tried[name] = api.AdapterInfo(name=name, digest=digest, error=error)
-            self._changed.notify_all()
+            self._publish()

@@ -35,6 +35,7 @@ class CoordinatorSync:
         self._notify = notify
         self._adapters = AdapterFollower(channel, registry, notify)
         self._version = ""
+        self._adapters_version = ""
         self._reported: dict[bytes, dict[str, int]] = {}  # The totals that this coordinator is known to have.
         self._has_config = threading.Event()
         self._closed = threading.Event()
@@ -43,6 +44,11 @@ class CoordinatorSync:
     def wait(self, seconds: float) -> bool:
         """Wait for the first keys and adapters, and return whether they came in time."""
         return self._has_config.wait(seconds) and self._adapters.wait(seconds)
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether the adapters that the swarm had when this front end started have been loaded or have failed."""
+        return self._adapters.has_caught_up
 
     def close(self) -> None:
         """Report the last usage, if the coordinator is there. The channel stays open."""
@@ -79,7 +85,7 @@ class CoordinatorSync:
             waiting=waiting,
             running=running,
             usage=[api.KeyUsage(proof=proof, total=total) for proof, total in changed.items()],
-            adapters=self._adapters.tried(),
+            adapters=self._adapters.tried,
             is_last=is_last,
         )
 
@@ -91,6 +97,8 @@ class CoordinatorSync:
             return
         self._reported = {}  # The coordinator may have restarted, and lost what it had not saved.
         self._keys.update(config.keys)
-        self._adapters.update(config.adapters)
+        if config.adapters_version != self._adapters_version:
+            self._adapters.update(config.adapters)
+            self._adapters_version = config.adapters_version
         self._version = config.version
         self._has_config.set()
