@@ -9,6 +9,7 @@ from swarm.model.layers.frozen_linear import QuantizedExperts
 from swarm.model.ops import gpu_kernels
 from swarm.model.quantized.packed_weight import PackedStack
 from swarm.worker.device_check import kernel_failures
+from swarm.worker.serving.profiler import warm_up
 from tests.support.kernel_cases import CUDA, kernels_must_pass, need_dtype, packed_weight  # noqa: F401
 from tests.support.runner_rounds import CPU, Rounds, random_lora
 from tests.support.stand_in_cuda.device import counting, properties, syncs
@@ -176,3 +177,13 @@ def test_what_a_machine_lacks(fresh_checks, monkeypatch, capability, precision, 
         rounds.run([1, 1])
     assert obstacle in gpu_kernels.obstacle(CUDA, rounds.span.dtype) and not any(gpu_kernels.failures.values())
     assert bool(counts["launch:triton_attend"]) == bool(counts["launch:triton_multiply"]) == (not obstacle)
+
+
+@with_kernels
+def test_warming_up_leaves_no_check_for_the_first_round(fresh_checks):
+    rounds = Rounds(2, CUDA, "mixtral", num_local_experts=2)
+    warm_up(rounds.span, rounds.runner, rounds.blocks)
+    known = set(gpu_kernels.failures)
+    assert "experts" in checked() and rounds.runner.pool.used == 0
+    rounds.run([3, 1])
+    assert set(gpu_kernels.failures) == known

@@ -75,14 +75,15 @@ def check_product(form, dtype, rows, outputs, inputs):
     add = torch.randn(rows, outputs).to(dtype)
     actual = linear.multiply(matrix.gpu_pieces, x.cuda(), matrix.bias, add.cuda())
     if actual is None:
-        assert linear.TALL_TILE not in linear.tile_heights(x.cuda())
+        assert rows > 2 * linear.SHORT_TILE and linear.TALL_TILE not in linear.tile_heights(x.cuda())
         actual = matrix.times(x.cuda(), add.cuda())
     expected = x.float() @ reference.dense().T + reference.bias + add
     assert relative_error(actual.cpu(), expected) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_products_in_every_form_are_exact_in_fp32(form):
+def test_products_in_every_form_are_exact_in_fp32(form, monkeypatch):
+    monkeypatch.setattr(linear, "_SLAB_WEIGHTS", 20 * 192)  # The first-use check then widens several slabs.
     check_product(form, torch.float32, 5, 40, 192)
 
 

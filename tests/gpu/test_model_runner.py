@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from tests.support.kernel_cases import CUDA
-from tests.support.runner_rounds import Rounds
+from swarm.model.ops import linear
+from swarm.model.serving import cuda_graphs
+from tests.support.kernel_cases import CUDA, matrix_on
+from tests.support.runner_rounds import CPU, Rounds
 from tests.support.stand_in_cuda.device import counting, syncs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.stand_in]
@@ -33,10 +35,11 @@ def test_a_familys_own_blocks_are_replayed_without_triton(family):
     assert rounds.runner.graphs.replays == 2
 
 
+@pytest.mark.parametrize("family", ["phi3", "llama"])
 @torch.inference_mode()
-def test_a_graph_for_short_positions_does_not_serve_long_ropes_frequencies():
+def test_a_graph_for_short_positions_does_not_serve_long_ropes_frequencies(family):
     factors = {"short_factor": [1.0] * 16, "long_factor": [9.0] * 16, "original_max_position_embeddings": 4096}
-    rounds = Rounds(1, CUDA, "phi3", rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
+    rounds = Rounds(1, CUDA, family, rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
     for _ in range(4):
         rounds.run([1])
     inputs = rounds.inputs([1])
@@ -62,3 +65,41 @@ def test_graphs_are_captured_anew_when_the_page_tables_outgrow_their_buffer(monk
     for counts in [[1, 1]] * 4 + [[30, 30]] + [[1, 1]] * 4:
         rounds.run(counts)
     assert rounds.runner.graphs.replays == 2
+
+
+@pytest.mark.parametrize("has_adapters", [True, False], ids=["a sync for an adapter", "out of memory"])
+def test_a_shape_that_cannot_be_captured_leaves_the_others_their_graphs(has_adapters, caplog):
+    graphs = cuda_graphs.CudaGraphCache(CUDA, torch.float32, 4)
+    ones = torch.ones(1, 4, device=CUDA)
+
+    def troublesome():
+        if has_adapters:
+            ones.cpu()
+        elif torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return ones * 2
+
+    for _ in range(5):
+        assert graphs.run("troublesome", troublesome, 1, has_adapters).eq(2).all()
+        assert graphs.run("plain", lambda: ones * 3, 1, False).eq(3).all()
+    assert graphs.is_usable and graphs.replays == 2 and caplog.text.count("batches of one shape") == 1
+
+
+def test_a_full_cache_of_graphs_starts_afresh(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_MAX_GRAPHS", 1)
+    rounds = Rounds(2, CUDA)
+    for counts in [[1]] * 4 + [[1, 1]] * 4:
+        rounds.run(counts)
+    assert rounds.runner.graphs.replays == 2
+
+
+@pytest.mark.parametrize("form", ["int4", "fp8-blocks"])
+def test_without_its_kernel_a_large_matrix_is_widened_in_slabs(form, monkeypatch):
+    monkeypatch.setattr(linear, "_LARGE_MATRIX", 1000)
+    monkeypatch.setattr(linear, "_SLAB_WEIGHTS", 1024)
+    reference = matrix_on(CPU, torch.float32, form, 40, 64, has_bias=True)
+    matrix = matrix_on(CUDA, torch.float32, form, 40, 64, has_bias=True)
+    x = torch.randn(50, 64)
+    with counting() as counted:
+        actual = matrix.times(x.cuda())
+    assert counted["launch:mm"] == 3 and torch.allclose(actual.cpu(), reference.times(x), atol=1e-4)

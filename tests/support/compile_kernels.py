@@ -5,6 +5,7 @@ It prints a line of JSON for each compiled kernel.
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -17,6 +18,8 @@ from swarm.model.ops.matrix_form import dense_matrix
 from tests.support import stand_in_cuda
 from tests.support.kernel_cases import CUDA, matrix_on
 from tests.support.stand_in_cuda.device import properties
+
+TENSOR_CORES = re.compile(r"mma\.sync|wgmma\.mma|tcgen05\.mma")
 
 
 def compile_in_place_of_launching(architecture):
@@ -48,6 +51,8 @@ def use_kernels(dtype, forms):
     pool = x.new_zeros(1, 16, 2, 8, 128)
     gpu_kernels._TOLERANCES[dtype] = torch.inf
     gpu_attention.tile_sizes(pool, 32)
+    if not gpu_kernels.has_tensor_cores(CUDA, dtype):  # Large heads in a large group take the most shared memory there.
+        gpu_attention.tile_sizes(x.new_zeros(1, 16, 2, 1, 256), 32)
     elementwise.rms_norm(x, x[0], 1e-5)
     elementwise.silu_and_multiply(x)
     elementwise.rotate(x, x[:, :128], x[:, :128], 16, (x[0, :128], x[0, :128], 1e-5))
@@ -76,7 +81,7 @@ def main():
     use_kernels(DTYPES[precision], forms)
     for kernel in compiled.values():
         record = {"name": kernel.name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
-        print(json.dumps(record | {"has_mma": "mma" in kernel.asm["ptx"]}))
+        print(json.dumps(record | {"has_mma": bool(TENSOR_CORES.search(kernel.asm["ptx"]))}))
     sys.exit("\n".join(f"{name}: {why}" for (name, _), why in gpu_kernels.failures.items() if why) or 0)
 
 

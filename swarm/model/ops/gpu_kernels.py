@@ -30,6 +30,13 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str:
     """Return why no kernel can run on this device in this type, or an empty text."""
     if device.type != "cuda":
         return "this is not a CUDA device"
+    found = _cuda_obstacle(device, dtype)
+    if found:
+        logging.getLogger("swarm").warning("%s serves in %s without GPU kernels: %s", device, dtype, found)
+    return found
+
+
+def _cuda_obstacle(device: torch.device, dtype: torch.dtype) -> str:
     if os.environ.get("SWARM_KERNELS") == "none":
         return "SWARM_KERNELS is none"
     capability = torch.cuda.get_device_capability(device)

@@ -16,8 +16,10 @@ from swarm.model.ops.transfer import packed_bytes, upload_arrays
 
 # A batch is padded to one of these numbers of tokens. With more, the kernels take longer than launching them.
 _GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+MAX_GRAPH_TOKENS = _GRAPH_TOKENS[-1]
 _CALLS_BEFORE_CAPTURE = 3  # A graph is captured once this many calls have had the same key.
 _MAX_GRAPHS = 128
+_MAX_KEYS = 4096
 _MIN_ARRAY_BYTES = 4 << 20
 
 
@@ -57,9 +59,10 @@ class CudaGraphCache:
         self._stream = torch.cuda.Stream(device)  # PyTorch's own is on whichever device captured first.
         self._graphs: dict[Hashable, Any] = {}
         self._calls: Counter[Hashable] = Counter()
+        self._refused: set[Hashable] = set()
         self._memory_pool = torch.cuda.graph_pool_handle()
         with torch.inference_mode(False):
-            self._hidden = torch.zeros(_GRAPH_TOKENS[-1], width, device=device, dtype=dtype)
+            self._hidden = torch.zeros(MAX_GRAPH_TOKENS, width, device=device, dtype=dtype)
             self._output = torch.zeros_like(self._hidden)
             self._arrays = torch.empty(_MIN_ARRAY_BYTES, device=device, dtype=torch.uint8)
         self.is_usable = True
@@ -69,52 +72,65 @@ class CudaGraphCache:
         """Copy a batch into the buffers. The hidden states are padded to `tokens` rows, with whatever was there."""
         size = packed_bytes(arrays)
         if size > len(self._arrays):
-            self._graphs.clear()
-            self._calls.clear()
-            self._memory_pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
+            self._forget()
             with torch.inference_mode(False):
                 self._arrays = torch.empty(2 * size, device=self._device, dtype=torch.uint8)
         self._hidden[: len(hidden)].copy_(hidden.pin_memory() if hidden.is_cpu else hidden, non_blocking=True)
         return self._hidden[:tokens], upload_arrays(arrays, self._device, self._arrays)
 
-    def run(self, key: Hashable, compute: Callable[[], Tensor], tokens: int) -> Tensor:
+    def run(self, key: Hashable, compute: Callable[[], Tensor], tokens: int, has_adapters: bool) -> Tensor:
         """Return the first `tokens` rows of what `compute` returns.
 
         It may be repeated, and reads only the buffers and tensors that never move. The key fixes all of its shapes.
         """
-        if key in self._graphs:
-            self._graphs[key].replay()
+        if graph := self._graphs.get(key):
+            graph.replay()
             self.replays += 1
             return self._output[:tokens].clone()
+        if len(self._graphs) >= _MAX_GRAPHS or len(self._calls) >= _MAX_KEYS:
+            self._forget()  # The keys that still recur are soon captured again.
         self._calls[key] += 1
-        if self._calls[key] < _CALLS_BEFORE_CAPTURE or len(self._graphs) >= _MAX_GRAPHS:
+        if self._calls[key] < _CALLS_BEFORE_CAPTURE or key in self._refused:
             return compute()[:tokens]
         # A sync during a capture leaves PyTorch in a poor state, and some families' own code has them.
         with _noting_syncs() as syncs:
             output = compute()[:tokens]
         if syncs:
-            self._give_up(f"the blocks wait for the GPU at {syncs[0]}")
+            self._refuse(key, f"the blocks wait for the GPU at {syncs[0]}", is_general=not has_adapters)
         elif output.isfinite().all():  # Otherwise the graph could not be checked.
-            self._capture(key, compute, output)
+            try:
+                self._graphs[key] = self._capture(compute, output)
+            except RuntimeError as error:
+                is_general = not has_adapters and not isinstance(error, torch.OutOfMemoryError)
+                self._refuse(key, str(error), is_general)
+                compute()  # The failed replay may have written wrong keys and values.
         return output
 
-    def _capture(self, key: Hashable, compute: Callable[[], Tensor], expected: Tensor) -> None:
-        """Capture a graph, and keep it only if it gives what the eager call just gave."""
-        try:
-            graph = torch.cuda.CUDAGraph()
-            capturing = torch.cuda.graph(graph, self._memory_pool, self._stream, capture_error_mode="thread_local")
-            with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # A failed capture stays on its stream.
-                output = compute()
-                self._output[: len(output)].copy_(output)
-            self._output.fill_(torch.nan)
-            graph.replay()
-            if not (self._output[: len(expected)] - expected).float().norm() <= 0.01 * expected.float().norm():
-                raise RuntimeError("its result differs")
-            self._graphs[key] = graph
-        except RuntimeError as error:
-            self._give_up(str(error))
-            compute()  # The failed replay may have written wrong keys and values.
+    def _capture(self, compute: Callable[[], Tensor], expected: Tensor) -> Any:
+        """Return a graph that gives what the eager call just gave, or raise RuntimeError."""
+        graph = torch.cuda.CUDAGraph()
+        capturing = torch.cuda.graph(graph, self._memory_pool, self._stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # A failed capture stays on its stream.
+            output = compute()
+            self._output[: len(output)].copy_(output)
+        self._output.fill_(torch.nan)
+        graph.replay()
+        if not (self._output[: len(expected)] - expected).float().norm() <= 0.01 * expected.float().norm():
+            raise RuntimeError("its result differs")
+        return graph
 
-    def _give_up(self, reason: str) -> None:
-        logging.getLogger("swarm").warning("decoding goes on without CUDA graphs: %s", reason)
-        self.is_usable = False
+    def _refuse(self, key: Hashable, reason: str, is_general: bool) -> None:
+        """Stop trying this key, or all keys if the cause lies in the model. One client's adapter must not do that."""
+        what = "decoding goes" if is_general else "batches of one shape go"
+        logging.getLogger("swarm").warning("%s on without CUDA graphs: %s", what, reason)
+        self._refused.add(key)
+        if is_general:
+            self.is_usable = False
+        if not self._graphs:
+            self._memory_pool = torch.cuda.graph_pool_handle()
+
+    def _forget(self) -> None:
+        self._graphs.clear()
+        self._calls.clear()
+        self._refused.clear()
+        self._memory_pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.

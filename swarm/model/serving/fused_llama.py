@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from swarm.model.common import rope_threshold
 from swarm.model.kernels import cpu
 from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.ops import elementwise
@@ -25,7 +26,8 @@ _MLP_NORM = 1
 
 
 def can_fuse(config: Any) -> bool:
-    return config.model_type in _FAMILIES and config.hidden_act == "silu"
+    """LongRoPE needs the call's highest position, which only the family's own pass is given."""
+    return config.model_type in _FAMILIES and config.hidden_act == "silu" and not rope_threshold(config)
 
 
 class FusedLlamaBlock:
@@ -54,6 +56,8 @@ class FusedLlamaBlock:
 
     def buffers(self, hidden: Tensor) -> list[Tensor]:
         """Allocate the intermediate results of `__call__`, which all blocks of a span can share."""
+        if not hidden.is_cpu:
+            return [hidden[:0]] * 6  # Only the CPU kernels write into them.
         tokens, width = hidden.shape
         widths = (width, self.qkv.outputs, width, self.gate_up.outputs, self.down.inputs, width)
         return [hidden.new_empty(tokens, each) for each in widths]

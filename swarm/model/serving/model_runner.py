@@ -15,7 +15,7 @@ from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.batch_layout import next_power_of_two
 from swarm.model.serving.batch_loras import BatchLoras, LoraTables
 from swarm.model.serving.cpu_span import CpuSpan
-from swarm.model.serving.cuda_graphs import CudaGraphCache, graph_tokens
+from swarm.model.serving.cuda_graphs import MAX_GRAPH_TOKENS, CudaGraphCache, graph_tokens
 from swarm.model.serving.fused_llama import run_fused
 from swarm.model.serving.grouped_experts import GROUPED, GroupedExperts
 from swarm.model.serving.page_pool import PagePool
@@ -82,6 +82,12 @@ class ModelRunner:
         if span.device.type == "cuda":
             self.graphs = CudaGraphCache(span.device, span.dtype, stream_width(span.meta_model.config))
 
+    def graph_bytes(self, bytes_per_token: float) -> float:
+        """Return the memory that the CUDA graphs may keep, given one token's activations in one block."""
+        if not self.graphs:
+            return 0.0
+        return MAX_GRAPH_TOKENS * bytes_per_token + (0 if self._tile_sizes else _MAX_GRAPH_BYTES)
+
     def run(self, blocks: range, inputs: BatchInputs) -> Tensor:
         """Return the last block's output for every token. It is on the device, and the host has not waited for it."""
         if not self.graphs and (output := self._cpu_span.run(blocks, inputs)) is not None:
@@ -97,7 +103,7 @@ class ModelRunner:
             return self._compute(batch)
         is_long = inputs.max_position >= self._long_rope_start
         key = (blocks, static.tokens, static.pages, tile_tokens, loras and loras.graph_key, is_long)
-        return static.graphs.run(key, lambda: self._compute(batch), len(inputs.positions))
+        return static.graphs.run(key, lambda: self._compute(batch), len(inputs.positions), loras is not None)
 
     def _static_shape(self, inputs: BatchInputs) -> StaticShape | None:
         """Return the shape of the CUDA graph that is to run the batch, if one is."""

@@ -53,7 +53,8 @@ class RaggedBatch:
             self.hidden = inputs.hidden.contiguous()
             self.positions = torch.from_numpy(inputs.positions[None])
             return
-        pool.clear(layout.unfilled_slots())
+        if not tile_tokens:  # The kernel reads nothing beyond the end of a sequence.
+            pool.clear(layout.unfilled_slots())
         if self.cpu_batch or tile_tokens:
             groups = []
         elif static:

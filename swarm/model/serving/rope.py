@@ -11,8 +11,8 @@ class RopeTables:
 
     def __init__(self, rotary: Any) -> None:
         self._rotary = rotary
-        # The other kinds choose their frequencies by the highest position.
-        self.is_fixed = "dynamic" not in rotary.rope_type and rotary.rope_type != "longrope"
+        # The dynamic kind chooses its frequencies by the highest position.
+        self.is_fixed = "dynamic" not in rotary.rope_type
         self._frequencies = torch.cat([rotary.inv_freq, rotary.inv_freq]).float()
         self._scaling: float = rotary.attention_scaling
 

@@ -91,10 +91,16 @@ def _random_call(span: SpanModel, blocks: range, tokens: int) -> ForwardArgs:
     return ForwardArgs(blocks.start, blocks.stop, hidden, torch.arange(tokens, device=span.device)[None])
 
 
+@torch.inference_mode()
+def warm_up(span: SpanModel, runner: ModelRunner | None, blocks: range) -> None:
+    """Have the GPU kernels that new blocks need compiled and checked, before any client waits for those blocks."""
+    _run_once(span, runner, blocks, 1)
+
+
 def _run_once(span: SpanModel, runner: ModelRunner | None, blocks: range, tokens: int) -> None:
     """Run random tokens as a session would: paged if the pool can hold them."""
     call = _random_call(span, blocks, tokens)
-    if runner is None or runner.pool.slots_for(len(blocks), pages_for(tokens)) > runner.pool.total:
+    if runner is None or runner.pool.slots_for(len(blocks), pages_for(tokens)) > runner.pool.total - runner.pool.used:
         span.run(call, span.new_cache(None))
         return
     page_table = PageTable(runner.pool, len(blocks), b"")

@@ -29,7 +29,7 @@ from swarm.worker.serving.context import ServingContext
 from swarm.worker.serving.finetune import ForwardBackward
 from swarm.worker.serving.lm_head import RemoteLMHead
 from swarm.worker.serving.page_transfer import PageTransfers, largest_message
-from swarm.worker.serving.profiler import SpanProfile
+from swarm.worker.serving.profiler import SpanProfile, warm_up
 from swarm.worker.serving.refusals import RequestRefused
 from swarm.worker.serving.rounds import RoundRunner
 from swarm.worker.serving.sessions import Session, SessionManager
@@ -192,10 +192,16 @@ class ServingRole:
         if self._assigned is not loaded or not loaded:
             return
         # What a hybrid's blocks cost depends on which of them the span has.
-        if not context.has_profile or is_recurrent(context.span.meta_model.config):
+        is_first_span = not context.has_profile
+        if is_first_span or is_recurrent(context.span.meta_model.config):
             context.profile = SpanProfile(
                 context.span, context.runner, loaded, context.max_positions, self._has_dropout
             )
+        elif context.span.device.type == "cuda":
+            warm_up(context.span, context.runner, loaded)
+        if is_first_span and context.runner:
+            graph_bytes = context.runner.graph_bytes(context.profile.working_bytes(1, 1, 0))
+            context.budget.total -= min(graph_bytes, context.budget.total / 4)
         context.held = loaded
         span = sv.Span(first=loaded.start, end=loaded.stop)
         self._services.report(sv.SpanLoaded(span=span, load=self.occupancy()))
