@@ -39,8 +39,9 @@ def references(folder, tokenizer):
     local = AutoModelForCausalLM.from_pretrained(folder)
     found = []
     openings = [[rng.randrange(256) for _ in range(48)] for _ in range(4)]
+    ending = tokenizer.encode("a")  # A reply to a prompt that ends within a character would have part of its text.
     for length in range(1, 100, 5):
-        rows = torch.tensor([rng.choice(openings) + [rng.randrange(256) for _ in range(length)] for _ in range(24)])
+        rows = torch.tensor([rng.choice(openings) + rng.choices(range(256), k=length) + ending for _ in range(24)])
         options = {"max_new_tokens": NEW, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
         result = local.generate(rows, attention_mask=torch.ones_like(rows), **options)
         leads = -torch.stack(result.logits, 1).topk(2).values.diff()[..., 0]
