@@ -1,6 +1,7 @@
 """Each kind of edit, made to a local model and to a remote one, gives equal results or BadCall."""
 
 import copy
+import functools
 import random
 import types
 from contextlib import ExitStack
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from transformers import AttentionInterface, DynamicCache, LogitsProcessor
 from transformers.models.llama import modeling_llama
@@ -33,6 +36,7 @@ from tests.support.training_swarm import eventually
 
 pytestmark = pytest.mark.slow
 GENERATE = {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+CHECKPOINT = functools.partial(checkpoint, use_reentrant=False)
 
 
 @pytest.fixture(scope="module")
@@ -194,6 +198,8 @@ HARMLESS = {
     "tags": lambda m: (put(m, "model.layers.1.mlp.my_tag", 1), setattr(m.config, "my_tag", 1)),
     "freezing": lambda m: (m.requires_grad_(False), m.model.layers[1].requires_grad_(False)),
     "training mode": lambda m: m.train(),
+    "checkpointing": lambda m: m.train().model._set_gradient_checkpointing(True, CHECKPOINT),
+    "accelerate's hook": lambda m: add_hook_to_module(m.model.layers[1], AlignDevicesHook("cpu")),
     "eager attention": lambda m: m.set_attn_implementation("eager"),
     "a new rotary embedding like the old": lambda m: put(m, "model.rotary_emb", type(m.model.rotary_emb)(m.config)),
     "an undone edit": lambda m: m.model.layers[1].mlp.register_forward_hook(halve).remove(),
@@ -257,6 +263,10 @@ REFUSED = {
         lambda m: edit_arguments(m, lambda k: k.update(attention_mask=torch.ones_like(k["attention_mask"]))),
         "attention_mask exists only on the workers",
     ),
+    "cast mask": (
+        lambda m: edit_arguments(m, lambda k: k.update(attention_mask=k["attention_mask"].to(torch.float32))),
+        "attention_mask exists only on the workers",
+    ),
     "global hook": (
         lambda m: torch_module.register_module_forward_hook(lambda x, _, o: o / 2 if type(x) is nn.Linear else o),
         "global module hook",
@@ -264,6 +274,10 @@ REFUSED = {
     "unfreezing the model": (lambda m: m.requires_grad_(True), "stay frozen"),
     "unfreezing the decoder": (lambda m: m.model.requires_grad_(), "stay frozen"),
     "unfreezing in a loop": (lambda m: [p.requires_grad_() for p in m.parameters()], "stay frozen"),
+    "unfreezing by name": (
+        lambda m: [p.requires_grad_() for name, p in m.named_parameters() if "embed" in name or "norm" in name],
+        "stay frozen",
+    ),
     "unfreezing a block": (lambda m: m.model.layers[-1].requires_grad_(True), "stay frozen"),
     "unfreezing a slice": (lambda m: m.model.layers[-2:].requires_grad_(True), "stay frozen"),
     "unfreezing a weight": (lambda m: setattr(m.model.layers[1].mlp.up_proj.weight, "requires_grad", True), "frozen"),
@@ -335,6 +349,25 @@ def test_patched_code_is_refused_until_it_is_restored(serving, pair, monkeypatch
                 model(**prompts())
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", print)  # Another family's code is not its concern.
     assert_same_results(*pair)
+
+
+def test_a_patch_with_a_librarys_own_function_is_refused(pair, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(type(pair[0].model.norm), "forward", nn.Identity.forward)
+        with pytest.raises(BadCall, match=r"MistralRMSNorm.forward is patched"):
+            pair[0](**prompts())
+    assert_same_results(*pair)
+
+
+def test_all_that_is_outside_the_blocks_can_be_trained(pair):
+    with pytest.raises(BadCall, match="on those modules"):
+        for parameter in pair[0].parameters():
+            parameter.requires_grad = True
+    assert not any(parameter.requires_grad for parameter in pair[0].parameters())
+    for model in pair:
+        for module in (model.model.embed_tokens, model.model.norm, model.lm_head):
+            module.requires_grad_()
+    assert_same_gradients(*pair, batch())
 
 
 def test_hidden_states_follow_the_edits(pair):

@@ -5,7 +5,7 @@ A worker builds a block's other arguments itself, from the call's positions and 
 
 import functools
 import inspect
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,12 @@ class RemoteArgument:
 
     def _refuse(self, *_args: Any) -> NoReturn:
         raise BadCall(f"a block's {self._name} exists only on the workers: a local module can pass it on, not use it")
+
+    def to(self, device: Any = None, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Self:
+        """Accelerate's hooks move every argument to a device, which changes nothing. A cast could."""
+        if args or kwargs or not isinstance(device, torch.device | str | int):
+            self._refuse()
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -13,7 +13,8 @@ from swarm.errors import BadCall
 
 # `transformers` takes its kernels from these where they are installed.
 _KERNEL_PACKAGES = {"kernels", "fla", "mamba_ssm", "causal_conv1d", "flash_attn", "einops", "triton"}
-_UNPATCHED_PACKAGES = {"torch", "transformers", "swarm", *_KERNEL_PACKAGES, *sys.stdlib_module_names}
+_PATCHING_PACKAGES = {"swarm", *_KERNEL_PACKAGES}  # Their functions may also come after a model was loaded.
+_UNPATCHED_PACKAGES = {"torch", "transformers", *_PATCHING_PACKAGES, *sys.stdlib_module_names}
 # The attention, mask and cache functions that all families share look for these on modules and configs.
 _SHARED_NAMES = {"is_causal", "num_key_value_groups", "sliding_window", "attention_chunk_size", "layer_types"}
 
@@ -54,6 +55,7 @@ class FamilyCode:
         self._classes = set(classes)
         self._names: dict[type, set[str]] = {}
         self._functions: dict[tuple[Any, str], Any] = {}  # By their class or module, and their name in it.
+        self._originals: dict[tuple[Any, str], Any] = {}  # The first in each place that was no patch.
         self._patched = ""
         self._read()
 
@@ -75,13 +77,16 @@ class FamilyCode:
     def _read(self) -> None:
         functions: dict[tuple[Any, str], Any] = {}
         self._names = {module_type: _follow_calls(module_type, functions) for module_type in self._classes}
-        patched = [
-            f"{owner.__name__}.{name}"
-            for (owner, name), function in functions.items()
-            if any(_package_of(layer) not in _UNPATCHED_PACKAGES for layer in _layers_of(function))
-        ]
-        self._patched = min(patched, default="")
+        patched = [place for place, function in functions.items() if self._is_patch(place, function)]
+        self._patched = min((f"{owner.__name__}.{name}" for owner, name in patched), default="")
         self._functions = functions
+
+    def _is_patch(self, place: tuple[Any, str], function: Any) -> bool:
+        """A library's own function is a patch too where it replaces another, as `nn.Identity.forward` may."""
+        packages = set(map(_package_of, _layers_of(function)))
+        if packages - _UNPATCHED_PACKAGES:
+            return True
+        return not packages & _PATCHING_PACKAGES and self._originals.setdefault(place, function) != function
 
 
 def _follow_calls(module_type: type, functions: dict[tuple[Any, str], Any]) -> set[str]:

@@ -25,7 +25,7 @@ _IGNORED_SETTINGS = {
     "num_hidden_layers",  # It only says how far the family's loop goes.
 }
 # These have no effect, or are checked at each call.
-_IGNORED_ATTRIBUTES = {*MODULE_INTERNALS, *STUB_METHODS, "gradient_checkpointing"}
+_IGNORED_ATTRIBUTES = {*MODULE_INTERNALS, *STUB_METHODS, "gradient_checkpointing", "_gradient_checkpointing_func"}
 _MISSING = object()
 
 

@@ -4,7 +4,6 @@ import functools
 import inspect
 from typing import Any
 
-import torch
 from transformers import AttentionInterface
 
 from swarm.client.client import Client
@@ -14,7 +13,6 @@ from swarm.client.hf.edit_checks import DecoderCheck, MixedBatch, refuse_global_
 from swarm.client.hf.forking import refuse_in_forked_child
 from swarm.client.hf.module_records import ModuleRecord
 from swarm.client.hf.peft_adapters import check_config
-from swarm.client.hf.stub_blocks import FROZEN_BLOCKS
 from swarm.errors import BadCall
 from swarm.model.meta_model import MetaModel
 from swarm.model.serving.family_hooks import skip_attention_masks
@@ -50,7 +48,6 @@ class RemoteDecoder:
         self._list_name = meta_model.blocks_name.rpartition(".")[2]
         self._block_type = type(meta_model.blocks[0])
         self._argument_names = list(inspect.signature(self.module.forward).parameters)
-        self._served_parameters = list(self.module.parameters())
         skip_attention_masks(self._model.config)
         AttentionInterface.register(self._model.config._attn_implementation, _refuse_attention)
         records = [ModuleRecord(block) for block in meta_model.blocks]
@@ -107,7 +104,3 @@ class RemoteDecoder:
             check_config(config)
         refuse_global_hooks()
         self._decoder_check.check(self.module)
-        # A loop over `model.parameters()` finds only these, so this is the one sign that it meant to unfreeze all.
-        served = self._served_parameters
-        if torch.is_grad_enabled() and len(served) > 1 and all(parameter.requires_grad for parameter in served):
-            raise BadCall(f"the whole decoder was unfrozen, but {FROZEN_BLOCKS}")

@@ -18,7 +18,8 @@ from swarm.storage.model_files import ModelFiles
 
 _METADATA_FUNCTIONS = {"size", "dim", "numel", "is_floating_point", "element_size", "__repr__", "__len__", "__hash__"}
 _VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "_base"}
-STUB_METHODS = "__deepcopy__", "named_parameters", "requires_grad_"  # Stubbed modules get their own of these.
+# Stubbed modules, and those above them, get their own of these.
+STUB_METHODS = "__deepcopy__", "named_modules", "named_parameters", "requires_grad_"
 FROZEN_BLOCKS = (
     "the blocks' weights are on the workers and stay frozen: train an adapter, with PEFT's modules_to_save for whole "
     "modules, or use `swarm train`"
@@ -82,6 +83,8 @@ def load_client_model(
     for name, module in model.named_modules():
         if not name or target.blocks_name.startswith(f"{name}."):
             vars(module)["requires_grad_"] = functools.partial(_only_freeze, module)
+    decoder = target.decoder
+    vars(decoder)["named_modules"] = functools.partial(_refuse_unfreezing_loop, decoder, list(decoder.parameters()))
 
 
 def stub_blocks(target: MetaModel, weights: Pretrained, dtype: torch.dtype, device: torch.device) -> None:
@@ -128,6 +131,24 @@ def _only_freeze(module: nn.Module, requires_grad: bool = True) -> nn.Module:
     if requires_grad:
         raise BadCall(FROZEN_BLOCKS)
     return nn.Module.requires_grad_(module, False)
+
+
+def _refuse_unfreezing_loop(
+    decoder: nn.Module, served: list[nn.Parameter], *args: Any, **kwargs: Any
+) -> Iterator[tuple[str, nn.Module]]:
+    """Stand in for the decoder's `named_modules`, through which every loop over a model's parameters goes.
+
+    Such a loop meets only the `served` ones, outside the blocks. If it unfreezes them all, it meant the blocks' too.
+    """
+    frozen = [parameter for parameter in served if not parameter.requires_grad]
+    yield from nn.Module.named_modules(decoder, *args, **kwargs)
+    if frozen and len(served) > 1 and all(parameter.requires_grad for parameter in served):
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        raise BadCall(
+            f"this loop unfreezes the whole decoder, but {FROZEN_BLOCKS}. To train only the embeddings and the final "
+            "norm, call requires_grad_() on those modules"
+        )
 
 
 def _refuse_loaded_weights(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
