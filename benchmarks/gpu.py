@@ -34,12 +34,12 @@ def parts():
     speed = ["-m", "benchmarks.gpu_speed"]
     return {
         "doctor": (["-m", "swarm", "doctor"], 90),
+        "tests": (tests, 300),
         "pytorch": ([*speed, "pytorch"], 90),
         "one-worker": ([*speed, "one-worker"], 150),
         "kernels": (["-m", "benchmarks.gpu_kernels"], 120),
         "decoding": ([*speed, "decoding"], 120),
         "two-workers": ([*speed, "two-workers"], 120),
-        "tests": (tests, TOTAL_SECONDS),
     }
 
 

@@ -12,61 +12,40 @@ from typing import Annotated, Any
 import typer
 
 from swarm import logs as error_log
+from swarm.cli.command_groups import adapter_app, key_app
 from swarm.cli.listen_options import ListenOptions
+from swarm.cli.options import (
+    Adapters,
+    Address,
+    Advertise,
+    ClusterFile,
+    CorsOrigins,
+    Draft,
+    GenerationConfig,
+    Head,
+    HttpPort,
+    HttpsPort,
+    Invite,
+    Job,
+    Json,
+    Listen,
+    MaxBlocks,
+    MaxRequests,
+    Memory,
+    Operator,
+    Overrides,
+    RunFile,
+    Speculate,
+    StateFolder,
+    Threads,
+    Verbose,
+)
 from swarm.cli.supervisor import CRASHED, supervise_if_job
 from swarm.errors import InputError, SwarmError, describe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Also print the tracebacks of unexpected errors.")]
-Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where the coordinator listens.")]
-Advertise = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="The address to put in invites.")]
-StateFolder = Annotated[
-    Path | None, typer.Option("--state", metavar="DIR", help="The folder for the swarm's key, port and invites.")
-]
-Invite = Annotated[str, typer.Argument(envvar="SWARM_INVITE", show_default=False, help="An invite to the swarm.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads for each worker.")]
-MaxBlocks = Annotated[int | None, typer.Option(min=1, help="The most blocks that a worker holds.")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory that a worker may use, as in 8GiB.")]
-
-
-Operator = Annotated[str | None, typer.Option(metavar="INVITE", envvar="SWARM_OPERATOR", help="The operator's invite.")]
-
-
-HttpPort = Annotated[
-    int | None, typer.Option(min=0, max=65535, help="The loopback port of the dashboard, metrics and API.")
-]
-HttpsPort = Annotated[
-    int | None, typer.Option(min=0, max=65535, help="A TLS port for the same, where the coordinator listens.")
-]
-RunFile = Annotated[Path, typer.Argument(metavar="RUN.yaml", help="The run file.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the run file, as in optimizer.lr=3e-5.")
-]
-Address = Annotated[
-    str | None, typer.Option(metavar="URL", help="The address of Ray's dashboard; by default port 8265 here.")
-]
-ClusterFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The file that `ray up` was given, to go through SSH.")
-]
-Job = Annotated[str | None, typer.Argument(help="A job's id; by default the running job, or else the newest.")]
-
-# These are the options of the API, in `serve` and in `api`.
-Adapters = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=PATH", help="A LoRA adapter to offer through the API.")
-]
-Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="A small draft model for speculative decoding.")]
-Speculate = Annotated[int | None, typer.Option(help="The most draft tokens in a speculative step; 0 for none.")]
-MaxRequests = Annotated[int | None, typer.Option(help="The most prompts at a time; beyond it the API answers 429.")]
-Head = Annotated[
-    str | None, typer.Option(metavar="auto|here|workers", help="Where the API runs the LM head and samples.")
-]
-GenerationConfig = Annotated[
-    bool, typer.Option(help="Whether the model's generation_config.json sets the API's defaults for sampling.")
-]
-CorsOrigins = Annotated[
-    list[str] | None, typer.Option(metavar="ORIGIN", help="An origin whose pages may call the API, or * for any.")
-]
+app.add_typer(key_app, name="key")
+app.add_typer(adapter_app, name="adapter")
 
 
 class InviteRole(StrEnum):
@@ -484,96 +463,6 @@ def remove(
     with connect_as_operator(state, swarm) as coordinator:
         coordinator.remove(worker)
     print("removed")
-
-
-key_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Create, list and revoke the API's keys.")
-app.add_typer(key_app, name="key")
-KeyName = Annotated[str, typer.Argument(help="The key's name, such as its holder's.")]
-
-
-def _limit(text: str) -> Any:
-    return typer.Option(min=1, max=(1 << 32) - 1, metavar="N", help=f"The most {text}, at each front end.")
-
-
-@key_app.command("create")
-def key_create(
-    name: KeyName,
-    rate: Annotated[int | None, _limit("requests a minute")] = None,
-    token_rate: Annotated[int | None, _limit("prompt and completion tokens a minute")] = None,
-    concurrency: Annotated[int | None, _limit("requests at a time")] = None,
-    state: StateFolder = None,
-    swarm: Operator = None,
-    as_json: Json = False,
-) -> None:
-    """Create a key, and print it. Only its hash is kept."""
-    from swarm.cli.keys import create_key
-    from swarm.cli.operator import connect_as_operator
-    from swarm.wire.api_pb2 import KeyLimits
-
-    limits = KeyLimits(requests_per_minute=rate, tokens_per_minute=token_rate, concurrency=concurrency)
-    with connect_as_operator(state, swarm) as coordinator:
-        create_key(coordinator, name, limits, as_json)
-
-
-@key_app.command("list")
-def key_list(state: StateFolder = None, swarm: Operator = None, as_json: Json = False) -> None:
-    """Show the keys, with their limits and usage."""
-    from swarm.cli.keys import list_keys
-    from swarm.cli.operator import connect_as_operator
-
-    with connect_as_operator(state, swarm) as coordinator:
-        list_keys(coordinator, as_json)
-
-
-@key_app.command("revoke")
-def key_revoke(name: KeyName, state: StateFolder = None, swarm: Operator = None, as_json: Json = False) -> None:
-    """End a key at every front end, with its running requests."""
-    from swarm.cli.keys import revoke_key
-    from swarm.cli.operator import connect_as_operator
-
-    with connect_as_operator(state, swarm) as coordinator:
-        revoke_key(coordinator, name, as_json)
-
-
-adapter_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Change a running swarm's LoRA adapters.")
-app.add_typer(adapter_app, name="adapter")
-AdapterName = Annotated[str, typer.Argument(help="The name that requests give as their model.")]
-
-
-@adapter_app.command("add")
-def adapter_add(
-    name: AdapterName,
-    path: Annotated[Path, typer.Argument(help="A PEFT folder on this machine.")],
-    state: StateFolder = None,
-    swarm: Operator = None,
-    as_json: Json = False,
-) -> None:
-    """Offer an adapter through the API, in place of any of that name. It is kept across restarts."""
-    from swarm.cli.adapters import add_adapter
-    from swarm.cli.operator import connect_as_operator
-
-    with connect_as_operator(state, swarm) as coordinator:
-        add_adapter(coordinator, name, path.expanduser(), as_json)
-
-
-@adapter_app.command("list")
-def adapter_list(state: StateFolder = None, swarm: Operator = None, as_json: Json = False) -> None:
-    """Show the adapters."""
-    from swarm.cli.adapters import list_adapters
-    from swarm.cli.operator import connect_as_operator
-
-    with connect_as_operator(state, swarm) as coordinator:
-        list_adapters(coordinator, as_json)
-
-
-@adapter_app.command("remove")
-def adapter_remove(name: AdapterName, state: StateFolder = None, swarm: Operator = None, as_json: Json = False) -> None:
-    """Stop offering an adapter. Its running requests finish."""
-    from swarm.cli.adapters import remove_adapter
-    from swarm.cli.operator import connect_as_operator
-
-    with connect_as_operator(state, swarm) as coordinator:
-        remove_adapter(coordinator, name, as_json)
 
 
 @app.command()
