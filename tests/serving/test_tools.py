@@ -181,7 +181,9 @@ def test_the_template_gets_names_null_content_options_and_a_message_to_continue(
         {"id": id, "type": "function", "function": {"name": "weather", "arguments": '{"city":"Ulm"}'}} for id in "ab"
     ]
     called = {"role": "assistant", "content": None, "tool_calls": calls, "refusal": None}
-    results = [{"role": "tool", "tool_call_id": id, "content": [{"type": "text", "text": "Rain"}]} for id in "ab"]
+    results = [
+        {"role": "tool", "tool_call_id": id, "content": [{"type": "text", "text": "Rain", "id": "x"}]} for id in "ab"
+    ]
     as_template = {"role": "assistant", "content": "", "tool_calls": HISTORY[2]["tool_calls"][:1] * 2}
     assert count([*QUESTION, called, *results], tools=TOOLS) == prompt_tokens(
         [*QUESTION, as_template, HISTORY[3], HISTORY[3]], TOOLS
@@ -315,6 +317,8 @@ def test_the_store_expires_and_takes_room_from_whoever_holds_the_most():
         ({"background": True}, 400, "background is not supported"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "input_image"),
         ({"input": [{"role": "user"}]}, 400, "needs content"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": []}}, 400, "allows no tool"),
+        ({"text": {"format": {"type": "text", "name": "x" * (3 << 20)}}}, 413, "2,097,152 bytes"),
         ({"input": [{"type": "computer_call"}]}, 400, "computer_call"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, 404, "msg_1"),
         ({"input": "x" * CONTEXT}, 400, "maximum context length"),

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -207,5 +208,35 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(family):
         assert {type(json.loads(arguments)) for _, arguments in parser.reply.calls} == {dict}
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4"])
+def test_a_tool_that_lists_no_parameters_can_get_any(family):
+    model, prepared, make_constraint = compiled(family, tools=[Tool("get", None, {"type": "object"}, strict=True)])
+    call = {"function": {"name": "get", "arguments": {"any": '["x'}}}
+    text = written(model, prepared.prompt, {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]})
+    tokens = model.tokenizer.encode(text)
+    assert len(make_constraint().masks([], tokens)) > len(tokens)
+    parser = prepared.new_parser()
+    parser.feed(text, is_last=True)
+    assert json.loads(parser.reply.calls[0].arguments) == call["function"]["arguments"]
+
+
 def test_tools_that_promise_nothing_need_no_grammar():
-    assert compiled("hermes", tools=[Tool("get")])[2] is None
+    preparer = chat_model(*FAMILIES["hermes"][:2]).preparer
+    assert not preparer.prepare(ChatRequest([QUESTION], [Tool("get")])).is_constrained
+
+
+def test_an_owner_that_gives_up_and_retries_never_takes_every_thread(monkeypatch):
+    compiler = chat_model(*FAMILIES["hermes"][:2]).compiler
+    may_end = threading.Event()
+    monkeypatch.setattr(compiler, "_compile", lambda chat: chat.output.value == "quick" or may_end.wait())
+
+    async def scenario():
+        for _ in range(3):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(compiler.constraint(OutputFormat("regex", "slow"), "busy"), 0.05)
+        return await asyncio.wait_for(compiler.constraint(OutputFormat("regex", "quick"), "other"), 60)
+
+    try:
+        assert asyncio.run(scenario())
+    finally:
+        may_end.set()

@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_parsing import parse_response
 
 from swarm.web.chat.parser import Call, Reply, assemble
-from swarm.web.chat.requests import BadField, ChatRequest, Tool
+from swarm.web.chat.requests import BadField, ChatRequest, OutputFormat, Tool
 from tests.support.byte_tokenizer import CHATML
 from tests.support.tool_templates import CONTENT, FAMILIES, JSON, NAME, calls, chat_model, template, written
 
@@ -198,6 +198,8 @@ def test_what_a_template_leaves_out_is_supplied():
     assert '"description": "The weather"' in prepare("deepseek-v3", history)[1].prompt
     both = [QUESTION, history[1] | {"content": "Wait.", "reasoning": "Hm."}, history[2]]
     assert "analysis<|message|>Hm.\n\nWait.<|end|>" in prepare("harmony", both)[1].prompt
+    spoiled = [QUESTION, history[1] | {"tool_calls": [call("get", '{"a": ')]}, history[2]]
+    assert '{"name": "get", "arguments": {}}' in prepare("hermes", spoiled)[1].prompt
     needs_descriptions = "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}{% endfor %}"
     model = chat_model(template(CONTENT + calls(NAME + "<a>" + JSON, before="<c>"), tools=needs_descriptions))
     assert "get:files" in model.preparer.prepare(ChatRequest([QUESTION], TOOLS)).prompt
@@ -224,7 +226,15 @@ HERMES = FAMILIES["hermes"].source
             {"tools": [], "messages": [QUESTION, {"role": "assistant", "tool_calls": [call("get", {})]}]},
             "does not show tool calls",
         ),
-        (HERMES, {"messages": [{"role": "assistant", "tool_calls": [call("get", "{")]}]}, "the arguments of get"),
+        (HERMES, {"allowed_tools": []}, "allows no tool"),
+        (HERMES, {"template_options": {"eos_token": "x"}}, "eos_token cannot be set"),
+        (HERMES, {"template_options": {"a": "x" * 20_000}}, "16 KiB"),
+        (HERMES, {"continues_last_message": True, "output": OutputFormat("regex", "a")}, "being continued"),
+        (
+            HERMES,
+            {"continues_last_message": True, "messages": [{"role": "assistant", "tool_calls": [call("get", {})]}]},
+            "cannot be continued",
+        ),
         (HERMES, {"tools": [Tool("a b")]}, "unlike 'a b'"),
         (HERMES, {"tools": [Tool("a"), Tool("a")]}, "two are named a"),
         (HERMES, {"tools": [Tool(f"t{index}") for index in range(513)]}, "at most 512"),

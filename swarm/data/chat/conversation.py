@@ -52,10 +52,13 @@ def read_turns(cell: Any, template: str, tools: Sequence[Any] | None = None) -> 
 def _order_results(turns: list[WeightedTurn]) -> None:
     """Put results in the order of their calls, as most templates show no ids."""
     for index, (turn, _) in enumerate(turns):
-        ids = [call.get("id") for call in turn.get("tool_calls", ())]
-        results = slice(index + 1, index + 1 + len(ids))
-        if len(ids) > 1 and all(each.turn.get("tool_call_id", ()) in ids for each in turns[results]):
-            turns[results] = sorted(turns[results], key=lambda each: ids.index(each.turn["tool_call_id"]))
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2:
+            continue
+        ranks = {str(call["id"]): rank for rank, call in reversed(list(enumerate(calls))) if "id" in call}
+        results = slice(index + 1, index + 1 + len(calls))
+        if all("tool_call_id" in each.turn and str(each.turn["tool_call_id"]) in ranks for each in turns[results]):
+            turns[results] = sorted(turns[results], key=lambda each: ranks[str(each.turn["tool_call_id"])])
 
 
 def _turn(stored: Any, template: str, tools: Sequence[Any] | None) -> WeightedTurn:

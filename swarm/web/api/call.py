@@ -100,7 +100,7 @@ class Call:
 
     async def compile(
         self, model: NamedModel, asked: PreparedChat | OutputFormat, prompts: int
-    ) -> Callable[[], Constraint] | None:
+    ) -> Callable[[], Constraint]:
         """Compile a grammar. Its prompts count as running meanwhile, which bounds the grammars that wait."""
         assert model.grammars
         with self._services.callers.hold(self.caller, prompts):

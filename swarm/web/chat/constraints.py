@@ -105,14 +105,15 @@ class GrammarCompiler:
         added = tokenizer.get_added_vocab().items()
         self._control_tokens = {text: token for text, token in added if self._tokenizer.is_special_token(token)}
 
-    async def constraint(self, asked: PreparedChat | OutputFormat, owner: str = "") -> Callable[[], Constraint] | None:
-        """Return what makes each completion's constraint, if a chat or a completion has a grammar. Raises BadField."""
+    async def constraint(self, asked: PreparedChat | OutputFormat, owner: str = "") -> Callable[[], Constraint]:
+        """Return what makes the constraint of each completion of a chat that has a grammar, or of a plain one."""
         if isinstance(asked, OutputFormat):
             asked = PreparedChat("", False, ReplyRules(), asked)
-        if not asked.is_constrained:
-            return None
-        async with _OWNERS_TURNS.setdefault(owner, asyncio.Lock()):
-            return await asyncio.wrap_future(compiler_threads().submit(self._compile, asked))
+        turn = _OWNERS_TURNS.setdefault(owner, asyncio.Lock())
+        await turn.acquire()
+        compiling = asyncio.wrap_future(compiler_threads().submit(self._compile, asked))
+        compiling.add_done_callback(lambda _: turn.release())  # A thread works on when its request is cancelled.
+        return await asyncio.shield(compiling)
 
     def _compile(self, chat: PreparedChat) -> Callable[[], Constraint]:
         param = chat.output.param if chat.output else "tools"

@@ -150,10 +150,14 @@ def _text_parts(content: Any) -> Any:
         return content
     parts = []
     for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        if kind not in ("text", "input_text", "output_text", "refusal", "thinking"):
+        fields = part if isinstance(part, dict) else {"text": part}
+        text = fields.get("refusal" if fields.get("type") == "refusal" else "text")
+        if fields.get("type") == "thinking":
+            parts.append(fields)
+        elif isinstance(text, str):
+            parts.append({"text": text})
+        else:
             raise ValueError("only text is supported")
-        parts.append({"text": part.get("refusal")} if kind == "refusal" else part)
     return parts
 
 

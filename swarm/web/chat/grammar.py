@@ -133,9 +133,6 @@ class GrammarWriter:
     def _tagged_arguments(self, tags: TaggedArguments, schema: dict[str, Any]) -> str:
         first_key = self._marker(tags.first_key)
         next_key = self._marker(tags.next_key)
-        if not schema:
-            pair = self._rule(f"/[A-Za-z0-9_.-]+/ ({self._any_value(tags)})")
-            return f"({first_key} {pair} ({next_key} {pair})*)?"
         properties = schema.get("properties", {})
         required = schema.get("required", [])
         if others := [key for key in schema.keys() - _OBJECT_KEYWORDS - ANNOTATIONS if not key.startswith("x-")]:
@@ -144,6 +141,12 @@ class GrammarWriter:
             raise BadField(self._param, "properties must be an object, and required a list")
         if not all(isinstance(key, str) and key in properties for key in required):
             raise BadField(self._param, "every required parameter must be among the properties")
+        unlisted = schema.get("additionalProperties", "properties" not in schema)
+        if not properties and unlisted is not False:
+            if unlisted not in (True, {}):
+                raise BadField(self._param, "in this model's calls, a schema cannot hold for unlisted parameters")
+            pair = self._rule(f"/[A-Za-z0-9_.-]+/ ({self._any_value(tags)})")
+            return f"({first_key} {pair} ({next_key} {pair})*)?"
         # These are the parameters from some key on: if none has been written yet, and if some have.
         as_first = as_later = '""'
         for key in reversed(properties):

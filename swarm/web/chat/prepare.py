@@ -73,6 +73,8 @@ class ChatPreparer:
         must_call = request.tool_choice == "required"
         if must_call and request.continues_last_message:
             raise BadField("tool_choice", "a call cannot be required of a message that is being continued")
+        if request.output and request.continues_last_message:
+            raise BadField(request.output.param, "it cannot hold for a message that is being continued")
         strict_tools = frozenset(tool.name for tool in callable_tools if tool.strict)
         is_narrowed = len(callable_tools) < len(tools)
         rules = ReplyRules(
@@ -105,6 +107,8 @@ def _callable_tools(request: ChatRequest, tools: list[Tool]) -> list[Tool]:
         raise BadField("tool_choice", "a call is required, but there are no tools")
     if request.allowed_tools is None or not tools:
         return tools
+    if not request.allowed_tools:
+        raise BadField("tool_choice", "it allows no tool")
     if unknown := set(request.allowed_tools) - names:
         raise BadField("tool_choice", f"there is no tool named {json.dumps(min(unknown)[:200])}")
     return [tool for tool in tools if tool.name in request.allowed_tools]

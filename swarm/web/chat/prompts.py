@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from typing import Any
 
 from swarm.data.chat.conversation import Conversation, Turn, read_turns
@@ -11,19 +12,24 @@ from swarm.web.chat.formats import ANY_ID, CallFormat
 from swarm.web.chat.probes import THINKING_SWITCHES, TemplateTraits
 from swarm.web.chat.requests import BadField, ChatRequest, Tool
 
+MAX_OPTIONS_BYTES = 16 << 10  # A template may write a variable once for each turn.
+_SPECIAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 _END_OF_TEXT = "zqContinueHere"
 
 
 def render_prompt(template: ChatTemplate, traits: TemplateTraits, request: ChatRequest, tools: list[Tool]) -> str:
     """Return the text that the reply continues. Raises BadField."""
     try:
-        turns = [turn for turn, _ in read_turns(list(request.messages), template.source)]
+        turns = [turn for turn, _ in read_turns(list(map(_with_readable_calls, request.messages)), template.source)]
+        has_last_calls = "tool_calls" in turns[-1]
         turns = _with_history_shown(turns, traits)
         listed = [_listed(tool) for tool in tools] or None
         if listed and not traits.shows_tools:
             assert traits.format.calls
             turns = _with_tools_described(turns, listed, traits.format.calls)
         if request.continues_last_message:
+            if has_last_calls:
+                raise BadRow("a message with tool calls cannot be continued")
             turns[-1] = turns[-1] | {"content": turns[-1]["content"] + _END_OF_TEXT}
         as_prompt = request.add_generation_prompt and not request.continues_last_message
         text = _render(template, Conversation(turns, listed, _template_options(request)), as_prompt)
@@ -38,9 +44,28 @@ def render_prompt(template: ChatTemplate, traits: TemplateTraits, request: ChatR
     return text.rpartition(_END_OF_TEXT)[0]
 
 
+def _with_readable_calls(message: dict[str, Any]) -> dict[str, Any]:
+    """An agent sends back a call that the model spoiled, with an error as its result. Templates need an object."""
+
+    def readable(call: dict[str, Any]) -> dict[str, Any]:
+        function = call.get("function")
+        if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
+            return call
+        with suppress(ValueError, RecursionError):
+            if isinstance(json.loads(function["arguments"]), dict):
+                return call
+        return call | {"function": function | {"arguments": "{}"}}
+
+    if not message.get("tool_calls"):
+        return message
+    return message | {"tool_calls": list(map(readable, message["tool_calls"]))}
+
+
 def _template_options(request: ChatRequest) -> dict[str, Any]:
-    if reserved := RESERVED_OPTIONS & request.template_options.keys():
+    if reserved := (RESERVED_OPTIONS | _SPECIAL_TOKENS) & request.template_options.keys():
         raise BadField("chat_template_kwargs", f"{min(reserved)} cannot be set here")
+    if len(json.dumps(request.template_options)) > MAX_OPTIONS_BYTES:
+        raise BadField("chat_template_kwargs", f"they have at most {MAX_OPTIONS_BYTES >> 10} KiB")
     options: dict[str, Any] = {}
     thinks = request.thinks
     if request.reasoning_effort is not None:

@@ -11,7 +11,11 @@ from swarm.web.chat.reader import WHITESPACE, Emit, Reading, TextReader
 
 ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment", "$schema"})
 _STRING_OR_BARE_KEY = re.compile(r'"(?:\\.|[^"\\])*+"|([^\s"{}\[\],:]++)(\s*+:)?')
+# The parser looks at schemas on the event loop. A parameter beyond these limits is just written as JSON.
 _MAX_SCHEMA_DEPTH = 4
+_MAX_BRANCHES = 5
+_MAX_KEYWORDS = 20
+_MAX_CHOICES = 1000
 
 
 class RawString(NamedTuple):
@@ -23,15 +27,16 @@ class RawString(NamedTuple):
 
 def _alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
     """Return a schema's branches without annotations, through `anyOf`, lists of types and plain references."""
-    if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
+    if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH or len(schema) > _MAX_KEYWORDS:
         return [{}]
     schema = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
-    if schema.keys() == {"$ref"} and (match := re.fullmatch(r"#/(\$defs|definitions)/(\w+)", str(schema["$ref"]))):
+    reference = schema["$ref"] if isinstance(schema.get("$ref"), str) else ""
+    if schema.keys() == {"$ref"} and (match := re.fullmatch(r"#/(\$defs|definitions)/(\w{1,200})", reference)):
         definitions = root.get(match[1])
         return _alternatives(definitions.get(match[2]) if isinstance(definitions, dict) else None, root, depth + 2)
-    if schema.keys() == {"anyOf"} and isinstance(schema["anyOf"], list) and len(schema["anyOf"]) <= 8:
+    if schema.keys() == {"anyOf"} and isinstance(schema["anyOf"], list) and len(schema["anyOf"]) <= _MAX_BRANCHES:
         return [branch for each in schema["anyOf"] for branch in _alternatives(each, root, depth + 1)]
-    if isinstance(schema.get("type"), list) and "enum" not in schema:
+    if isinstance(schema.get("type"), list) and len(schema["type"]) <= _MAX_BRANCHES and "enum" not in schema:
         return [schema | {"type": name} for name in schema["type"]]
     return [schema]
 
@@ -46,7 +51,7 @@ def raw_string(schema: Any, root: dict[str, Any], tags: TaggedArguments) -> RawS
     if len(others) != 1 or others[0].get("type", "string") != "string" or others[0].keys() - {"type"} != {"enum"}:
         return None
     choices = others[0]["enum"]
-    if not isinstance(choices, list) or not choices:
+    if not isinstance(choices, list) or not 0 < len(choices) <= _MAX_CHOICES:
         return None
     closer = trigger(tags.string.close)
     if all(isinstance(each, str) and each and each == each.strip() and closer not in each for each in choices):
@@ -104,7 +109,8 @@ def _read_value(
         yield from reader.json_value(parts.append, quote=trigger(tags.string.close))
         emit(_as_json(_STRING_OR_BARE_KEY.sub(_quote_key, "".join(parts)), None))
         return bool((yield from reader.peek()))
-    if is_constrained and (yield from reader.peek((yield from reader.run_end(WHITESPACE)))) in ('"', "[", "{"):
+    is_json = is_constrained and parameter is not None
+    if is_json and (yield from reader.peek((yield from reader.run_end(WHITESPACE)))) in ('"', "[", "{"):
         yield from reader.json_value(parts.append)  # A string within it may hold the closing marker.
     is_whole = yield from _read_to(reader, tags.other.close, parts.append)
     emit(_as_json("".join(parts), None if is_constrained else _alternatives(parameter, root)))
@@ -134,7 +140,7 @@ def _refuse_constant(name: str) -> None:
 
 def _as_json(text: str, branches: list[dict[str, Any]] | None) -> str:
     """Return a value as JSON. Templates write values as JSON, as Python does, or as unquoted strings."""
-    types = {str(branch.get("type")) for branch in branches or ()}
+    types = {branch["type"] if isinstance(branch.get("type"), str) else "" for branch in branches or ()}
     if types and types <= {"string", "null"} and ("null" not in types or text not in ("null", "None")):
         return _quoted(text)
     try:

@@ -60,7 +60,8 @@ class ChatFormatter(ChoiceFormatter):
             if self.is_stream and (kind != "reasoning" or self._shows_reasoning):
                 events += self._delta(choice, self._delta_fields(state, kind, text))
         if output.finish_reason:
-            has_called = state.calls and output.finish_reason == "stop" and not output.stop_string
+            has_ended_turn = output.finish_reason == "stop" and output.stop_string not in self._prepared.body.stop
+            has_called = state.calls and has_ended_turn
             state.finish_reason = "tool_calls" if has_called else output.finish_reason
         if self.is_stream and state.logprobs:
             events += self._delta(choice, '"content":""')

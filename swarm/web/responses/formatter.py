@@ -44,8 +44,8 @@ class ResponseFormatter(BlockFormatter):
             usage=self._usage(),
             incomplete_details={"reason": "max_output_tokens"} if self.was_cut_off else None,
         )
-        if self._request.input_items is not None:
-            self._keep(self._id, StoredResponse(self._request.input_items, response))
+        if self._request.input_turns is not None:
+            self._keep(self._id, StoredResponse(self._request.input_turns, response))
         yield self._response_event(status, response) if self.is_stream else response
 
     def error(self, error: ApiError) -> str:

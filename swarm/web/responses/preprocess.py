@@ -10,10 +10,12 @@ from swarm.web.api.parsing import parse
 from swarm.web.api.prompter import Catalog
 from swarm.web.openai.preprocess import Prepared, prepare_conversation
 from swarm.web.openai.protocol import SamplingRequest
-from swarm.web.responses.protocol import Item, ResponseRequest
+from swarm.web.responses.protocol import Item, ResponseRequest, turn_of
 from swarm.web.responses.store import StoredResponse
 
 MAX_CONVERSATION_BYTES = 32 << 20
+_HELD_BYTES = 2 << 20
+_HELD_BYTES_PER_TOKEN = 32
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")  # An output item's id holds that of its response.
 
 
@@ -27,7 +29,7 @@ class NeedsStored(NamedTuple):
 class PreparedResponse(NamedTuple):
     prepared: Prepared[SamplingRequest]
     echoed_fields: str  # Members of a JSON object, without its braces.
-    input_items: str | None  # They are None unless the response is to be stored.
+    input_turns: str | None  # They are None unless the response is to be stored.
 
 
 def prepare_response(
@@ -45,18 +47,20 @@ def prepare_response(
         return NeedsStored(params, data)
 
     outputs = {response_id: json.loads(each.response)["output"] for response_id, each in stored.items()}
-    items: list[Item] = []
-    if body.previous_response_id:
-        items = json.loads(stored[body.previous_response_id].input_items) + outputs[body.previous_response_id]
-    items += _resolved(body.input, {item["id"]: item for output in outputs.values() for item in output})
-    try:
-        input_items = json.dumps(items)
-    except RecursionError:
-        raise ApiError(400, "input: it is nested too deeply", "input") from None
-    check_conversation_size(len(input_items))
-    prepared = prepare_conversation(catalog, body.sampling(), body.chat_request(items), body.max_output_tokens)
-    echoed = body.echoed_fields() | {"temperature": prepared.body.temperature, "top_p": prepared.body.top_p}
-    return PreparedResponse(prepared, json.dumps(echoed)[1:-1], input_items if body.store else None)
+    turns = []
+    if previous := body.previous_response_id:
+        turns = [*json.loads(stored[previous].input_turns), *map(turn_of, outputs[previous])]
+    turns += map(turn_of, _resolved(body.input, {item["id"]: item for output in outputs.values() for item in output}))
+    prepared = prepare_conversation(catalog, body.sampling(), body.chat_request(turns), body.max_output_tokens)
+    echoed = json.dumps(body.echoed_fields() | {"temperature": prepared.body.temperature, "top_p": prepared.body.top_p})
+    input_turns = json.dumps(turns) if body.store else None
+    # The front end holds these while it generates, and a template may have left much of them out of the prompt.
+    limit = max(_HELD_BYTES, _HELD_BYTES_PER_TOKEN * context)
+    if len(echoed) + len(input_turns or "") > limit:
+        raise ApiError(
+            413, f"the conversation to be stored and the request's other fields have at most {limit:,} bytes"
+        )
+    return PreparedResponse(prepared, echoed[1:-1], input_turns)
 
 
 def check_conversation_size(size: int) -> None:

@@ -83,13 +83,15 @@ class ResponseRequest(TurnRequest):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = Field(default=[], fail_fast=True)
-    metadata: dict[str, str] = Field(default={}, max_length=16)
+    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = Field(
+        default={}, max_length=16
+    )
 
-    def chat_request(self, items: Sequence[Item]) -> ChatRequest:
-        """`items` is the whole conversation. Raises BadField."""
+    def chat_request(self, turns: Sequence[dict[str, Any]]) -> ChatRequest:
+        """`turns` is the whole conversation, from `turn_of`. Raises BadField."""
         if "message.output_text.logprobs" in self.include:
             raise BadField("include", "log-probabilities are not supported here: use /v1/chat/completions")
-        turns = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         choice = self.tool_choice
         mode: Literal["none", "auto", "required"]
         allowed = None
@@ -102,7 +104,7 @@ class ResponseRequest(TurnRequest):
         else:
             mode = choice.type
         return ChatRequest(
-            messages=merged_turns([*turns, *map(_turn, items)]),
+            messages=merged_turns([*system, *turns]),
             tools=[Tool(each.name, each.description, each.parameters, each.strict) for each in self.tools],
             tool_choice=mode,
             allowed_tools=allowed,
@@ -123,7 +125,8 @@ class ResponseRequest(TurnRequest):
         }
 
 
-def _turn(item: Item) -> dict[str, Any]:
+def turn_of(item: Item) -> dict[str, Any]:
+    """Return what a template needs of an item. Raises BadField."""
     kind = item.get("type") or "message"
     if kind == "message":
         role = item.get("role")

@@ -36,7 +36,7 @@ class ResponseRoutes:
             stored = {each: self._store.get(owner, each, param) for each, param in request.params.items()}
             # Only a response that is continued brings its own input along.
             stored |= {
-                each: stored[each]._replace(input_items="")
+                each: stored[each]._replace(input_turns="")
                 for each, param in request.params.items()
                 if param == "input"
             }

@@ -15,12 +15,12 @@ _OVERHEAD_BYTES = 512
 class StoredResponse(NamedTuple):
     """Both parts are JSON in ASCII."""
 
-    input_items: str  # They include those of the responses that it continued.
+    input_turns: str  # They include those of the responses that it continued.
     response: str
 
     @property
     def size(self) -> int:
-        return len(self.input_items) + len(self.response) + _OVERHEAD_BYTES
+        return len(self.input_turns) + len(self.response) + _OVERHEAD_BYTES
 
 
 class ResponseStore:
