@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from swarm.model.kernels import cpu
+from swarm.model.layers import frozen_linear
 from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.meta_model import block_part
 from swarm.model.ops import cpu_sampling, torch_sampling
@@ -178,9 +180,9 @@ def test_attention_over_pages_is_plain_attention(kernels, heads, kv_heads, size,
         assert_close(output, plain_attention(qkv, heads, size, mask, window, softcap), 2e-6)
 
 
-def local_and_span(family, *lossy, seed=0):
+def local_and_span(family, *lossy, seed=0, **changes):
     torch.manual_seed(seed)
-    config = tiny_config(family, **SIZES)
+    config = tiny_config(family, **SIZES, **changes)
     local = AutoModelForCausalLM.from_config(config).eval()
     local.model.norm = torch.nn.Identity()
     for parameter in local.parameters():
@@ -281,6 +283,48 @@ def test_the_sampler_refuses_what_is_out_of_range(kernels, batch):
         cpu_sampling.sample(torch.zeros(1, 40), batch)
 
 
-def test_a_build_from_other_sources_is_ignored(kernels, monkeypatch):
+def test_a_build_from_other_sources_is_ignored_with_a_warning(kernels, monkeypatch, caplog):
     monkeypatch.setattr(cpu, "_INTERFACE_VERSION", cpu._INTERFACE_VERSION + 1)
-    assert cpu.load() is None
+    assert cpu._load_or_warn("none") is None and not caplog.text
+    assert cpu._load_or_warn(None) is None and "install swarm again" in caplog.text
+    assert cpu._load_or_warn("avx3") is None and "SWARM_KERNELS is 'avx3'" in caplog.text
+
+
+@torch.inference_mode()
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_starts_helper_threads_of_its_own(kernels):
+    _, span = local_and_span("llama")
+    sequences = [torch.randn(100, 128)]
+    (expected,) = run_span(span, sequences, 0)
+    if not (child := os.fork()):
+        is_right = False
+        try:
+            is_right = torch.equal(run_span(span, sequences, 0)[0], expected) and len(os.listdir("/proc/self/task")) > 1
+        finally:
+            os._exit(not is_right)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@torch.inference_mode()
+def test_stored_outputs_are_padded_with_zeros(kernels):
+    _, span = local_and_span("llama", num_attention_heads=8, num_key_value_heads=8)
+    pool = poisoned_pool(8, 16, 128)
+    table = PageTable(pool, 4, b"")
+    table.extend([b""] * 16)
+    output = cpu_span.CpuSpan(span, pool).run(range(4), BatchInputs.of_one(table, torch.randn(16, 128)))
+    assert torch.equal(pool.tensor[table.slots[-1, 0]].flatten(1), torch.cat([output, torch.zeros(16, 128)], 1))
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_without_kernels_a_large_quantized_matrix_is_widened_in_slabs(monkeypatch, quantize):
+    monkeypatch.setattr(cpu, "kernels", None)
+    matrix = FrozenLinear.of(torch.randn(100, 64), torch.randn(100), CPU, torch.float32, quantize)
+    x = torch.randn(9, 64)
+    add = torch.randn(9, 100)
+    expected = x @ matrix.dense().T + matrix.bias + add
+    widened = []
+    dense = FrozenLinear.dense
+    monkeypatch.setattr(frozen_linear, "_MAX_WIDENED", 40 * 64)
+    monkeypatch.setattr(FrozenLinear, "dense", lambda self: widened.append(self.outputs) or dense(self))
+    assert_close(matrix.times(x, add), expected, 1e-6)
+    assert widened == [40, 40, 20]

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import logging
 import os
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from typing import Any
@@ -120,7 +121,17 @@ def load(name: str | None = None) -> Any:
     return None
 
 
-kernels = load(os.environ.get("SWARM_KERNELS") or None)
+def _load_or_warn(name: str | None) -> Any:
+    library = load(name)
+    if library is None and name != "none" and (name or supported_builds()):
+        cause = "they were not built, or were built from other sources: install swarm again, with GCC 11 or later"
+        if name and name not in supported_builds():
+            cause = f"SWARM_KERNELS is {name!r}, and can be {', '.join([*supported_builds(), 'none'])} here"
+        logging.getLogger(__name__).warning("PyTorch stands in for the faster CPU kernels, as %s", cause)
+    return library
+
+
+kernels = _load_or_warn(os.environ.get("SWARM_KERNELS") or None)
 
 
 def serves(device: torch.device, dtype: torch.dtype) -> bool:

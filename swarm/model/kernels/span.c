@@ -47,9 +47,14 @@ static void rotate_and_store(const void *context, int64_t task) {
 /* The slots after the blocks' hold the span's outputs, for the prefix cache. */
 static void store_outputs(const Batch *b, const AttentionPlan *plan, int64_t layers, const float *hidden, int64_t width) {
     int64_t slot_width = 2 * b->kv_heads * b->size;
-    for (int64_t token = 0; token < b->tokens; token++)
-        for (int64_t done = 0; done < width; done += slot_width)
-            memcpy(cache_entry(plan, layers + done / slot_width, token), hidden + token * width + done, least(slot_width, width - done) * sizeof(float));
+    for (int64_t token = 0; token < b->tokens; token++) {
+        for (int64_t done = 0; done < width; done += slot_width) {
+            float *entry = cache_entry(plan, layers + done / slot_width, token);
+            int64_t count = least(slot_width, width - done);
+            memcpy(entry, hidden + token * width + done, count * sizeof(float));
+            memset(entry + count, 0, (slot_width - count) * sizeof(float)); /* Whole slots travel to other workers. */
+        }
+    }
 }
 
 /* Takes x through blocks [first, end) of a span of `layers` into `hidden`, which may be x. It returns whether it had

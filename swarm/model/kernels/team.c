@@ -47,7 +47,7 @@ static struct {
     pthread_t threads[MAX_THREADS];
 } pool = {.avoided_core = -1};
 
-static _Atomic int latest_kind = OWN_THREADS;
+static _Thread_local int latest_kind = OWN_THREADS;
 
 Team team_of(int64_t threads, int64_t kind) {
     if (kind != LATEST_THREADS) latest_kind = kind;

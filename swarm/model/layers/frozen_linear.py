@@ -17,6 +17,7 @@ QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.625}  # The bytes of one weight, with 
 GROUP = 32  # This many int4 weights share a scale and a zero point.
 _FEW_ROWS = 4
 _PACKED_KERNEL_ROWS = 8
+_MAX_WIDENED = 1 << 26  # Where no kernel takes a quantized matrix, at most this many weights are widened at a time.
 _SLAB = 1 << 24  # This many weights are quantized at a time.
 
 
@@ -120,6 +121,11 @@ class FrozenLinear:
         rows = x.shape[0]
         if self.gpu_pieces and (result := linear.multiply(self.gpu_pieces, x, self.bias, add)) is not None:
             return result
+        slab_rows = max(1, _MAX_WIDENED // self.inputs)
+        if self.scales is not None and self.outputs > slab_rows:
+            slabs = (self.rows(start, start + slab_rows) for start in range(0, self.outputs, slab_rows))
+            y = torch.cat([slab.times(x) for slab in slabs], 1)
+            return y if add is None else y.add_(add)
         suits_int8_product = self.values.dtype == torch.int8 and self.inputs % 32 == 0 and self.outputs % 32 == 0
         if rows > _FEW_ROWS:
             y = product(x, self.dense())
