@@ -215,13 +215,54 @@ class Samples(_message.Message):
     top_logprobs: bytes
     def __init__(self, tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., top_ids: _Optional[bytes] = ..., top_logprobs: _Optional[bytes] = ...) -> None: ...
 
+class SamplingParams(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "bias", "given", "alternatives")
+    class BiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    bias: _containers.ScalarMap[int, float]
+    given: int
+    alternatives: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., bias: _Optional[_Mapping[int, float]] = ..., given: _Optional[int] = ..., alternatives: _Optional[int] = ...) -> None: ...
+
+class SampledToken(_message.Message):
+    __slots__ = ("token", "logprob", "ids", "logprobs")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    token: int
+    logprob: float
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ..., ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class Sample(_message.Message):
-    __slots__ = ("id", "sampling")
+    __slots__ = ("id", "picks", "sampling")
     ID_FIELD_NUMBER: _ClassVar[int]
+    PICKS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     id: bytes
+    picks: _containers.RepeatedCompositeFieldContainer[SamplingParams]
     sampling: Sampling
-    def __init__(self, id: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[bytes] = ..., picks: _Optional[_Iterable[_Union[SamplingParams, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
 
 class OpenRoute(_message.Message):
     __slots__ = ("id", "span", "sessions", "next", "copies", "is_last", "samples")
@@ -300,20 +341,22 @@ class Close(_message.Message):
     def __init__(self, id: _Optional[bytes] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "number", "is_kept", "was_pushed", "others", "samples")
+    __slots__ = ("id", "number", "is_kept", "was_pushed", "others", "choices", "samples")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     WAS_PUSHED_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     number: int
     is_kept: bool
     was_pushed: bool
     others: int
+    choices: _containers.RepeatedCompositeFieldContainer[SampledToken]
     samples: Samples
-    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., is_kept: bool = ..., was_pushed: bool = ..., others: _Optional[int] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., is_kept: bool = ..., was_pushed: bool = ..., others: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[SampledToken, _Mapping]]] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("id", "number", "cause", "text")

@@ -57,11 +57,9 @@ def assert_nothing_leaks(serving):
     ids=lambda fault: f"{fault.where}-{fault.what}-{fault.stage}",
 )
 def test_requests_outlive_a_worker(name, local, tmp_path, fault):
-    # The coordinator takes far longer than the test may to notice a frozen worker, so only the front end can.
-    with (
-        Serving(name, tmp_path, [2] * 4, [fault], timeouts={"silence": 200}) as serving,
-        FrontEnd(serving) as front_end,
-    ):
+    # With so long a silence, only the front end's shorter wait for a worker that has a spare can end a freeze.
+    timeouts = {"silence": 200} if fault.what == "freeze" else {}
+    with Serving(name, tmp_path, [2] * 4, [fault], timeouts=timeouts) as serving, FrontEnd(serving) as front_end:
         assert_unbroken(front_end, local)
         assert serving.fired(fault) and (front_end.stats.failovers or fault.what == "term")
         if fault.what != "freeze":
