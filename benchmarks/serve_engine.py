@@ -96,22 +96,36 @@ def paced_swarm(blocks, sleep):
             yield swarm.events.wait("listening")
 
 
-def paced(spans=4, requests=256, seconds=4):
+def tokens_a_second(listening, requests):
+    """Return the rate of tokens once all requests run, and the share of the cores that is in use meanwhile."""
+    while metric(listening, "swarm_num_requests_running") < requests:
+        time.sleep(0.2)
+    time.sleep(0.5)
+    psutil.cpu_percent()
+    rates = []
+    earlier = time.perf_counter(), metric(listening, "swarm_generation_tokens_total")
+    for _ in range(ROUNDS):
+        time.sleep(2)
+        now = time.perf_counter(), metric(listening, "swarm_generation_tokens_total")
+        rates.append((now[1] - earlier[1]) / (now[0] - earlier[0]))
+        earlier = now
+    assert metric(listening, "swarm_num_requests_running") == requests
+    return rates, psutil.cpu_percent()
+
+
+def paced(spans=4, requests=256, seconds=13):
     """A token must sleep once in every span, so the sleeps allow each request one token in the sum of them."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
         for sleep in (0.005, 0.02):
             with paced_swarm(spans, sleep) as listening:
-                new = round(seconds / (spans * sleep))
-                body = PLAIN | {"model": "tiny", "max_tokens": new, "stream": True}
-                shares = []
-                for _ in range(ROUNDS + 1):
-                    psutil.cpu_percent()
-                    bodies = [body | {"prompt": ids(4)} for _ in range(requests)]
-                    shares.append(seconds / clients.submit(complete_all, listening, bodies).result())
-                share = statistics.median(shares[1:])
-                detail = f"{spread(shares[1:])}; {share * requests * new / seconds:,.0f} tokens/s"
-                detail += f"; the cores are {psutil.cpu_percent():.0f}% busy"
-            report(f"{spans} spans that sleep {1000 * sleep:g} ms, {requests} streams", f"{share:.0%}", detail)
+                body = PLAIN | {"model": "tiny", "max_tokens": round(seconds / (spans * sleep)), "stream": True}
+                load = clients.submit(complete_all, listening, [body | {"prompt": ids(4)} for _ in range(requests)])
+                rates, busy = tokens_a_second(listening, requests)
+                load.result()
+            shares = [rate * spans * sleep / requests for rate in rates]
+            detail = f"{spread(shares)}; {statistics.median(rates):,.0f} tokens/s; the cores are {busy:.0f}% busy"
+            title = f"{spans} spans that sleep {1000 * sleep:g} ms, {requests} streams"
+            report(title, f"{statistics.median(shares):.0%}", f"target 90% at 5 ms; {detail}")
 
 
 async def stream_with_fault(listening, body, at_token, strike):

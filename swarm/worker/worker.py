@@ -231,7 +231,9 @@ class Worker:
         is_volunteer = self.registration.is_volunteer
         if spec.HasField("served"):  # The prefix cache hashes hidden states, so they pass through the host.
             host = torch.device("cpu")
-            return LinkSetup(coordinator.bulk.credentials, host, link_kinds("shm", host, is_volunteer))
+            return LinkSetup(
+                coordinator.bulk.credentials, host, link_kinds("shm", host, is_volunteer), sends_at_once=True
+            )
         settings = TrainSettings.model_validate_json(spec.settings)
         device = self._device.torch
         kinds = link_kinds(settings.transport, device, is_volunteer)

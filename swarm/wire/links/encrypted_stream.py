@@ -5,9 +5,7 @@ record's length follows from an earlier, authenticated one. Its nonce is its num
 """
 
 import functools
-import select
 import socket
-import sys
 from collections.abc import Callable
 
 import torch
@@ -81,15 +79,7 @@ class EncryptedStreamLink(Link):
         return memoryview(bytearray(RECORD_BYTES + _TAG_BYTES))
 
     def takes_at_once(self, size: int) -> bool:
-        """Return whether a message of this size can be written without waiting for the peer.
-
-        Linux calls a socket writable while a third of its buffer is free, and counts up to twice the bytes written.
-        """
-        if sys.platform != "linux" or self.is_interrupted:
-            return False
-        poller = select.poll()
-        poller.register(self._connection, select.POLLOUT)
-        return 8 * size < self._connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) and bool(poller.poll(0))
+        return self._socket_takes(size)
 
     def write(self, header: bytes, body: Tensor | None) -> None:
         buffer = self._buffer

@@ -1,6 +1,8 @@
 """The interface of every link, and messages on top of it."""
 
+import select
 import socket
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -28,7 +30,7 @@ class Received(NamedTuple):
 class Link(ABC):
     """One end of a one-way connection between two workers. A message is a header and at most one tensor, its body.
 
-    One thread uses a link and closes it. Any thread may interrupt it. A broken link raises `OSError`.
+    One thread at a time writes to a link, and one reads. Any thread may interrupt it. A broken link raises `OSError`.
     """
 
     kind: str
@@ -49,6 +51,18 @@ class Link(ABC):
     @abstractmethod
     def read_body(self, size: int, device: torch.device | None, on_progress: Callable[[], None]) -> Tensor:
         """Return the bytes of a body. `device` is where they are bound for, if the sender had them on its own."""
+
+    def takes_at_once(self, size: int) -> bool:
+        """Return whether a message of this size can be written without waiting for the peer."""
+        return False
+
+    def _socket_takes(self, size: int) -> bool:
+        """Linux finds a socket writable while a third of its buffer is free, and counts up to twice the bytes."""
+        if sys.platform != "linux" or self.is_interrupted:
+            return False
+        poller = select.poll()
+        poller.register(self._connection, select.POLLOUT)
+        return 8 * size < self._connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) and bool(poller.poll(0))
 
     def lends(self, size: int) -> bool:
         """Whether `read_body` returns a view of the link's own memory for a body of this size."""

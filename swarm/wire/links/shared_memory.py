@@ -7,6 +7,7 @@ import mmap
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -76,6 +77,12 @@ class SharedMemoryLink(Link):
             np.copyto(self._next_slot(len(chunk)), chunk)
             self._connection.sendall(unsent + _SIGNAL)
             unsent = b""
+
+    def takes_at_once(self, size: int) -> bool:
+        if not self._credits:
+            with suppress(BlockingIOError):
+                self._credits = len(self._connection.recv(SLOTS, socket.MSG_DONTWAIT))
+        return self._credits > 0 and self._socket_takes(size)
 
     def _take_credit(self) -> None:
         if not self._credits:

@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,9 +28,16 @@ class LinkSender:
     """Each connection has a thread, which takes whole messages from the one queue. If one breaks, all end."""
 
     def __init__(
-        self, dial: Dial, on_open: Callable[["LinkSender"], bool], on_failure: Callable[["LinkSender"], None]
+        self,
+        dial: Dial,
+        on_open: Callable[["LinkSender"], bool],
+        on_failure: Callable[["LinkSender"], None],
+        sends_at_once: bool = False,
     ) -> None:
-        """`on_open` is called once a link is open or none can be, and returns whether the link is still wanted."""
+        """`on_open` is called once a link is open or none can be, and returns whether the link is still wanted.
+
+        With `sends_at_once`, a small message on the host leaves from the caller's thread if the link is idle.
+        """
         self.kind = ""  # It stays empty if no link can be opened.
         self._dial = dial
         self._on_open = on_open
@@ -39,12 +47,35 @@ class LinkSender:
         self._connections = 1  # It has opened or tried this many.
         self._is_ended = False
         self._lock = threading.Lock()
+        self._sends_at_once = sends_at_once
+        self._unsent: deque[None] = deque()  # It counts the messages that are queued or being written.
+        self._idle_link: Link | None = None
+        self._writing = threading.Lock()  # It guards the writes to `_idle_link` that are not counted.
 
     def start(self, kinds: Sequence[str]) -> None:
         threading.Thread(target=self._open_first, args=(kinds,), name="link-sender", daemon=True).start()
 
     def put(self, message: Any, payload: Outgoing) -> None:
-        self._messages.put((message, payload, staging.ready_event(payload)))
+        """One thread at a time may call this."""
+        ready = staging.ready_event(payload)
+        if ready is None and not self._unsent and self._try_sending(message, payload):
+            return
+        self._unsent.append(None)
+        self._messages.put((message, payload, ready))
+
+    def _try_sending(self, message: Any, payload: Outgoing) -> bool:
+        link = self._idle_link
+        if link is None or not self._writing.acquire(blocking=False):
+            return False
+        try:
+            if not link.takes_at_once(size_of(payload) + message.ByteSize()):
+                return False
+            link.send(message, payload)
+        except (OSError, ValueError):  # ValueError: its thread has just closed it.
+            self._messages.put(None)  # That thread reports the break.
+        finally:
+            self._writing.release()
+        return True
 
     def finish(self) -> None:
         """End at once, without a report."""
@@ -92,6 +123,8 @@ class LinkSender:
     def _run(self, link: Link, call: Any) -> None:
         with self._lock:
             self._links.append(link)
+        if self._sends_at_once and self._idle_link is None:
+            self._idle_link = link
         try:
             if call.add_callback(self._fail):
                 self._feed(link)
@@ -102,7 +135,8 @@ class LinkSender:
         finally:
             self._fail()
             call.cancel()
-            link.close()
+            with self._writing:
+                link.close()
             with self._lock:
                 self._links.remove(link)
                 if not self._links:  # What was never sent may hold much memory or disk.
@@ -116,7 +150,8 @@ class LinkSender:
             try:
                 item = self._messages.get(timeout=_KEEPALIVE_SECONDS)
             except queue.Empty:
-                link.write(b"", None)
+                with self._writing:
+                    link.write(b"", None)
                 continue
             if item is None:
                 return
@@ -128,6 +163,7 @@ class LinkSender:
                 busy_bytes = 0
             busy_bytes += size_of(item[1])
             link.send(*item)
+            self._unsent.pop()
             del item  # The payload may be a view of a buffer that is no longer held.
 
     def _add_connection(self) -> None:

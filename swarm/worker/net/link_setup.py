@@ -38,6 +38,7 @@ class LinkSetup:
     kinds: tuple[str, ...]  # It tries these in order, and accepts no other.
     trusts_network: bool = False
     patience: float = 10.0
+    sends_at_once: bool = False  # Small messages leave from the compute thread, since each delay adds to every token.
 
     def _is_local(self, kind: str) -> bool:
         """Whether this kind connects through a Unix socket, which succeeds only within a node."""

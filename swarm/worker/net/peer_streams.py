@@ -184,6 +184,7 @@ class PeerStreams:
             functools.partial(self._links.dial, route.open_link, route.peer),
             on_open=functools.partial(self._move_to_link, route),
             on_failure=functools.partial(self._failed, route),
+            sends_at_once=self._links.sends_at_once,
         )
         route.opening.start(kinds)
 
