@@ -31,10 +31,11 @@ def local(name):
 
 def assert_unbroken(front_end, local, action=None, prompts=PROMPTS, count=40):
     """`action` runs while every request is in the middle of its reply."""
-    replies = [front_end.submit(prompt, count, speculate=4 * (n % 2)) for n, prompt in enumerate(prompts)]
+    pause_at = 1 if action else -1
+    replies = [front_end.submit(prompt, count, pause_at, speculate=4 * (n % 2)) for n, prompt in enumerate(prompts)]
     if action:
         for reply in replies:
-            reply.until(1).handle.pause()
+            reply.until(1)
         action()
         for reply in replies:
             reply.handle.resume()
@@ -75,13 +76,12 @@ def test_only_a_replacement_computes_the_replay(name, local, tmp_path):
             serving.add(max_blocks=1, own_faults=marks)
         watched = [id for id in serving.fleet.processes if id not in originals]
         front_end.client.allowed_workers = watched
-        reply = front_end.submit(prompt, 600).until(10)
-        reply.handle.pause()
+        reply = front_end.submit(prompt, 40, pause_at=10).until(10)
         (route,) = front_end.routes()
         front_end.client.allowed_workers = None
         serving.signal(route[1])
         reply.handle.resume()
-        assert reply.wait().tokens() == greedy(local, prompt, 600)
+        assert reply.wait().tokens() == greedy(local, prompt, 40)
         assert front_end.stats.failovers == 1 and not serving.fired(marks[0])
 
 
@@ -95,11 +95,12 @@ def test_a_frozen_worker_with_no_spare_is_awaited_and_missing_blocks_are_named(n
             eventually(lambda: connection.unanswered_seconds() > 1.5)
             serving.signal(first, signal.SIGCONT)
 
-        assert_unbroken(front_end, local, freeze_for_a_while, count=300)
+        assert_unbroken(front_end, local, freeze_for_a_while)
         assert not front_end.stats.failovers
         front_end.client.timeout = 1
-        reply = front_end.submit([1], 2000).until(1)
+        reply = front_end.submit([1], pause_at=1).until(1)
         serving.signal(first)
+        reply.handle.resume()
         with pytest.raises(MissingBlocks, match=r"no worker took blocks \d-\d within 1 s"):
             reply.wait()
 
@@ -140,11 +141,12 @@ def test_unpaged_caches_and_changing_frequencies_are_replayed(tmp_path, family):
         expected = [front_end.submit(prompt, 30).wait().tokens() for prompt in prompts]
         assert expected[2] == greedy(load_local(name), prompts[2])
         assert expected[0][:19] == greedy(load_local(name), prompts[0], 19)
-        replies = [front_end.submit(prompt, 30, speculate=4, owner="other") for prompt in prompts]
-        replies[1].until(6).handle.pause()
-        for route in front_end.routes()[:1]:
-            serving.signal(route[0])
-        replies[1].handle.resume()
+        replies = [front_end.submit(prompt, 30, pause_at=6, speculate=4, owner="other") for prompt in prompts]
+        for reply in replies:
+            reply.until(6)
+        serving.signal(front_end.routes()[0][0])
+        for reply in replies:
+            reply.handle.resume()
         assert [reply.wait().tokens() for reply in replies] == expected and front_end.stats.failovers
 
 
@@ -176,9 +178,10 @@ def test_prefill_workers_hand_over_their_pages_and_a_replay_stands_in(name, loca
         decoders = {id for id, member in members.items() if not member.is_prefill}
         with FrontEnd(serving) as front_end:
             prompt = random_prompt(300)
-            reply = front_end.submit(prompt, 400).until(1)
+            reply = front_end.submit(prompt, pause_at=1).until(1)
             assert set(front_end.routes()[0]) == decoders
-            assert reply.wait().tokens() == greedy(local, prompt, 400)
+            reply.handle.resume()
+            assert reply.wait().tokens() == greedy(local, prompt)
             assert front_end.stats.moved_pages == (0 if fault else 18)
             again = front_end.submit(prompt, 1).wait()
             assert again.outputs[-1].cached_tokens == 288 and front_end.stats.moved_pages <= 18
@@ -202,14 +205,19 @@ def test_a_prompt_goes_where_its_prefix_is(name, tmp_path):
 
 
 def test_rounds_get_through_between_the_blocks_of_a_fine_tuning_pass(name, tmp_path):
-    worker = {"max_blocks": 4, "turn_seconds": 0, "delay": 0.02}
+    worker = {"max_blocks": 4, "turn_seconds": 0, "delay": 0.02, "calls": tmp_path / "calls"}
     with Serving(name, tmp_path, [worker]) as serving, FrontEnd(serving) as front_end:
         config = lora(target_modules="all-linear")
         models = adapted(serving.model(), config), adapted(load_local(name), config)
-        stream = front_end.submit([1], 2000).until(1)
-        before = stream.inbox.qsize()
-        assert_same_gradients(*models, batch(1))
-        assert stream.inbox.qsize() - before >= 6  # Each pass has three gaps between its blocks.
+        front_end.submit([1], 2000).until(1)
+
+        def has_interleaved():
+            """A call has one forward pass, so a token between two of its turns has come in the middle of it."""
+            worker["calls"].write_text("")
+            assert_same_gradients(*models, batch(1))
+            return "pass decode pass" in worker["calls"].read_text()
+
+        assert eventually(has_interleaved)
 
 
 def test_pages_are_refused_by_a_session_of_another_owner(name, local, tmp_path, monkeypatch):

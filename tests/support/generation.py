@@ -1,6 +1,7 @@
 """The API's generation engine on a served model, with no HTTP in between."""
 
 import queue
+import threading
 
 import torch
 
@@ -12,11 +13,14 @@ from swarm.storage.checkpoint_as_model import open_model
 from tests.support.byte_tokenizer import byte_tokenizer
 from tests.support.training_swarm import DEADLINE
 
+_submitting = threading.Lock()
+
 
 class Reply:
     """One request's outputs, as they come."""
 
-    def __init__(self):
+    def __init__(self, pause_at):
+        self.until_pause = pause_at
         self.inbox = queue.SimpleQueue()
         self.outputs = []
         self.handle = None
@@ -53,9 +57,11 @@ class FrontEnd:
         )
         self.stats = self.engine.stats
 
-    def submit(self, prompt, max_tokens=30, **fields):
-        reply = Reply()
-        reply.handle = self.engine.submit(GenerationRequest(prompt, max_tokens, **fields), reply)
+    def submit(self, prompt, max_tokens=30, pause_at=-1, **fields):
+        """The request is paused within two rounds of its output number `pause_at`, however slow the caller is."""
+        reply = Reply(pause_at)
+        with _submitting:
+            reply.handle = self.engine.submit(GenerationRequest(prompt, max_tokens, **fields), reply)
         return reply
 
     def routes(self):
@@ -73,6 +79,10 @@ class FrontEnd:
 
 def _deliver(outputs):
     for reply, output in outputs:
+        reply.until_pause -= 1
+        if not reply.until_pause:
+            with _submitting:
+                reply.handle.pause()
         reply.inbox.put(output)
 
 

@@ -112,6 +112,7 @@ class Misplaced(Registration):
 
 class FaultyWorker(Worker):
     registration_type = Misplaced
+    call_log = None
 
     def __init__(self, *arguments, faults, folder, unreachable):
         super().__init__(*arguments)
@@ -125,6 +126,9 @@ class FaultyWorker(Worker):
         self.serving_type = functools.partial(faulty_server, worker=self)
 
     def strikes(self, where, stages):
+        if self.call_log:
+            with self.call_log.open("a") as log:
+                log.write(f"{where} ")
         count = self._calls[where] = self._calls.get(where, 0) + 1
         for fault in self.faults:
             is_due = fault.where == where and (count >= fault.nth if fault.always else count == fault.nth)
@@ -181,6 +185,7 @@ def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", devi
     worker = FaultyWorker(invite, device, offer, id, faults=faults, folder=folder, unreachable=unreachable)
     if "host" in rest:
         socket.gethostname = lambda: rest["host"]
+    worker.call_log = rest.get("calls")
     worker.delay = rest.get("delay", 0)
     finetune._TURN_SECONDS = rest.get("turn_seconds", finetune._TURN_SECONDS)
     if "cheat" in rest:
