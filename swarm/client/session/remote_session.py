@@ -91,7 +91,6 @@ class RemoteSession:
         client: Client,
         blocks: range | None = None,
         excluded: Collection[str] = (),
-        cancelled: threading.Event | None = None,
         id: int = 0,
     ) -> None:
         """By default it goes through every block. Workers are excluded for a spot check.
@@ -103,7 +102,6 @@ class RemoteSession:
         self._client = client
         self._is_recurrent = is_recurrent(client.config)
         self._excluded = excluded
-        self._cancelled = cancelled
         self._id = id or secrets.randbits(64)
         self._lock = threading.RLock()
 
@@ -157,7 +155,7 @@ class RemoteSession:
             self.close()
             first = self.copy(range(self.blocks.start, block), id=self._id)
             first._adapter = _restricted(self._adapter, first.blocks)
-            first._compute(RetryState(self._excluded, self._cancelled), self.length)
+            first._compute(RetryState(self._excluded), self.length)
             second = first.copy(range(block, self.blocks.stop), id=self._id)
             second._adapter = _restricted(self._adapter, second.blocks)
             return [first, second]
@@ -227,7 +225,7 @@ class RemoteSession:
         """
         with self._lock, torch.inference_mode():
             start = self.length
-            retry = RetryState(self._excluded, self._cancelled)
+            retry = RetryState(self._excluded)
             self.record(inputs)
             try:
                 self._leave_unusable_workers(retry, every_block)
