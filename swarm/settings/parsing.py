@@ -13,6 +13,7 @@ from pydantic import (
 
 from swarm.errors import InputError
 from swarm.settings.data import Data
+from swarm.settings.parallel import Parallel
 from swarm.settings.run import Checkpoint, Compression, Logging, Lora, Offload, Optimizer, TrainSettings
 from swarm.settings.section import (
     Section,
@@ -70,6 +71,20 @@ def parse_section(kind: type[SectionT], values: dict[str, Any]) -> SectionT:
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem) for problem in error.errors())
         raise InputError("; ".join(problems)) from None
+
+
+def parse_parallel(text: str) -> Parallel:
+    """Read the value of `--parallel`, such as `tensor=2,fsdp=2`."""
+    degrees = {}
+    for entry in text.split(","):
+        name, _, value = (word.strip() for word in entry.partition("="))
+        if not value.isdecimal() or name in degrees:
+            raise InputError(f"--parallel looks like tensor=2 or tensor=2,fsdp=2, not {text!r}")
+        degrees[name] = int(value)
+    try:
+        return parse_section(Parallel, degrees)
+    except InputError as error:
+        raise InputError(f"--parallel: {error}") from None
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:

@@ -8,6 +8,7 @@ from pydantic import (
     field_validator,
 )
 
+from swarm.settings.parallel import Parallel
 from swarm.settings.section import Count, Positive, Section
 
 
@@ -37,6 +38,7 @@ class WorkerSettings(Section):
     threads: Count | Literal["auto"] = "auto"
     memory: Annotated[ByteSize, Field(gt=0)] | None = None
     gpus_per_worker: float | Literal["auto"] = "auto"
+    parallel: Parallel | None = None
     checks: Checks = Checks()
     timeouts: Timeouts = Timeouts()
 

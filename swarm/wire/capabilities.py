@@ -69,8 +69,10 @@ INTEGER_PRODUCTS = Capability(
     is_required=lambda settings: isinstance(settings, ServeSettings) and settings.integer_products,
 )
 ROUNDS = Capability("rounds")  # A worker runs the API's rounds. One without it cannot serve.
+DEVICE_GROUPS = Capability("device-groups", keys=("parallel",))  # To its peers, a group is like any worker.
 
 CAPABILITIES = [
+    DEVICE_GROUPS,
     ROUNDS,
     GPU_SHARES,
     ERROR_LOGS,

@@ -10,6 +10,7 @@ from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import Caller, RootCertificate
 from swarm.wire.frames import Outgoing, Payload
 from swarm.worker.file_access import FileAccess
+from swarm.worker.group.device_group import DeviceGroup
 
 
 class Holding(NamedTuple):
@@ -23,6 +24,7 @@ class WorkerServices(Protocol):
     """What a worker offers its role. Any thread may call these, and none blocks."""
 
     file_access: FileAccess
+    group: DeviceGroup | None  # It is None for a worker with one device.
 
     @property
     def root(self) -> RootCertificate: ...

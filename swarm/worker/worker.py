@@ -26,10 +26,12 @@ from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import Caller, RootCertificate
 from swarm.wire.capabilities import ERROR_LOGS, own_capabilities
 from swarm.wire.coordinator_channel import CoordinatorChannel
+from swarm.wire.degrees import to_degrees
 from swarm.wire.frames import Outgoing, unbundled
 from swarm.worker.device import Device, tune_allocator
 from swarm.worker.error_reports import ErrorReports
 from swarm.worker.file_access import DirectFileAccess, FileAccess, ProxiedFileAccess
+from swarm.worker.group.device_group import DeviceGroup
 from swarm.worker.net.coordinator_connection import CoordinatorConnection
 from swarm.worker.net.link_setup import LinkSetup, link_kinds
 from swarm.worker.net.peer_streams import PeerStreams
@@ -55,6 +57,7 @@ class WorkerOptions:
     port: int = 0
     cache: DownloadCache | None = None  # Only a volunteer has one.
     node: str = ""  # By default it is the host's name.
+    group: DeviceGroup | None = None  # The worker leads this, and its own device is the first rank's.
 
 
 class Worker:
@@ -73,7 +76,8 @@ class Worker:
         notify: Callable[[str], None] = lambda _: None,
     ) -> None:
         """Only the fleet's workers choose their id."""
-        self._device = device
+        self.group = options.group
+        self._device = self.group.described(device) if self.group else device
         self._options = options
         self._notify = notify
         self.registration = self.registration_type(invite, id, options.port, self, notify)
@@ -106,6 +110,8 @@ class Worker:
         # Waiting gRPC threads wake ten times a second to look for signals, which only the main thread gets.
         grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0
         tune_allocator(keep_freed=not self._device.is_capped)
+        if self.group:
+            self.group.on_failure = self._end_with
         for loop in (self._compute, self.registration.run, self._beat):
             threading.Thread(target=self._until_failure, args=(loop,), name=loop.__name__, daemon=True).start()
 
@@ -147,6 +153,13 @@ class Worker:
         except Exception as error:
             self.error = SwarmError(logs.log_exception(error, "working"))
         self._ended.set()
+
+    def _end_with(self, error: SwarmError) -> None:
+        """Leave at once, whatever the compute thread is waiting for."""
+        self.error = error
+        self._ended.set()
+        if coordinator := self._coordinator:
+            coordinator.close()
 
     # The role's `WorkerServices`.
 
@@ -219,6 +232,8 @@ class Worker:
         assert self._role
         if self._peers:
             self._peers.close()
+        if self.group:
+            self.group.set_patience(self._role.timeouts.grace)
         patience = 2 * self._role.timeouts.silence
         self._link_setup = self._link_setup_for(spec, coordinator, patience)
         self._peers = PeerStreams(
@@ -236,7 +251,9 @@ class Worker:
             )
         settings = TrainSettings.model_validate_json(spec.settings)
         device = self._device.torch
-        kinds = link_kinds(settings.transport, device, is_volunteer)
+        # A group keeps NCCL within its node, and what it sends to other replicas lies on the host anyway.
+        is_kept_from_nccl = self.group and settings.transport in ("auto", "collective")
+        kinds = link_kinds("shm" if is_kept_from_nccl else settings.transport, device, is_volunteer)
         return LinkSetup(coordinator.bulk.credentials, device, kinds, settings.network == "trusted", patience)
 
     def _machine(self, peer: access.Peer) -> pb.Machine:
@@ -253,6 +270,7 @@ class Worker:
             host_memory=device.host_memory,
             capacity=self._options.max_blocks or 0,
             capabilities=own_capabilities(),
+            parallel=to_degrees(self.group.parallel) if self.group else None,
         )
 
     def _obey(self, command: Any) -> None:
@@ -288,8 +306,10 @@ class Worker:
     def _beat(self) -> None:
         pause = HEARTBEAT_SECONDS
         while not self._ended.wait(pause):
-            load = self._role.occupancy() if self._role else None
             pause = HEARTBEAT_SECONDS
+            if self.group and self.group.has_silent_rank:  # The whole worker is then as silent as that rank.
+                continue
+            load = self._role.occupancy() if self._role else None
             if self._role and load and not load.users:  # An idle server beats as seldom as it may.
                 pause = max(pause, self._role.timeouts.silence / 3)
             beat = pb.Heartbeat(activity=self._activity, busy_seconds=self._busy_seconds(), load=load)

@@ -18,7 +18,7 @@ import torch
 from swarm.coordinator.events import Reporter
 from swarm.coordinator.training.coordinator import TrainingCoordinator
 from swarm.coordinator.training.preflight import resolve_run
-from swarm.settings import parse_settings
+from swarm.settings import Parallel, parse_settings
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import find_device, profile
 from swarm.worker.net.registration import Registration
@@ -28,6 +28,7 @@ from swarm.worker.training import role
 from swarm.worker.training.engine import TrainingEngine
 from swarm.worker.training.role import TrainingRole
 from swarm.worker.worker import Worker, WorkerOptions
+from tests.support.device_groups import forked_group
 
 # Forking from a process that has done the imports makes a worker start in a fraction of a second.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -178,9 +179,10 @@ def _shared_profile(settings, config, device):
 def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", device_name=None, unreachable=None, **rest):
     os.environ.update(environment)
     role.profile = _shared_profile
+    group = forked_group(Parallel(**rest["parallel"]), kind, memory) if rest.get("parallel") else None
     device = find_device(memory, kind=kind, gpu_share=rest.get("gpu_share", 1 / 8))  # A test's workers share a card.
     device = type(device)(**vars(device) | {"name": device_name or device.name, "lacks": rest.get("lacks", ())})
-    offer = WorkerOptions(1, rest.get("max_blocks"), 10)
+    offer = WorkerOptions(1, rest.get("max_blocks"), 10, group=group)
     faults = rest.get("own_faults", faults)
     worker = FaultyWorker(invite, device, offer, id, faults=faults, folder=folder, unreachable=unreachable)
     if "host" in rest:

@@ -48,7 +48,7 @@ _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(_SETUP_SECONDS),
     "NCCL_RAS_ENABLE": "0",  # It listens on a port of its own.
 }
-_NCCL_WITHIN_NODE = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+NCCL_WITHIN_NODE = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
 
 _transfer_locks: dict[str, threading.Lock] = {}  # Each worker has one, which outlasts its links.
 _nccl_scope: dict[str, bool] = {}
@@ -112,7 +112,7 @@ def _configure_nccl(is_local: bool) -> None:
         raise ConnectionError("NCCL was set up for another `network`")
     os.environ.update(_NCCL_ENVIRONMENT)
     if is_local:
-        os.environ.update(_NCCL_WITHIN_NODE)
+        os.environ.update(NCCL_WITHIN_NODE)
 
 
 class CollectiveLink(EncryptedStreamLink):

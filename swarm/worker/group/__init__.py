@@ -1,0 +1,1 @@
+"""A device group: one worker, backed by a process for each of its devices."""
