@@ -574,8 +574,22 @@ class Profile(_message.Message):
     fixed_share: float
     def __init__(self, block_seconds: _Optional[_Iterable[float]] = ..., head_seconds: _Optional[float] = ..., block_activation_bytes: _Optional[_Iterable[int]] = ..., flops: _Optional[float] = ..., tokens: _Optional[int] = ..., forward_share: _Optional[float] = ..., fixed_share: _Optional[float] = ...) -> None: ...
 
+class Degrees(_message.Message):
+    __slots__ = ("tensor", "context", "expert", "fsdp", "zero")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_FIELD_NUMBER: _ClassVar[int]
+    FSDP_FIELD_NUMBER: _ClassVar[int]
+    ZERO_FIELD_NUMBER: _ClassVar[int]
+    tensor: int
+    context: int
+    expert: int
+    fsdp: int
+    zero: int
+    def __init__(self, tensor: _Optional[int] = ..., context: _Optional[int] = ..., expert: _Optional[int] = ..., fsdp: _Optional[int] = ..., zero: _Optional[int] = ...) -> None: ...
+
 class Machine(_message.Message):
-    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "round_trip", "byte_seconds", "node", "host_memory", "capabilities")
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "round_trip", "byte_seconds", "node", "host_memory", "capabilities", "parallel")
     PEER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -591,6 +605,7 @@ class Machine(_message.Message):
     NODE_FIELD_NUMBER: _ClassVar[int]
     HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_FIELD_NUMBER: _ClassVar[int]
     peer: _access_pb2.Peer
     host: str
     pid: int
@@ -606,7 +621,8 @@ class Machine(_message.Message):
     node: str
     host_memory: int
     capabilities: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., round_trip: _Optional[float] = ..., byte_seconds: _Optional[float] = ..., node: _Optional[str] = ..., host_memory: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ...) -> None: ...
+    parallel: Degrees
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., round_trip: _Optional[float] = ..., byte_seconds: _Optional[float] = ..., node: _Optional[str] = ..., host_memory: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., parallel: _Optional[_Union[Degrees, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("machine", "generation", "partition", "stages", "state", "summed", "error", "damaged_shard", "span", "shard_masks", "next_shard_masks", "parts", "copies")

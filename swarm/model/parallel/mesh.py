@@ -36,7 +36,7 @@ class Axis:
 
     def max(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            options = dist.AllreduceOptions()
+            options: Any = dist.AllreduceOptions()
             options.reduceOp = dist.ReduceOp.MAX
             self._group.allreduce([tensor], options).wait()
         return tensor

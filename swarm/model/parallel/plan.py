@@ -101,7 +101,9 @@ class ParallelPlan:
                 units = size // math.gcd(size, _ALIGNMENT)
                 units = units if units >= degree else size
             if heads and units < degree:
-                raise self._refusal("tensor", f"is more than the model's {heads} key-value heads; use fsdp for the rest")
+                raise self._refusal(
+                    "tensor", f"is more than the model's {heads} key-value heads; use fsdp for the rest"
+                )
             if size % units or units < degree:
                 raise self._refusal("tensor", f"does not divide the {size} features of {name}")
             split = Split("tensor", dimension, even_bounds(units, degree, size // units))

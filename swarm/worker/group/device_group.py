@@ -195,8 +195,8 @@ def _is_consequence(text: str) -> bool:
 class Ranks(Generic[S]):
     """An object that exists on every rank. A call names a function that takes it first, such as one of its methods.
 
-    Functions and arguments are pickled, and tensors arrive on the host. Any thread may call, but only the compute thread
-    may run functions with collectives.
+    Functions and arguments are pickled, and tensors arrive on the host. Any thread may call, but only the compute
+    thread may run functions with collectives.
     """
 
     def __init__(self, group: DeviceGroup, key: int) -> None:
