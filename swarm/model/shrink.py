@@ -7,6 +7,7 @@ from swarm.model.recurrent import block_kinds
 
 _MAX_BLOCKS = 6  # This is enough to meet both kinds of attention in families that alternate them.
 _VOCABULARY = 96
+_KEY_HEADS = "num_key_value_heads", "num_kv_heads"
 # The upper limit of each of these config values in the small copy.
 _SMALLER = {
     **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], _VOCABULARY),
@@ -25,14 +26,17 @@ _SMALLER = {
 }
 
 
-def shrink(config: Any) -> Any:
-    """Return the same architecture with few blocks and two heads. Heads keep their size, on which much depends."""
+def shrink(config: Any, key_heads: int = 0) -> Any:
+    """Return the same architecture with few blocks and two heads. Heads keep their size, on which much depends.
+
+    With `key_heads` it has that many key-value heads instead, for ranks to divide among them.
+    """
     values = config.to_dict()
     values.pop(FAMILY_KEY, None)
-    _keep_blocks(config, values)
+    _keep_blocks(config, values, key_heads or 1)
     if config.model_type.startswith("gemma4"):
         _narrow_heads(values)
-    for key, value in _smaller_sizes(config, values).items():
+    for key, value in _smaller_sizes(config, values, key_heads).items():
         stored = config.attribute_map.get(key, key)
         if stored in values:
             values[stored] = value
@@ -57,7 +61,7 @@ def _one_of_each_kind(kinds: list[str], blocks: range, count: int) -> list[int]:
     return sorted([*firsts, *others[: max(0, count - len(firsts))]])
 
 
-def _keep_blocks(config: Any, values: dict[str, Any]) -> None:
+def _keep_blocks(config: Any, values: dict[str, Any], key_heads: int) -> None:
     """Cut every setting that goes by block down to a few blocks, which are of all the kinds that the model has."""
     kinds = block_kinds(config)
     blocks = config.num_hidden_layers
@@ -76,22 +80,24 @@ def _keep_blocks(config: Any, values: dict[str, Any]) -> None:
         values["per_layer_config"] = {new: by_index[old] for new, old in enumerate(kept) if old in by_index}
         for changes in values["per_layer_config"].values():
             if "num_key_value_heads" in changes:
-                changes["num_key_value_heads"] = 1
+                changes["num_key_value_heads"] = key_heads
     stored = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     if stored in values:
         values[stored] = len(kept)
 
 
-def _smaller_sizes(config: Any, values: dict[str, Any]) -> dict[str, int]:
+def _smaller_sizes(config: Any, values: dict[str, Any], key_heads: int) -> dict[str, int]:
     heads = config.num_attention_heads
     head_size = values.get("head_dim") or config.hidden_size // heads
-    sizes = {"num_attention_heads": 2, "hidden_size": 2 * head_size}
+    is_grouped = any(values.get(key) not in (None, heads) for key in _KEY_HEADS)
+    small_heads = (2 * key_heads if is_grouped else key_heads) or 2
+    sizes = {"num_attention_heads": small_heads, "hidden_size": small_heads * head_size}
     if getattr(config, "word_embed_proj_dim", None):
         is_projected = config.word_embed_proj_dim != config.hidden_size
         sizes["word_embed_proj_dim"] = 16 if is_projected else sizes["hidden_size"]
-    for key in ("num_key_value_heads", "num_kv_heads"):
+    for key in _KEY_HEADS:
         if values.get(key):
-            sizes[key] = 2 if values[key] == heads else 1
+            sizes[key] = small_heads if values[key] == heads else small_heads // 2
     for key, limit in _SMALLER.items():
         value = getattr(config, key, None)
         if value:

@@ -66,6 +66,13 @@ class Axis:
 
         return result
 
+    def reduce_scatter(self, stacked: Tensor) -> Tensor:
+        """Return the sum over the ranks of their entries for this rank."""
+        if stacked.is_cpu:  # This moves half the bytes that gloo's own would.
+            one_each = [1] * self.size
+            return self.all_to_all(stacked, one_each, one_each).sum(0)
+        return self.start_reduce_scatter(stacked.contiguous())()[0]
+
     def all_gather(self, own: Tensor) -> Tensor:
         """Return the ranks' tensors, stacked."""
         if self.size == 1:
