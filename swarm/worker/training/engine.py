@@ -227,8 +227,8 @@ class TrainingEngine:
         with ExitStack() as stack:
             gradients = [stack.enter_context(group.accumulating_aside(keep=not route.is_check)) for group in groups]
             yield
-            for gradient in gradients:
-                trace.weights.extend(_sketched(gradient))
+            for group, gradient in zip(groups, gradients, strict=True):
+                trace.weights.extend(group.sketch_of(gradient).tolist())
 
 
 def _tokens(data: bytes, rows: int) -> Tensor:

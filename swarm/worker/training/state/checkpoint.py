@@ -78,12 +78,12 @@ class ShardCheckpointer:
                 group.constants |= own
             elif lora:
                 for name, weight in self._initial_weights.narrow_tensors(part):
-                    if name not in group.parameters:
-                        group.constants[name] = freeze(self._meta_model, name, weight, device, dtype, lora.quantize)
+                    if not group.trains(name):
+                        group.put_constant(name, freeze(self._meta_model, name, weight, device, dtype, lora.quantize))
                     self._services.note_progress()
             elif part.constants:
                 for name, tensor in self._initial_weights.constants(part):
-                    group.constants[name] = tensor.to(device)
+                    group.put_constant(name, tensor.to(device))
 
     def load(self, group: FlatParams, load: pb.Load) -> None:
         """Load what is trained, from the checkpoint if there is one."""

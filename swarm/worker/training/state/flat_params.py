@@ -1,7 +1,7 @@
 """A parameter group laid end to end in flat buffers, so that updating, reducing and transferring it are all slices."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from swarm.model.training.stage import trainable
 from swarm.scheduling.training.worker.interfaces import Bucket
 from swarm.settings import TrainSettings
 from swarm.wire import swarm_pb2 as pb
+from swarm.worker.training.sketch import sketch
 from swarm.worker.training.state.buffers import (
     Buffer,
     DenseBuffer,
@@ -22,6 +23,14 @@ from swarm.worker.training.state.buffers import (
 )
 from swarm.worker.training.state.flat_state import ANCHOR, COPIED_CHUNK, WEIGHTS, FlatState, StatePlacement, aligned
 from swarm.worker.training.state.optimizers import step
+
+_SKETCHED_CHUNK = 1 << 26
+
+
+def squared_norms(flat: Tensor) -> Tensor:
+    """Return those of short runs, to be summed in double precision. One long fp32 sum would lose digits."""
+    runs = flat.split(1 << 16 if flat.is_cpu else 1 << 26)
+    return torch.stack([torch.dot(run, run) for run in runs])
 
 
 class _CountingBuffer(Buffer):
@@ -45,19 +54,23 @@ class FlatParams(FlatState):
 
     def __init__(self, parts: Sequence[Part], settings: TrainSettings, placement: StatePlacement) -> None:
         super().__init__(parts, settings, placement)
-        self.accumulator = torch.zeros(self.size, device=placement.device)
         self.kept: set[int] = set()  # the shards of the optimizer state that this replica has
         self._reduce_buffer: Buffer | None = None
-        # The reduced gradient is in the reduce buffer or, if the group has no other replica, in the accumulator.
-        self.sum = DenseBuffer(self.accumulator)
         self.constants: dict[str, Any] = {}  # the model's stored buffers, and its frozen weights
+        self.parameters: dict[str, Any] = {}
+        self.gradients = self._new_gradients()
+        # The reduced gradient is in the reduce buffer or, if the group has no other replica, in the accumulator.
+        self.sum = self.gradients
 
-        self.parameters = {}
+    def _new_gradients(self) -> Buffer:
+        """Make the accumulator, and the parameters whose gradients add up in it."""
+        self.accumulator = torch.zeros(self.size, device=self.placement.device)
         for name in self._shapes:
             # `.data` has a version counter of its own: autograd must not mind a write to another part of the buffer.
             value = self._compute_weights.read(self.slice_of(name)).view(self._shapes[name]).data
             self.parameters[name] = trainable(value, self._gradient(name, self.accumulator))
         self._ends = {id(parameter): aligned(self.slice_of(name).stop) for name, parameter in self.parameters.items()}
+        return DenseBuffer(self.accumulator)
 
     @property
     def version(self) -> int:
@@ -102,6 +115,12 @@ class FlatParams(FlatState):
         for row in self.rows[1:]:
             row.keep(slices)
 
+    def trains(self, name: str) -> bool:
+        return name in self._shapes
+
+    def put_constant(self, name: str, value: Any) -> None:
+        self.constants[name] = value
+
     def put(self, name: str, row: int, values: Tensor, offset: int = 0) -> None:
         """Write a tensor into a row, or a flat slice of it that starts at an aligned `offset`."""
         position = self._starts[name] + offset
@@ -114,6 +133,13 @@ class FlatParams(FlatState):
 
     # Gradients.
 
+    def empty_accumulator(self, where: slice) -> None:
+        self.accumulator[where].zero_()
+
+    def gradient_norms(self) -> Tensor:
+        """Return squared norms that add up to the accumulator's."""
+        return squared_norms(self.accumulator)
+
     def _gradient(self, name: str, flat: Tensor) -> Tensor:
         return flat[self.slice_of(name)].view(self._shapes[name]).data
 
@@ -124,18 +150,27 @@ class FlatParams(FlatState):
     def use_buffer(self) -> Buffer:
         """Make the reduce buffer the place of the sum, and return it. It is allocated at its first use."""
         if self._reduce_buffer is None:
-            self._reduce_buffer = self.placement.new_buffer(self.size)
+            self._reduce_buffer = self._new_reduce_buffer()
         self.sum = self._reduce_buffer
         return self.sum
 
-    def accumulating_aside(self, keep: bool) -> AbstractContextManager[Tensor]:
-        """Have gradients go into an empty tensor, and afterwards into the accumulator if `keep`.
+    def _new_reduce_buffer(self) -> Buffer:
+        return self.placement.new_buffer(self.size)
+
+    @contextmanager
+    def accumulating_aside(self, keep: bool) -> Iterator[Buffer]:
+        """Have gradients go into an empty buffer, and afterwards into the accumulator if `keep`.
 
         This borrows the reduce buffer.
         """
-        if self.placement.offload:  # The device has no room for a second accumulator.
-            return self._accumulating_with_backup(keep)
-        return self._accumulating_in_buffer(keep)
+        # With offloading, the device has no room for a second accumulator.
+        accumulating = self._accumulating_with_backup if self.placement.offload else self._accumulating_in_buffer
+        with accumulating(keep) as aside:
+            yield DenseBuffer(aside)
+
+    def sketch_of(self, gradients: Buffer) -> Tensor:
+        ranges = list(chunks(self.whole, _SKETCHED_CHUNK)) or [self.whole]
+        return torch.stack([sketch(gradients.read(where), where.start) for where in ranges]).sum(0)
 
     @contextmanager
     def _accumulating_in_buffer(self, keep: bool) -> Iterator[Tensor]:

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from swarm.model.meta_model import Part
+from swarm.model.common import DTYPES
+from swarm.model.meta_model import MetaModel, Part
 from swarm.scheduling.training.worker.interfaces import Bucket
 from swarm.settings import TrainSettings
 from swarm.wire import swarm_pb2 as pb
@@ -48,6 +49,12 @@ def aligned(count: int) -> int:
 def _padded_length(shape: torch.Size, is_factored: bool) -> int:
     """Return the room that a tensor takes in every row. A thin matrix has more Adafactor state than values."""
     return aligned(max(shape.numel(), factor_count(shape)) if is_factored else shape.numel())
+
+
+def compute_dtype(meta_model: MetaModel, precision: str, name: str) -> torch.dtype:
+    """Return the type in which a device may hold a tensor. Linear layers and experts round theirs for every product."""
+    is_matrix = name in meta_model.aliases and (meta_model.is_matrix(name) or meta_model.is_stack(name))
+    return DTYPES[precision] if is_matrix else torch.float32
 
 
 @dataclass(frozen=True)
@@ -141,9 +148,13 @@ class FlatState:
         end = blocks * (bucket.number + 1) // bucket.total
         return slice(first * ALIGNMENT, end * ALIGNMENT)
 
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.placement.device.type != "cpu"
+
     def snapshot(self, row: Buffer, where: slice) -> Snapshot:
         """Do as `Buffer.snapshot` does, but keep the copy on disk if the state is there or a GPU's host is full."""
-        has_room = self.placement.device.type == "cpu" or has_room_for_snapshot(4 * (where.stop - where.start))
+        has_room = not self._is_on_gpu or has_room_for_snapshot(4 * (where.stop - where.start))
         if has_room and self.placement.offload != "disk":
             return row.snapshot(where)
         file = self._spool()

@@ -1,5 +1,6 @@
 """A worker's parameter groups: their all-reduce, optimizer step, state transfers and checkpoints."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,7 @@ import torch
 from torch import Tensor
 
 from swarm.errors import SwarmError
-from swarm.model.common import DTYPES
-from swarm.model.meta_model import TIED
+from swarm.model.meta_model import TIED, Part
 from swarm.model.training.lora import trained_parts
 from swarm.scheduling.sketches import ROUNDING
 from swarm.scheduling.training.planning.layout import groups_of, stage_count
@@ -23,20 +23,14 @@ from swarm.worker.training.context import TrainingContext
 from swarm.worker.training.device_clock import read_later
 from swarm.worker.training.payloads import expect_tensor
 from swarm.worker.training.sketch import sketch
-from swarm.worker.training.state.buffers import Buffer, DenseBuffer, chunks
+from swarm.worker.training.state.buffers import Buffer, chunks
 from swarm.worker.training.state.checkpoint import ShardCheckpointer
 from swarm.worker.training.state.error_feedback import ErrorFeedback
-from swarm.worker.training.state.flat_params import FlatParams
-from swarm.worker.training.state.flat_state import StatePlacement
+from swarm.worker.training.state.flat_params import FlatParams, squared_norms
+from swarm.worker.training.state.flat_state import StatePlacement, compute_dtype
 from swarm.worker.training.state.part_copies import PartCopy, pieces_of, write_rows
 
 _CHUNK = 1 << 22
-
-
-def _squared_norms(flat: Tensor) -> Tensor:
-    """Return those of short runs, to be summed in double precision. One long fp32 sum would lose digits."""
-    runs = flat.split(1 << 16 if flat.is_cpu else 1 << 26)
-    return torch.stack([torch.dot(run, run) for run in runs])
 
 
 def _outgoing(group: FlatParams, count: int, read: Callable[[], Tensor]) -> Outgoing:
@@ -138,20 +132,18 @@ class ParameterStore:
         settings = self._context.settings
         meta_model = self._context.meta_model
         folder = self._services.file_access.scratch(settings.offload.folder)
-
-        def narrow(name: str) -> torch.dtype:
-            """Linear layers and experts round their weights for every product anyway."""
-            is_matrix = name in meta_model.aliases and (meta_model.is_matrix(name) or meta_model.is_stack(name))
-            return DTYPES[partition.precision] if is_matrix else torch.float32
-
+        narrow = functools.partial(compute_dtype, meta_model, partition.precision)
         for number in groups:
             names = self._part_names(partition, number)
             recipe = _Recipe.of(partition, number, names)
             placement = StatePlacement(self._device, partition.offload, folder, recipe.shards, narrow)
             parts = [self._trained[name] for name in names if name in self._trained]
-            self.groups[number] = FlatParams(parts, settings, placement)
+            self.groups[number] = self._new_group(parts, placement, partition.precision)
             self._made_as[self.groups[number]] = recipe
             self._checkpointer.load_constants(self.groups[number], names, partition.precision, constants or {})
+
+    def _new_group(self, parts: Sequence[Part], placement: StatePlacement, precision: str) -> FlatParams:
+        return FlatParams(parts, self._context.settings, placement)
 
     def _part_names(self, partition: pb.Partition, group: int) -> list[str]:
         if group == stage_count(partition):
@@ -170,7 +162,7 @@ class ParameterStore:
 
     def empty_accumulators(self) -> None:
         for group in self.groups.values():
-            group.accumulator.zero_()
+            group.empty_accumulator(group.whole)
 
     def _locate(self, bucket: Bucket) -> tuple[FlatParams, slice]:
         group = self.groups[bucket.group]
@@ -195,18 +187,18 @@ class ParameterStore:
 
     def _own(self, number: int, where: slice) -> Tensor:
         group = self.groups[number]
-        return group.drift(where).mul_(self._shares[number]) if self._shares else group.accumulator[where]
+        return group.drift(where).mul_(self._shares[number]) if self._shares else group.gradients.read(where)
 
     def sum_alone(self, group: int) -> Tensor:
         held = self.groups[group]
         if not self._shares:
-            held.sum = DenseBuffer(held.accumulator)
-            return _squared_norms(held.accumulator)
+            held.sum = held.gradients
+            return held.gradient_norms()
         norms = [torch.zeros(1, device=held.placement.home)]
         for where in chunks(held.whole, _CHUNK):
             drift = self._own(group, where)
             held.use_buffer().write(where, drift)
-            norms.append(_squared_norms(drift))
+            norms.append(squared_norms(drift))
         return torch.cat(norms)
 
     def total(self, squared_norms: Sequence[Tensor]) -> Later[float]:
@@ -240,7 +232,7 @@ class ParameterStore:
         group.sum.write(where, total[0])
         if with_state:
             payload = torch.stack([total[0].cpu(), *(row.read(where).cpu() for row in group.rows)])
-        return payload, _squared_norms(total[0])
+        return payload, squared_norms(total[0])
 
     def put_sum(self, bucket: Bucket, payload: Any, with_state: bool = False) -> None:
         group, where = self._locate(bucket)
@@ -277,7 +269,7 @@ class ParameterStore:
                 self._feedback[group].commit()
             elif was_rounded or update.kind != pb.Update.LOCAL:  # Its errors are stale, or at another scale.
                 self._feedback.pop(group, None)
-            group.accumulator.zero_()
+            group.empty_accumulator(group.whole)
 
     def _update(self, group: FlatParams, update: pb.Update) -> None:
         settings = self._context.settings
@@ -320,12 +312,12 @@ class ParameterStore:
         if group.placement.shards:  # With sharded state, a donor sends the new weights.
             group.rows[0].write(where, gradient)
             return
-        group.sum = DenseBuffer(group.accumulator)  # The accumulator is idle until the group is held.
+        group.sum = group.gradients  # The accumulator is idle until the group is held.
         group.sum.write(where, gradient)
         if self.is_elementwise or bucket.number == bucket.total - 1:
             updated = where if self.is_elementwise else group.whole
             group.update(updated, update, self._context.settings)
-            group.accumulator[updated].zero_()
+            group.empty_accumulator(updated)
 
     def save(self, save: pb.Save) -> None:
         self._checkpointer.save(self.groups, save)
@@ -350,7 +342,7 @@ class ParameterStore:
     def sketch(self, bucket: Bucket, payload: Tensor) -> tuple[list[float], float]:
         _, where = self._locate(bucket)
         values = payload[0] if payload.ndim > 1 else payload
-        return sketch(values, where.start).tolist(), self.total([_squared_norms(values)])()
+        return sketch(values, where.start).tolist(), self.total([squared_norms(values)])()
 
     def sketch_state(self, bucket: Bucket, seed: int) -> list[float]:
         group, where = self._locate(bucket)
