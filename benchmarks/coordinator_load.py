@@ -94,6 +94,9 @@ class PacedFleet:
     minimum = maximum = WORKERS
     head = None
 
+    def for_training(self, settings, run, notify):
+        return settings, self
+
     def start(self, invite, generation, listener):
         self.process = multiprocessing.get_context("spawn").Process(target=run_workers, args=(invite,), daemon=True)
         self.process.start()
@@ -107,8 +110,8 @@ class PacedFleet:
 
 
 def main():
-    from swarm.coordinator.training.coordinator import TrainingCoordinator
-    from swarm.coordinator.training.preflight import resolve_run
+    from swarm.runs.assembly import TrainingRun
+    from swarm.runs.listen_options import ListenOptions
     from swarm.settings import parse_settings
 
     marks = []
@@ -121,12 +124,11 @@ def main():
             if len(marks) > STEPS:
                 raise KeyboardInterrupt
 
-    sys.setswitchinterval(0.0005)
     with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
         shape = {"stages": STAGES, "batch_size": MICROBATCHES, "microbatch_size": 1, "timeouts": {"silence": 30}}
         settings = run_file(folder, TINY_LLAMA, rows=MICROBATCHES, seq_len=8, **shape)
-        run = resolve_run(parse_settings(settings), print)
-        TrainingCoordinator(run, PacedFleet(), show, state=Path(folder, "state")).train()
+        options = ListenOptions(state=Path(folder, "state"))
+        TrainingRun(parse_settings(settings), PacedFleet(), show, options, None).train()
     steps = list(itertools.pairwise(marks))
     rate = MICROBATCHES / statistics.median(after[0] - before[0] for before, after in steps)
     costs = sorted(1000 * (after[1] - before[1]) / MICROBATCHES for before, after in steps)

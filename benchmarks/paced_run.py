@@ -3,24 +3,23 @@
 import queue
 import threading
 
-from swarm.coordinator.training.coordinator import TrainingCoordinator
-from swarm.coordinator.training.preflight import resolve_run
+from swarm.fleet.source import RayFleets
+from swarm.runs.assembly import TrainingRun
+from swarm.runs.listen_options import ListenOptions
 from swarm.settings import parse_settings
 
 
 class PacedSwarm:
     def __init__(self, cluster, settings, address=None):
-        from swarm.fleet.actor_pool import training_fleet
-
-        run = resolve_run(parse_settings(settings), print)
         self._permits = threading.Semaphore(0)
         self._events = queue.SimpleQueue()
         self.workers = {}
-        batches = run.corpus.batches
-        run.corpus.batches = lambda *arguments: (batch for batch in batches(*arguments) if self._permits.acquire())
-        run, fleet = training_fleet(cluster, run)
-        self.coordinator = TrainingCoordinator(run, fleet, self._events.put, address)
-        self._thread = threading.Thread(target=self.coordinator.train)
+        run = TrainingRun(parse_settings(settings), RayFleets(cluster), self._events.put, ListenOptions(address), None)
+        corpus = run.resolved.corpus
+        batches = corpus.batches
+        corpus.batches = lambda *arguments: (batch for batch in batches(*arguments) if self._permits.acquire())
+        self.coordinator = run.coordinator
+        self._thread = threading.Thread(target=run.train)
         self._thread.start()
         self.invite = self._next("listening")["join"]
         self.stages = self._next("plan")["stages"]

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from swarm.cli.display import printable
 from swarm.cli.operator import check_rollout
 from swarm.coordinator.events import make_event
 from swarm.errors import InputError
+from swarm.terminal.display import printable
 from swarm.wire.adapter_files import adapter_size, read_chunks
 from swarm.wire.coordinator_channel import CoordinatorChannel
 

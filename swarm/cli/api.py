@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from swarm.cli.display import display
-from swarm.cli.listen_options import ListenOptions
 from swarm.cli.signals import on_stop_signals, unwind
 from swarm.errors import InputError
+from swarm.runs.listen_options import ListenOptions
 from swarm.settings import ApiSettings, parse_section
+from swarm.terminal.display import display
 from swarm.wire import access_pb2 as access
 from swarm.wire.auth.pki import parse_invite
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from swarm.cli.display import printable
 from swarm.client.hf.models import DistributedModelForCausalLM
 from swarm.data.chat.template import ChatFormat, configured_stop_ids
 from swarm.errors import BadCall, BadRow, InputError, MissingBlocks
+from swarm.terminal.display import printable
 
 _HELP = "/undo takes back the last turn, /new starts over, Ctrl-C stops a reply and Ctrl-D leaves."
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from swarm.cli.display import printable
 from swarm.coordinator.events import Event, Reporter
 from swarm.model.labels import IGNORED
 from swarm.settings import load_settings
+from swarm.terminal.display import printable
 
 if TYPE_CHECKING:
     from swarm.data.tokenization import Example

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from swarm.cli.display import printable
 from swarm.cli.signals import on_stop_signals, unwind
 from swarm.errors import InputError, SwarmError, describe, without_secrets
 from swarm.settings import load_settings
+from swarm.terminal.display import printable
 
 if TYPE_CHECKING:
     from swarm.fleet.jobs import Jobs

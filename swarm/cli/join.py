@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from pydantic import ByteSize, TypeAdapter
 
-from swarm.cli.display import display
 from swarm.cli.signals import on_stop_signals
 from swarm.cli.volunteer.supervisor import Availability, Supervisor
 from swarm.cli.volunteer.worker_process import WorkerProcess, WorkerProcessOptions
 from swarm.errors import InputError
+from swarm.terminal.display import display
 from swarm.wire.auth.pki import WORKER, parse_invite, role_of
 
 

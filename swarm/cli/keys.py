@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from swarm.cli.display import printable
 from swarm.cli.operator import check_rollout
 from swarm.coordinator.events import make_event
+from swarm.terminal.display import printable
 from swarm.wire import api_pb2 as api
 from swarm.wire.api_keys import USAGE_FIELDS
 from swarm.wire.coordinator_channel import CoordinatorChannel

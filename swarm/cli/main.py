@@ -13,7 +13,6 @@ import typer
 
 from swarm import logs as error_log
 from swarm.cli.command_groups import adapter_app, key_app
-from swarm.cli.listen_options import ListenOptions
 from swarm.cli.options import (
     Adapters,
     Address,
@@ -42,6 +41,7 @@ from swarm.cli.options import (
 )
 from swarm.cli.supervisor import CRASHED, supervise_if_job
 from swarm.errors import InputError, SwarmError, describe
+from swarm.runs.listen_options import ListenOptions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(key_app, name="key")

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from swarm.cli.plan_options import WorkerGroupSpec
-from swarm.cli.plan_text import memory_options, plan_notes
 from swarm.coordinator.training.model_preflight import resolve_model
 from swarm.coordinator.training.planning import Planner, summary
 from swarm.model.meta_model import MetaModel
@@ -20,6 +19,7 @@ from swarm.scheduling.training.planning.links import Link, WorkerLinks
 from swarm.scheduling.training.planning.search import Estimate
 from swarm.settings import TrainSettings
 from swarm.storage.model_files import ModelFiles
+from swarm.terminal.plan_text import memory_options, plan_notes
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import HOST_SHARE, USABLE, find_device, profile, tune_allocator
 

@@ -3,16 +3,16 @@
 import gc
 import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from swarm.cli.api import parse_api_settings
-from swarm.cli.display import display
-from swarm.cli.listen_options import ListenOptions
 from swarm.cli.signals import on_stop_signals, unwind
 from swarm.errors import InputError
 from swarm.precision import stored_precision
+from swarm.runs.listen_options import ListenOptions
 from swarm.settings import ServeSettings, parse_section
+from swarm.terminal.display import display
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def serve(
     from swarm.coordinator.serving.coordinator import ServingCoordinator
     from swarm.coordinator.serving.preflight import resolve_served_model
     from swarm.coordinator.state_dir import StateDir
-    from swarm.fleet.cluster import ray_cluster
+    from swarm.fleet.source import RayFleets
     from swarm.model.serving.span import avoid_cudnn_attention
     from swarm.web.api.deployment import Deployment
     from swarm.web.api.front_end import FrontEnd
@@ -68,10 +68,9 @@ def serve(
                 advice = "for volunteers on CPUs, use --precision fp32; for T4 and V100 cards, fp16"
                 notify(f"serving in {served.model.precision}, as stored; {advice}")
         else:
-            cluster = stack.enter_context(ray_cluster())
-            from swarm.fleet.actor_pool import serving_fleet
-
-            served, fleet = serving_fleet(cluster, served, state.authority.root.pin.hex(), notify)
+            fleets = stack.enter_context(closing(RayFleets()))
+            served = served.on_devices(fleets.best_precision(served.settings, notify))
+            fleet = fleets.for_serving(served.settings, served.id, state.authority.root.pin.hex(), notify)
         web_app = WebApp(listen_options.http_ports, notify, api=front_end)
         coordinator = ServingCoordinator(
             served, fleet, show, probe, state, listen_options.listen, listen_options.advertise, web_app, adapter_store

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from swarm.cli.display import name_ranges, printable
 from swarm.scheduling.ranges import gaps
+from swarm.terminal.display import name_ranges, printable
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import parse_invite
 from swarm.wire.coordinator_channel import connect, explained

@@ -1,11 +1,12 @@
 """What a coordinator needs of the things around it: the fleet of workers, and whatever shows its events."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from swarm.coordinator.access import AccessManager
 from swarm.coordinator.events import Event
 from swarm.errors import SwarmError
+from swarm.settings import ServeSettings, TrainSettings
 
 
 class FleetListener(Protocol):
@@ -37,6 +38,21 @@ class Fleet(Protocol):
         """Have this many workers from now on. Any that are too many drain, but none of those in `keep`."""
 
     def stop(self, keep_workers: bool) -> None: ...
+
+
+class FleetSource(Protocol):
+    """Makes fleets, all on one cluster. A call may wait for that to start."""
+
+    def for_training(
+        self, settings: TrainSettings, run: str, notify: Callable[[str], None]
+    ) -> tuple[TrainSettings, Fleet]:
+        """Return the settings, with whatever the cluster decides filled in, and a fleet for the run of this id."""
+
+    def best_precision(self, settings: ServeSettings, notify: Callable[[str], None]) -> str:
+        """Return the precision that the devices for serving are best at."""
+
+    def for_serving(self, settings: ServeSettings, model: str, swarm: str, notify: Callable[[str], None]) -> Fleet:
+        """Return a fleet for the model of this id. The next coordinator of `swarm` finds its workers."""
 
 
 class NoFleet:

@@ -7,14 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from swarm.coordinator.interfaces import FleetListener
-from swarm.coordinator.serving.preflight import ResolvedModel
-from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.errors import InputError, SwarmError
 from swarm.fleet.actor import ActorOptions, WorkerActor
 from swarm.fleet.cluster import RayCluster
@@ -52,20 +50,19 @@ class _ActorRecord:
 
 
 def training_fleet(
-    cluster: RayCluster, run: ResolvedRun, notify: Callable[[str], None] = print
-) -> tuple[ResolvedRun, "RayFleet"]:
-    """Return the run, with its precision fixed if the cluster decides that, and a fleet for it."""
-    has_own_workers = run.settings.workers is None or run.settings.workers.max > 0
-    found = discover_resources(cluster, run.settings, notify, has_own_workers and run.settings.precision == "auto")
-    if run.settings.precision == "fp8" and not found.has_gpus and has_own_workers:
+    cluster: RayCluster, settings: TrainSettings, run: str, notify: Callable[[str], None] = print
+) -> tuple[TrainSettings, "RayFleet"]:
+    """Return the settings, with the precision fixed if the cluster decides that, and a fleet for the run of this id."""
+    has_own_workers = settings.workers is None or settings.workers.max > 0
+    found = discover_resources(cluster, settings, notify, has_own_workers and settings.precision == "auto")
+    if settings.precision == "fp8" and not found.has_gpus and has_own_workers:
         raise InputError(f"{FP8_NEEDS}, and there is no GPU here; use bf16 or fp32")
     # On several nodes the precision is fixed now, so that a node which lacks it gets no worker.
-    if run.settings.precision == "auto" and (found.old_gpus or (found.has_gpus and found.is_spread)):
+    if settings.precision == "auto" and (found.old_gpus or (found.has_gpus and found.is_spread)):
         precision = device_precision(found.has_gpus, has_bf16=not found.old_gpus)
-        run = replace(run, settings=run.settings.model_copy(update={"precision": precision}))
+        settings = settings.model_copy(update={"precision": precision})
         if found.old_gpus:
             notify(f"training in {precision}, because {' and '.join(found.old_gpus)} GPUs may join and have no bf16")
-    settings = run.settings
     if found.is_spread and is_on_own_disk(settings.output):
         notify(
             f"warning: output {settings.output} is on this node's own disk. Workers on other nodes would write their "
@@ -78,18 +75,23 @@ def training_fleet(
         workers = usual, usual
         if found.is_spread:
             notify(f"the run takes {usual} worker(s); `workers: {{min, max}}` lets it grow with the cluster")
-    return run, RayFleet(cluster, found, settings, workers, run.record.id, settings.output, notify)
+    return settings, RayFleet(cluster, found, settings, workers, run, settings.output, notify)
+
+
+def best_precision(cluster: RayCluster, settings: ServeSettings, notify: Callable[[str], None] = print) -> str:
+    """Return the precision that the devices for serving are best at."""
+    found = discover_resources(cluster, settings, notify, settings.precision == "auto")
+    return device_precision(found.has_gpus, has_bf16=not found.old_gpus)
 
 
 def serving_fleet(
-    cluster: RayCluster, served: ResolvedModel, swarm: str, notify: Callable[[str], None] = print
-) -> tuple[ResolvedModel, "RayFleet"]:
-    """Return the model, with its precision chosen for the cluster's devices, and a fleet for it."""
-    found = discover_resources(cluster, served.settings, notify, served.settings.precision == "auto")
-    served = served.on_devices(device_precision(found.has_gpus, has_bf16=not found.old_gpus))
-    workers = served.settings.workers or max(found.gpus, 1)
-    bounds = workers, served.settings.max_workers or workers
-    return served, RayFleet(cluster, found, served.settings, bounds, served.id, swarm, notify)
+    cluster: RayCluster, settings: ServeSettings, model: str, swarm: str, notify: Callable[[str], None] = print
+) -> "RayFleet":
+    """Return a fleet for the model of this id, whose precision is chosen."""
+    found = discover_resources(cluster, settings, notify)
+    workers = settings.workers or max(found.gpus, 1)
+    bounds = workers, settings.max_workers or workers
+    return RayFleet(cluster, found, settings, bounds, model, swarm, notify)
 
 
 class RayFleet:

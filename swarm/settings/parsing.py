@@ -44,13 +44,17 @@ _Loader.add_implicit_resolver(
 
 def load_settings(path: str | Path, overrides: Sequence[str] = ()) -> TrainSettings:
     """Read a run file and apply dotted KEY=VALUE overrides."""
+    return parse_settings(read_run_file(path), overrides)
+
+
+def read_run_file(path: str | Path) -> dict[str, Any]:
     try:
         values = _parse_yaml(Path(path).read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"cannot read the run file {path}: {error.strerror}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold keys and values, such as 'model: ...'")
-    return parse_settings(values, overrides)
+    return values
 
 
 def overridden(settings: TrainSettings, overrides: Sequence[str]) -> TrainSettings:
@@ -101,6 +105,12 @@ def _override(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"an override looks like optimizer.lr=3e-5, not {override!r}")
+    is_glob = text.startswith("*")  # YAML would take it for an alias.
+    set_key(values, key, text if is_glob else _parse_yaml(text, f"override {key}"))
+
+
+def set_key(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in a run file's values, and drop any key that it replaces."""
     *sections, last = key.split(".")
     for section in sections:
         if isinstance(values.get(section), list):
@@ -111,11 +121,8 @@ def _override(values: dict[str, Any], override: str) -> None:
             else:
                 values[section] = {}
         values = values[section]
-    if text.startswith("*"):  # YAML would take a glob for an alias.
-        values[last] = text
-    else:
-        values[last] = _parse_yaml(text, f"override {key}")
-    if values[last] is not None:
+    values[last] = value
+    if value is not None:
         for alternatives in _ALTERNATIVES:
             for other in alternatives - {key} if key in alternatives else ():
                 values.pop(other.rpartition(".")[2], None)

@@ -6,14 +6,13 @@ Run as a program, it starts a fleet for each line of its input, which is JSON wi
 import json
 import sys
 import time
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import ray
 
 from swarm.fleet import actor_pool
 from swarm.fleet.cluster import ray_cluster
-from swarm.settings import TrainSettings, parse_settings
+from swarm.settings import parse_settings
 
 
 class IdleActor:
@@ -23,12 +22,6 @@ class IdleActor:
     def status(self, seconds=0.0):
         time.sleep(seconds)
         return ray.get_runtime_context().get_node_id(), ""
-
-
-@dataclass
-class Run:
-    settings: TrainSettings
-    record = SimpleNamespace(id="run")
 
 
 def say(event, **fields):
@@ -46,9 +39,9 @@ def main():
     )
     with ray_cluster() as cluster:
         for number, line in enumerate(sys.stdin):
-            run = Run(parse_settings(settings | {"output": f"memory://{number}"} | json.loads(line)))
-            run, fleet = actor_pool.training_fleet(cluster, run, lambda text: say("notice", text=text))
-            say("plan", precision=run.settings.precision)
+            run = parse_settings(settings | {"output": f"memory://{number}"} | json.loads(line))
+            run, fleet = actor_pool.training_fleet(cluster, run, "run", lambda text: say("notice", text=text))
+            say("plan", precision=run.precision)
             fleet.start("invite", 1, listener)
 
 

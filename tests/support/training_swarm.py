@@ -15,9 +15,8 @@ from pathlib import Path
 
 import torch
 
-from swarm.coordinator.events import Reporter
-from swarm.coordinator.training.coordinator import TrainingCoordinator
-from swarm.coordinator.training.preflight import resolve_run
+from swarm.runs.assembly import TrainingRun
+from swarm.runs.listen_options import ListenOptions
 from swarm.settings import Parallel, parse_settings
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import find_device, profile
@@ -268,6 +267,16 @@ class ProcessFleet:
             process.join()
 
 
+class OneFleet:
+    """A `FleetSource` that has this fleet for training."""
+
+    def __init__(self, fleet):
+        self._fleet = fleet
+
+    def for_training(self, settings, run, notify):
+        return settings, self._fleet
+
+
 class Events:
     """A run's events, which a test can wait on from another thread."""
 
@@ -328,19 +337,10 @@ class Swarm:
         self._folder = Path(settings["data"].get("path") or settings["output"]).parent
         self.events = Events()
         self._faults = faults
-        run = resolve_run(parse_settings(settings), Reporter(self.events.add).notice)
         self.fleet = ProcessFleet(workers, faults, self._folder, replace)
-        state = state or self._folder / f"state-{uuid.uuid4().hex}"
-        event_sink = site and site(run)
-        self.coordinator = TrainingCoordinator(
-            run,
-            self.fleet,
-            self.events.add,
-            listen,
-            state=state,
-            event_sink=event_sink,
-            earlier_events=self.events.all[:],
-        )
+        options = ListenOptions(listen, state=state or self._folder / f"state-{uuid.uuid4().hex}")
+        self.run = TrainingRun(parse_settings(settings), OneFleet(self.fleet), self.events.add, options, site)
+        self.coordinator = self.run.coordinator
         self.hold_at = hold_at
         batches = self.coordinator._batches
         after = batches.after
@@ -351,7 +351,7 @@ class Swarm:
 
     def _train(self):
         try:
-            self.coordinator.train()
+            self.run.train()
         except Exception as error:
             self.error = error
         self.events.close()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from swarm.cli.display import TerminalSummary
+from swarm.terminal.display import TerminalSummary
 from tests.support.cli import forked, swarm, write_run_file
 from tests.support.reference_trainer import make_settings
 

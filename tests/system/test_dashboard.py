@@ -16,10 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from swarm.errors import SwarmError
 from swarm.model.meta_model import MetaModel
+from swarm.runs.assembly import dashboard
 from swarm.storage.output import EventLogReader, Output
 from swarm.web.app import WebApp
 from swarm.web.run_summary import RunSummary
-from swarm.web.trackers import trackers_of
 from swarm.wire.auth.pki import COORDINATOR
 from swarm.wire.channels import dial
 from tests.support.browser import browser, fits
@@ -30,12 +30,6 @@ from tests.support.tiny_models import save_tiny_model, tiny_config
 from tests.support.training_swarm import Swarm, eventually, train
 
 HOSTILE = '<img src=x onerror="throw 1">"\\{x}'
-
-
-def site(run, https=None):
-    return WebApp(
-        (None, https), print, lambda: EventLogReader(run.output).news(run.output.generation), trackers_of(run)
-    )
 
 
 def get(url, context=None, **headers):
@@ -105,7 +99,7 @@ def test_the_page_follows_a_run_through_a_kill_and_shows_it_afterwards(tmp_path)
     settings = make_settings(tmp_path, steps=10**4, optimizer=GENTLE, checkpoint={"every": 25})
     settings["eval"] = {"path": settings["data"]["path"], "every": 20}
     with browser() as page:
-        with Swarm(settings, [{"host": HOSTILE}, {}, {}], replace=True, site=site, hold_at=30) as run:
+        with Swarm(settings, [{"host": HOSTILE}, {}, {}], replace=True, site=dashboard, hold_at=30) as run:
             events = run.events
             listening = run.events.wait("listening")
             page.goto(listening["http"])
@@ -202,7 +196,7 @@ def test_trackers_get_every_step_across_a_resume(tmp_path, monkeypatch):
     losses = []
     for steps, wandb in ((3, False), (5, {"project": "tested"})):
         with Swarm(
-            settings | {"steps": steps, "logging": {"tensorboard": "memory://board", "wandb": wandb}}, site=site
+            settings | {"steps": steps, "logging": {"tensorboard": "memory://board", "wandb": wandb}}, site=dashboard
         ) as run:
             losses += [event["loss"] for event in run.finish().steps()]
     fsspec.filesystem("memory").get("board", str(tmp_path / "board"), recursive=True)

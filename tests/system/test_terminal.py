@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from swarm.cli import queued_stream
 from swarm.cli.main import main
-from swarm.cli.queued_stream import QueuedStream
 from swarm.storage.checkpoints import Checkpoints
 from swarm.storage.output import EventLogReader, Output
+from swarm.terminal import queued_stream
+from swarm.terminal.queued_stream import QueuedStream
 from tests.support.cli import forked, is_running, write_run_file
 from tests.support.reference_trainer import GENTLE, make_settings
 from tests.support.training_swarm import DEADLINE, PROCESSES, eventually

@@ -1,6 +1,6 @@
 """The speed that the terminal and the dashboard show."""
 
-from swarm.cli.display import TerminalSummary
+from swarm.terminal.display import TerminalSummary
 from swarm.web.run_summary import RunSummary
 
 

@@ -5,12 +5,12 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from swarm.cli.display import TerminalSummary
 from swarm.cli.volunteer.device_loan import HAND_OVER_SECONDS, DeviceLoan, Pause
 from swarm.cli.volunteer.gpu_use import GpuProcess, OwnerUse
 from swarm.cli.volunteer.hours import Hours
 from swarm.cli.volunteer.worker_process import Unreachable
 from swarm.errors import InputError, SwarmError
+from swarm.terminal.display import TerminalSummary
 
 DAYS = "mon", "tue", "wed", "thu", "fri", "sat", "sun"
 MONDAY = datetime(2024, 1, 1)

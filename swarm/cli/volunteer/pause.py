@@ -5,11 +5,11 @@ import sys
 import time
 import uuid
 
-from swarm.cli.display import printable
 from swarm.cli.volunteer.control import Request, RunningVolunteer, Status, running_volunteers
 from swarm.cli.volunteer.device_loan import HAND_OVER_SECONDS
 from swarm.coordinator.events import make_event
 from swarm.errors import InputError, SwarmError
+from swarm.terminal.display import printable
 
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 120.0  # A `swarm join` that has just started answers once it has found its devices.

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swarm import logs
-from swarm.cli.display import Event, display
 from swarm.cli.signals import on_stop_signals
 from swarm.cli.volunteer.worker_process import DRAIN, WorkerProcessOptions
 from swarm.coordinator.events import make_event
 from swarm.errors import InputError, SwarmError
+from swarm.terminal.display import Event, display
 
 if TYPE_CHECKING:
     from swarm.worker.worker import Worker

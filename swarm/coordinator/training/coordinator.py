@@ -49,6 +49,10 @@ def _as_message(risk: out.StageRisk) -> pb.StageRisk:
     return pb.StageRisk(blocks={"first": first, "end": end}, fallback=risk.fallback, steps=risk.steps)
 
 
+def _interrupt() -> None:
+    raise KeyboardInterrupt
+
+
 class _PlannedLayouts:
     """The lifecycle's `LayoutSource`."""
 
@@ -127,8 +131,11 @@ class TrainingCoordinator:
         )
         service.add_to_server()
 
-    def train(self) -> bool:
-        """Run until the end or until `stop`. Return whether the run reached its last step."""
+    def train(self, is_held: Callable[[], bool] = lambda: False) -> bool:
+        """Run until the end or until `stop`. Return whether the run reached its last step.
+
+        While `is_held` says so, no further step or evaluation begins. `wake` has it asked again.
+        """
         is_aborted = False
         try:
             self.plane.listen()
@@ -138,7 +145,8 @@ class TrainingCoordinator:
             while not self._lifecycle.is_over:
                 self.plane.handle_next()
                 self._carry_out_decisions()
-                self._lifecycle.advance()
+                if not is_held() or self._scheduler.wants_work is None:
+                    self._lifecycle.advance()
                 self._carry_out_decisions()
                 if self.plane.are_vitals_due:
                     self._publish_vitals()
@@ -228,6 +236,13 @@ class TrainingCoordinator:
     def stop(self) -> None:
         """Checkpoint the last commit, and make `train` return. It is safe in a signal handler."""
         self._inbox.post(self._lifecycle.stop)
+
+    def abort(self) -> None:
+        """Make `train` raise `KeyboardInterrupt` at once, with no checkpoint."""
+        self._inbox.post(_interrupt)
+
+    def wake(self) -> None:
+        self._inbox.wake()
 
     def _describe(self, caller: Caller, capabilities: Collection[str]) -> pb.RunSpec:
         run = self._run

@@ -8,7 +8,7 @@ from pathlib import Path
 class ListenOptions:
     """The values of --listen, --advertise and --state, and the HTTP ports."""
 
-    listen: str | None
-    advertise: str | None
-    state: Path | None
-    http_ports: tuple[int | None, int | None]  # For HTTP and for HTTPS.
+    listen: str | None = None
+    advertise: str | None = None
+    state: Path | None = None
+    http_ports: tuple[int | None, int | None] = None, None  # For HTTP and for HTTPS.

@@ -15,10 +15,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from swarm.cli.plan_text import memory_options, plan_notes
-from swarm.cli.queued_stream import QueuedStream, discard_output
 from swarm.coordinator.events import make_event
 from swarm.scheduling.ranges import name_blocks
+from swarm.terminal.plan_text import memory_options, plan_notes
+from swarm.terminal.queued_stream import QueuedStream, discard_output
 from swarm.web.throughput import Throughput
 
 Event = dict[str, Any]

@@ -1,0 +1,78 @@
+"""The one place where a training run is put together. The command, `swarm.train` and the tests all call it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from swarm.coordinator.events import Event, Reporter
+from swarm.coordinator.interfaces import EventSink, FleetSource
+from swarm.coordinator.training.coordinator import TrainingCoordinator
+from swarm.coordinator.training.preflight import ResolvedRun, resolve_run
+from swarm.runs.listen_options import ListenOptions
+from swarm.runs.process_state import quick_thread_switches
+from swarm.settings import RAY_JOB, TrainSettings
+from swarm.storage.output import EventLogReader
+from swarm.web.app import WebApp
+from swarm.web.trackers import require_libraries, trackers_of
+from swarm.wire.channels import split_address
+
+Notify = Callable[[str], None]
+HttpPorts = tuple[int | None, int | None]
+
+
+def dashboard(run: ResolvedRun, ports: HttpPorts, notify: Notify) -> EventSink:
+    """Return what serves the run's dashboard and feeds its trackers."""
+    return WebApp(ports, notify, lambda: EventLogReader(run.output).news(run.output.generation), trackers_of(run))
+
+
+def _lasting(path: str, notify: Notify) -> str:
+    """Move a relative path out of a Ray job's working folder, which is deleted with the job."""
+    is_relative = "://" not in path and not os.path.isabs(os.path.expanduser(path))
+    if is_relative and RAY_JOB in os.environ and "runtime_resources" in Path.cwd().parts:
+        notify(f"{path} is {Path.home() / path} on the head, because Ray deletes a job's own folder")
+        return str(Path.home() / path)
+    return path
+
+
+def _with_lasting_paths(settings: TrainSettings, notify: Notify) -> TrainSettings:
+    settings = settings.model_copy(deep=True)
+    settings.output = _lasting(settings.output, notify)
+    if isinstance(folder := settings.logging.tensorboard, str):
+        settings.logging.tensorboard = _lasting(folder, notify)
+    return settings
+
+
+class TrainingRun:
+    """A run that is checked and has taken over its output. `train` must follow, and frees all that it holds."""
+
+    def __init__(
+        self,
+        settings: TrainSettings,
+        fleets: FleetSource,
+        show: Callable[[Event], None],
+        options: ListenOptions,
+        site: Callable[[ResolvedRun, HttpPorts, Notify], EventSink] | None = dashboard,
+    ) -> None:
+        """`show` gets every event, on any thread, and must not block. Without a `site` the run answers no HTTP."""
+        if options.listen:
+            split_address(options.listen)
+        require_libraries(settings.logging)
+        notify = Reporter(show).notice
+        checks: list[Event] = []
+        run = resolve_run(_with_lasting_paths(settings, notify), Reporter(show, checks.append).notice)
+        try:
+            settings, fleet = fleets.for_training(run.settings, run.record.id, notify)
+            self.resolved = run = replace(run, settings=settings)
+            event_sink = site(run, options.http_ports, notify) if site else None
+            self.coordinator = TrainingCoordinator(
+                run, fleet, show, options.listen, options.advertise, options.state, event_sink, checks
+            )
+        except BaseException:
+            run.corpus.close()
+            raise
+
+    def train(self, is_held: Callable[[], bool] = lambda: False) -> bool:
+        """Train until the end or until `coordinator.stop`, and return whether the run is done."""
+        with quick_thread_switches():
+            return self.coordinator.train(is_held)

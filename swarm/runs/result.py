@@ -1,0 +1,67 @@
+"""What `swarm.train` returns."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from swarm.errors import InputError
+
+Event = dict[str, Any]
+_PRECISIONS = "fp32", "bf16", "fp16"
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A run as it stands after `swarm.train`, with the steps of any earlier starts."""
+
+    output: str
+    step: int  # The last step, which a checkpoint holds.
+    is_done: bool  # If not, it was stopped, and the same call resumes it.
+    history: list[Event] = field(repr=False)  # The `step` event of each step.
+    evaluations: list[Event] = field(repr=False)  # The `eval` events.
+
+    @classmethod
+    def of(cls, output: str, events: Iterable[Event]) -> "TrainResult":
+        """Fold a run's events, which end with `done` or `stopped`. A step that was taken again counts once."""
+        kept: dict[str, list[Event]] = {"step": [], "eval": []}
+        ending: Event = {}
+        for event in events:
+            kind = event["event"]
+            if kind in ("step", "eval", "restore", "done", "stopped"):
+                for name, earlier in kept.items():
+                    is_repeated = kind in ("step", name)
+                    first_void = event["step"] if is_repeated else event["step"] + 1
+                    while earlier and earlier[-1]["step"] >= first_void:
+                        earlier.pop()
+                kept.get(kind, []).append(event)
+                ending = event
+        return cls(output, ending["step"], ending["event"] == "done", kept["step"], kept["eval"])
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The figures of the last step, and those of the last evaluation with `eval_` before their names."""
+        metrics: dict[str, Any] = {"step": self.step}
+        for prefix, events in (("", self.history), ("eval_", self.evaluations)):
+            last = events[-1] if events else {}
+            metrics |= {prefix + name: value for name, value in last.items() if name not in ("event", "time")}
+        return metrics
+
+    def export(
+        self,
+        destination: str | os.PathLike[str],
+        step: int | None = None,
+        precision: str = "fp32",
+        merge: bool = False,
+        base: str | os.PathLike[str] | None = None,
+    ) -> str:
+        """Write a checkpoint as `swarm export` does, by default this result's, and return the destination."""
+        from swarm.storage.export import export
+
+        if precision not in _PRECISIONS:
+            raise InputError(f"precision is one of {', '.join(_PRECISIONS)}, not {precision!r}")
+        folder = os.fspath(destination)
+        chosen = self.step if step is None else step
+        export(self.output, folder, chosen, precision, warnings.warn, merge, os.fspath(base) if base else None)
+        return folder

@@ -1,0 +1,97 @@
+"""`swarm.train`. It loads torch only when it is called, so that a mistake in the settings is reported at once."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from swarm.runs.arguments import Run, settings_of
+from swarm.runs.callbacks import Callback, Event, EventLoop
+from swarm.runs.listen_options import ListenOptions
+from swarm.runs.process_state import fatal_signals_put_off, library_variables_removed
+from swarm.runs.result import TrainResult
+
+if TYPE_CHECKING:
+    from swarm.coordinator.interfaces import FleetSource
+
+_RESULT_EVENTS = "step", "eval", "restore", "done", "stopped"
+
+
+def _line_printer() -> Callable[[Event], None]:
+    """A notebook is saved with its output, so the lines hold no invite or token."""
+    from swarm.terminal.display import TerminalSummary
+
+    summary = TerminalSummary()
+
+    def show(event: Event) -> None:
+        summary.add(event)
+        if line := summary.line(event):
+            with suppress(OSError, ValueError):  # The run goes on if nobody reads its output.
+                print(line, file=sys.stdout, flush=True)
+
+    return show
+
+
+def train(
+    run: Run = None,
+    /,
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+    callbacks: Callback | Iterable[Callback] | None = None,
+    quiet: bool = False,
+    listen: str | None = None,
+    advertise: str | None = None,
+    state: str | os.PathLike[str] | None = None,
+    http_port: int | None = None,
+    https_port: int | None = None,
+    fleets: "FleetSource | None" = None,
+    **overrides: Any,
+) -> TrainResult:
+    """Train, or resume if the run's output has a checkpoint. See docs/python.md.
+
+    Args:
+        run: The path of a run file, or a dict with the same keys.
+        data: A `datasets.Dataset`, a list of rows or a path, in place of `data.path`; or keys of that section.
+        eval_data: The same for `eval.path`.
+        callbacks: Functions that get each event as a dict. One that returns True stops the run.
+        quiet: Print no progress.
+        listen: As the command's --listen. `advertise`, `state`, `http_port` and `https_port` are as its flags too.
+        fleets: Where workers come from, in place of Ray.
+        overrides: Keys of the run file, as in `steps=200` or `optimizer={"lr": 3e-5}`.
+
+    Raises:
+        InputError: Something that was given is wrong.
+        SwarmError: The run cannot go on.
+        KeyboardInterrupt: After a checkpoint, as is any exception that a callback raises.
+    """
+    sources = {key: rows for key, rows in (("data", data), ("eval.path", eval_data)) if rows is not None}
+    options = ListenOptions(listen, advertise, Path(state) if state else None, (http_port, https_port))
+    with ExitStack() as signals, library_variables_removed(), ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="swarm-rows-", ignore_cleanup_errors=True))
+        settings = settings_of(run, overrides | sources, Path(scratch))
+        print_line = None if quiet else _line_printer()
+        events: list[Event] = []
+
+        def show(event: Event) -> None:
+            if event["event"] in _RESULT_EVENTS:
+                events.append(event)
+            if print_line:
+                print_line(event)
+
+        loop = EventLoop(callbacks, show)
+
+        from swarm.fleet.driver_process import DriverProcess
+        from swarm.runs.assembly import TrainingRun
+        from swarm.storage.output import EventLogReader
+
+        source = fleets or stack.enter_context(closing(DriverProcess()))
+        training = TrainingRun(settings, source, loop.add, options)
+        output = training.resolved.output
+        generation = output.generation
+        signals.enter_context(fatal_signals_put_off(loop.stop))
+        loop.train(training)
+        return TrainResult.of(output.folder.url, [*EventLogReader(output).news(generation), *events])

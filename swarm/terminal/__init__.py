@@ -1,0 +1,1 @@
+"""Showing events to a person: as lines, as JSON, or in a live panel."""
