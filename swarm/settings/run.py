@@ -224,6 +224,20 @@ class TrainSettings(WorkerSettings):
             raise ValueError(f"workers: 0 leaves only volunteers, and {self.bars_volunteers}")
         return self
 
+    @model_validator(mode="after")
+    def _kinds_add_up(self) -> Self:
+        if not (isinstance(self.parallel, list) and self.workers and self.workers.max):
+            return self
+        needed = sum(kind.workers or 1 for kind in self.parallel)
+        if needed > self.workers.max:
+            raise ValueError(f"parallel lists {needed} workers, and workers allows only {self.workers.max}")
+        if needed < self.workers.max and all(kind.workers for kind in self.parallel):
+            raise ValueError(
+                f"parallel lists {needed} workers, and workers asks for {self.workers.max}; "
+                "an entry without a count takes the rest"
+            )
+        return self
+
     @property
     def has_new_tokens(self) -> bool:
         """Whether the run adds tokens, or trains more than factors beside a LoRA."""
@@ -259,4 +273,7 @@ class TrainSettings(WorkerSettings):
         """The microbatch sizes that the planner may choose among."""
         if self.microbatch_size != "auto":
             return [self.microbatch_size]
-        return [size for size in (1, 2, 4, 8, 16, 32) if size <= self.batch_size]
+        sizes = {1, 2, 4, 8, 16, 32}
+        for kind in self.parallel_kinds:  # A group's ranks have equal work only with a multiple of its row shards.
+            sizes.update(kind.row_shards * rows for rows in (1, 2, 4) if rows == 1 or kind.row_shards * rows < 32)
+        return sorted(size for size in sizes if size <= self.batch_size)

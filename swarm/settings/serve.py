@@ -46,6 +46,14 @@ class ServeSettings(WorkerSettings):
         return self
 
     @model_validator(mode="after")
+    def _has_serving_degrees(self) -> Self:
+        if self.parallel == "auto" or isinstance(self.parallel, list):
+            raise ValueError("--parallel takes one set of degrees, as in tensor=2")
+        if self.parallel and (self.parallel.fsdp > 1 or self.parallel.context > 1 or self.parallel.zero):
+            raise ValueError("a served model takes --parallel tensor=N and expert=N; the others are for training")
+        return self
+
+    @model_validator(mode="after")
     def _has_integer_weights(self) -> Self:
         if self.integer_products and not (self.quantize or self.quantize_head):
             raise ValueError("--integer-products needs --quantize or --quantize-head")
