@@ -156,7 +156,8 @@ def test_gradients_are_set_aside_and_then_kept_or_dropped(tmp_path, offload):
     group = engine.parameters.groups[0]
     once = run_microbatch(engine)[2][: group.size]
     for keep, times in ((False, 1), (True, 2)):
-        with group.accumulating_aside(keep) as aside:
+        with group.accumulating_aside(keep) as buffer:
+            aside = buffer.read(group.whole)
             run_microbatch(engine)
             assert torch.equal(aside, once)
         assert torch.equal(group.accumulator, times * once)

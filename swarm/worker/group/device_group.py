@@ -14,8 +14,10 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, NoReturn, TypeVar
 
 import psutil
@@ -28,7 +30,7 @@ from swarm.worker.device import USABLE, Device
 from swarm.worker.group.channel import Channel, Encoded
 from swarm.worker.group.follower import FollowerSpec
 from swarm.worker.group.liveness import BEAT_SECONDS, Liveness, end_process
-from swarm.worker.group.rank import RANK_KEY, GroupOptions, Rank
+from swarm.worker.group.rank import RANK_KEY, GroupOptions, Rank, StateKey
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -72,6 +74,7 @@ class DeviceGroup:
         self._calls = threading.Lock()  # It keeps the calls in one order for all followers.
         self._ending = threading.RLock()
         self._keys = itertools.count(RANK_KEY + 1)
+        self._unused: deque[int] = deque()  # A finalizer may run anywhere, so it only leaves a key here.
         self._followers = [_Follower(rank, self._patience, start) for rank in range(1, self.parallel.devices)]
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
         with tempfile.TemporaryDirectory(prefix="swarm-group-") as folder:
@@ -128,10 +131,23 @@ class DeviceGroup:
         self._ranks.run(Rank.set_patience, seconds)
 
     def create(self, factory: Callable[..., S], *arguments: Any) -> "Ranks[S]":
-        """Have every rank build `factory(mesh, *arguments)`."""
+        """Have every rank build `factory(mesh, *arguments)`. For an argument that is `Ranks`, it gets its own.
+
+        The objects last until the result is closed, or until a later call once nothing refers to it.
+        """
+        self.discard_unused()
         key = next(self._keys)
-        self._ranks.run(Rank.create, key, factory, arguments)
+        keyed = tuple(StateKey(each._key) if isinstance(each, Ranks) else each for each in arguments)
+        self._ranks.run(Rank.create, key, factory, keyed)
         return Ranks(self, key)
+
+    def discard_unused(self) -> None:
+        keys = []
+        with suppress(IndexError):
+            while True:
+                keys.append(self._unused.popleft())
+        if keys:
+            self._ranks.run(Rank.discard, keys)
 
     def end(self, reason: str) -> None:
         """Kill the followers, which frees their devices. Only the first reason counts."""
@@ -203,6 +219,7 @@ class Ranks(Generic[S]):
         self._group = group
         self._key = key
         self.count = group.parallel.devices
+        self._give_up = weakref.finalize(self, group._unused.append, key)
 
     @property
     def local(self) -> S:
@@ -241,4 +258,5 @@ class Ranks(Generic[S]):
             return results
 
     def close(self) -> None:
-        self._group._ranks.run(Rank.discard, self._key)
+        self._give_up()
+        self._group.discard_unused()

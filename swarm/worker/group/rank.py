@@ -28,6 +28,13 @@ class GroupOptions:
     memory: int | None = None  # This is the user's cap on each device.
 
 
+@dataclass(frozen=True)
+class StateKey:
+    """Stands for each rank's own instance of an object."""
+
+    key: int
+
+
 class Rank:
     """Building it waits until every rank has joined the mesh."""
 
@@ -43,10 +50,12 @@ class Rank:
         self.on_patience: Callable[[float], None] = lambda _: None
 
     def create(self, key: int, factory: Callable[..., Any], arguments: tuple) -> None:
-        self.states[key] = factory(self.mesh, *arguments)
+        resolved = (self.states[each.key] if isinstance(each, StateKey) else each for each in arguments)
+        self.states[key] = factory(self.mesh, *resolved)
 
-    def discard(self, key: int) -> None:
-        del self.states[key]
+    def discard(self, keys: list[int]) -> None:
+        for key in keys:
+            del self.states[key]
 
     def set_patience(self, seconds: float) -> None:
         self.on_patience(seconds)

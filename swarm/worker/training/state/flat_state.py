@@ -148,13 +148,9 @@ class FlatState:
         end = blocks * (bucket.number + 1) // bucket.total
         return slice(first * ALIGNMENT, end * ALIGNMENT)
 
-    @property
-    def _is_on_gpu(self) -> bool:
-        return self.placement.device.type != "cpu"
-
     def snapshot(self, row: Buffer, where: slice) -> Snapshot:
         """Do as `Buffer.snapshot` does, but keep the copy on disk if the state is there or a GPU's host is full."""
-        has_room = not self._is_on_gpu or has_room_for_snapshot(4 * (where.stop - where.start))
+        has_room = self.placement.device.type == "cpu" or has_room_for_snapshot(4 * (where.stop - where.start))
         if has_room and self.placement.offload != "disk":
             return row.snapshot(where)
         file = self._spool()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from swarm.model.parallel.mesh import Axis, Mesh, Wait
-from swarm.model.parallel.shards import Shard
+from swarm.model.training.parallel.shards import Shard
 
 
 class Sharded(NamedTuple):

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from swarm.model.parallel.mesh import all_but, coordinates, ranks_along
-from swarm.model.parallel.plan import Split
+from swarm.model.parallel.plan import ParallelPlan, Split
+from swarm.model.training.lora import A, B
 from swarm.settings.parallel import Parallel
 
 
@@ -82,3 +83,17 @@ class Shard:
             whole_start = row * self._stride + self._first + column
             yield Run(position - self._start, whole_start, max(1, whole_rows), width, self._stride)
             position += max(1, whole_rows) * width
+
+
+def shard_of(plan: ParallelPlan, name: str, shape: torch.Size, rank: int) -> Shard:
+    """Return a rank's share of one of the model's tensors, or of a LoRA factor."""
+    return Shard(shape, _split_of(plan, name), plan.parallel, rank)
+
+
+def _split_of(plan: ParallelPlan, name: str) -> Split | None:
+    """The factor on a layer's split side is split with it, and the other is whole."""
+    for factor, dimension in ((A, 1), (B, 0)):
+        if name.endswith(factor):
+            split = plan.splits.get(name.removesuffix(factor) + ".weight")
+            return split if split and split.dimension == dimension else None
+    return plan.splits.get(name)

@@ -1,0 +1,1 @@
+"""A pipeline stage on one rank of a device group."""

@@ -1,0 +1,1 @@
+"""Training on a device group. The protocol sees whole tensors, and each rank stores and computes its share."""
