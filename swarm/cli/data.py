@@ -18,7 +18,7 @@ from swarm.settings import load_settings
 from swarm.terminal.display import printable
 
 if TYPE_CHECKING:
-    from swarm.data.tokenization import Example
+    from swarm.data.example import Example
 
 COUNTED_WEIGHT = 32 << 20  # Without --all, about this many bytes are tokenized.
 _BAD_ROWS_SHOWN = 10

@@ -90,7 +90,7 @@ def plan(settings: TrainSettings, groups: Sequence[WorkerGroupSpec], as_json: bo
     _, meta_model = resolve_model(ModelFiles(settings.model, settings.revision), settings)
     ranked = Planner(settings, meta_model, _machines(settings, meta_model, groups), _links(groups)).plan()
     chosen = ranked[0]
-    tokens = settings.batch_size * (settings.data.seq_len or 0)
+    tokens = settings.batch_size * settings.example_tokens
     report: dict[str, Any] = summary(ranked, settings)
     report |= {
         "parameters": sum(part.size for part in meta_model.parts.values()),

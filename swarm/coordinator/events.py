@@ -31,6 +31,27 @@ def _sources_field(sources: out.SourceLosses) -> dict[str, Any]:
     return {"sources": each} if each else {}
 
 
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return value if math.isfinite(value) else None
+
+
+def _scalars_field(scalars: out.Scalars) -> dict[str, Any]:
+    return {"scalars": {name: _finite(value) for name, value in scalars.items()}} if scalars else {}
+
+
+def plain_scalars(event: Event) -> dict[str, float]:
+    """Return an event's scalars as single numbers. A vector gives its least, its mean and its greatest."""
+    plain = {}
+    for name, value in event.get("scalars", {}).items():
+        if not isinstance(value, list):
+            plain[name] = value
+        elif None not in value:
+            plain |= {f"{name}/min": min(value), f"{name}/mean": sum(value) / len(value), f"{name}/max": max(value)}
+    return {name: value for name, value in plain.items() if value is not None}
+
+
 class Reporter:
     """Turns what happens into events, and hands each to every sink."""
 
@@ -67,11 +88,12 @@ class Reporter:
     def decision(self, decision: out.Decision) -> None:
         match decision:
             case out.Stepped():
-                fields = {name: value for name, value in vars(decision).items() if name != "sources"}
-                self.emit("step", **fields, **_sources_field(decision.sources))
-            case out.Evaluated(step, loss, sources):
-                perplexity = math.exp(loss) if loss < 700 else math.inf
-                self.emit("eval", step=step, loss=loss, perplexity=perplexity, **_sources_field(sources))
+                fields = {name: value for name, value in vars(decision).items() if name not in ("sources", "scalars")}
+                self.emit("step", **fields, **_sources_field(decision.sources), **_scalars_field(decision.scalars))
+            case out.Evaluated(step, loss, sources, scalars, is_cross_entropy):
+                perplexity = math.exp(loss) if is_cross_entropy and loss < 700 else None
+                details = _sources_field(sources) | _scalars_field(scalars)
+                self.emit("eval", step=step, loss=loss, perplexity=perplexity, **details)
             case out.WorkerChanged(machine, state, blocks, reason):
                 where = {"host": machine.host, "pid": machine.pid, "device": machine.device}
                 spans = [list(span) for span in blocks]

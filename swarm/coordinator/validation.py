@@ -3,9 +3,11 @@
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from swarm.scheduling.training.planning.layout import stage_count
+from swarm.scheduling.training.step.scalars import MAX_SCALAR_VALUES, MAX_SCALARS, SCALAR_NAME
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import BadFrame
@@ -38,6 +40,8 @@ def validate_report(report: Any, blocks: int) -> None:
     _require(report.ByteSize() <= MAX_REPORT_BYTES, "too many bytes")
     if isinstance(report, pb.Accumulated):  # Nearly all reports are these.
         _require(report.seconds == 0 or _MIN_SECONDS <= report.seconds <= _MAX_SECONDS, "a time out of range")
+        if report.scalars:
+            _validate_scalars(report.scalars)
         return
     for name in ("error", "what", "damaged_shard"):
         if hasattr(report, name):
@@ -63,6 +67,12 @@ def validate_report(report: Any, blocks: int) -> None:
         case pb.Reduced():
             norms = report.squared_norm, *(receipt.squared_norm for receipt in report.receipts)
             _require(not any(norm < 0 or 1e300 < norm < math.inf for norm in norms), "a norm out of range")
+
+
+def _validate_scalars(scalars: Sequence[pb.Scalar]) -> None:
+    values = sum(len(scalar.totals) for scalar in scalars)
+    _require(len(scalars) <= MAX_SCALARS and values <= MAX_SCALAR_VALUES, "too many scalars")
+    _require(all(SCALAR_NAME.fullmatch(scalar.name) for scalar in scalars), "a bad name of a scalar")
 
 
 def _validate_machine(machine: pb.Machine, blocks: int) -> None:

@@ -4,16 +4,42 @@ import heapq
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from swarm.data.tokenization import Example
+from swarm.data.example import Example
 from swarm.model.labels import IGNORED
 
 
 @dataclass(frozen=True)
+class Microbatch:
+    """Some examples, with a padded row for each of their sequences, or packed into one row."""
+
+    examples: list[Example]
+    ids: np.ndarray
+    labels: np.ndarray
+    lengths: list[int]  # Those of the sequences, without padding.
+    is_packed: bool
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.labels[:, 1:] != IGNORED))
+
+    @property
+    def per_target(self) -> dict[str, np.ndarray]:
+        rows = _sequences_of(self.examples)
+        return {name: np.concatenate([row.per_target[name] for row in rows]) for name in rows[0].per_target}
+
+    @property
+    def per_sequence(self) -> dict[str, np.ndarray]:
+        rows = _sequences_of(self.examples)
+        return {name: np.array([row.per_sequence[name] for row in rows]) for name in rows[0].per_sequence}
+
+
+@dataclass(frozen=True)
 class Batch:
-    """The sequences of one optimizer step, or of one evaluation."""
+    """The examples of one optimizer step, or of one evaluation."""
 
     examples: list[Example]
     cursor: str = ""  # Where the next batch starts, as JSON.
@@ -22,57 +48,69 @@ class Batch:
     skipped: int = 0
     problems: tuple[str, ...] = ()  # What is wrong with the bad rows that were just skipped.
     warnings: Mapping[str, int] = field(default_factory=dict)  # How many of the rows so far each warning is about.
+    per_step: Mapping[str, Any] = field(default_factory=dict)  # The loss of every microbatch gets these named values.
+    scalars: Mapping[str, float] = field(default_factory=dict)  # These figures go straight into the step's event.
+
+    @property
+    def sequences(self) -> list[Example]:
+        return _sequences_of(self.examples)
 
     @property
     def targets(self) -> int:
-        return sum(example.targets for example in self.examples)
+        return sum(sequence.targets for sequence in self.sequences)
 
     def by_source(self) -> dict[int, "Batch"]:
-        """Return the sequences of each source of data.mix."""
+        """Return the examples of each source of data.mix."""
         groups: dict[int, list[Example]] = {}
         for example in self.examples:
             groups.setdefault(example.source, []).append(example)
         return {source: Batch(groups[source]) for source in sorted(groups)}
 
-    def split(self, size: int, length: int | None = None) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return microbatches of ids and labels, each padded to its own longest row, or to `length`."""
-        microbatches = []
-        for start in range(0, len(self.examples), size):
-            rows = self.examples[start : start + size]
-            shape = len(rows), length or max(len(row.ids) for row in rows)
-            ids = np.zeros(shape, "<i4")
-            labels = np.full(shape, IGNORED, "<i4")
-            for index, row in enumerate(rows):
-                ids[index, : len(row.ids)] = row.ids
-                labels[index, : len(row.ids)] = row.labels
-            microbatches.append((ids, labels))
-        return microbatches
+    def split(self, size: int, length: int | None = None) -> list[Microbatch]:
+        """Return microbatches of `size` examples, each padded to its own longest row, or to `length`."""
+        return [_padded(self.examples[start : start + size], length) for start in range(0, len(self.examples), size)]
 
-    def pack(self, budget: int, least: int = 1) -> list[tuple[np.ndarray, np.ndarray, list[int]]]:
-        """Return microbatches of about equal size: one row of ids and labels, and the lengths of its sequences.
+    def pack(self, budget: int, least: int = 1) -> list[Microbatch]:
+        """Return packed microbatches of about equal size.
 
-        Each has up to `budget` tokens. There are `least` of them or more, unless the sequences are too few.
+        Each has up to `budget` tokens. There are `least` of them or more, unless the examples are too few.
         """
-        longest_first = sorted(self.examples, key=lambda example: -len(example.ids))
-        tokens = sum(len(example.ids) for example in longest_first)
-        count = max(least, math.ceil(tokens / budget))
-        # A heap of (tokens, number, sequences), with the emptiest microbatch first.
+        longest_first = sorted(((example.tokens, example) for example in self.examples), key=lambda each: -each[0])
+        count = max(least, math.ceil(sum(tokens for tokens, _ in longest_first) / budget))
+        # A heap of (tokens, number, examples), with the emptiest microbatch first.
         bins: list[tuple[int, int, list[Example]]] = [(0, number, []) for number in range(count)]
-        for example in longest_first:
+        for tokens, example in longest_first:
             fewest_tokens = bins[0][0]
-            if fewest_tokens + len(example.ids) <= budget:
-                size, number, rows = heapq.heappop(bins)
-                rows.append(example)
-                heapq.heappush(bins, (size + len(example.ids), number, rows))
+            if fewest_tokens + tokens <= budget:
+                size, number, examples = heapq.heappop(bins)
+                examples.append(example)
+                heapq.heappush(bins, (size + tokens, number, examples))
             else:
-                heapq.heappush(bins, (len(example.ids), len(bins), [example]))
-        return [_concatenate(rows) for _, _, rows in bins if rows]
+                heapq.heappush(bins, (tokens, len(bins), [example]))
+        return [_packed(examples) for _, _, examples in bins if examples]
 
 
-def _concatenate(rows: list[Example]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+def _sequences_of(examples: list[Example]) -> list[Example]:
+    return [sequence for example in examples for sequence in example.sequences]
+
+
+def _padded(examples: list[Example], length: int | None) -> Microbatch:
+    rows = _sequences_of(examples)
+    lengths = [len(row.ids) for row in rows]
+    shape = len(rows), length or max(lengths)
+    ids = np.zeros(shape, "<i4")
+    labels = np.full(shape, IGNORED, "<i4")
+    for index, row in enumerate(rows):
+        ids[index, : len(row.ids)] = row.ids
+        labels[index, : len(row.ids)] = row.labels
+    return Microbatch(examples, ids, labels, lengths, is_packed=False)
+
+
+def _packed(examples: list[Example]) -> Microbatch:
+    rows = _sequences_of(examples)
     ids = np.concatenate([row.ids for row in rows]).astype("<i4")
     labels = np.concatenate([row.labels for row in rows]).astype("<i4")
     lengths = [len(row.ids) for row in rows]
     starts = np.cumsum([0, *lengths[:-1]])
     labels[starts] = IGNORED  # Nothing is predicted from the sequence before.
-    return ids[None], labels[None], lengths
+    return Microbatch(examples, ids[None], labels[None], lengths, is_packed=True)

@@ -12,9 +12,10 @@ import numpy as np
 import tenacity
 
 from swarm.data.batches import Batch
+from swarm.data.example import Example
 from swarm.data.rows import Row
 from swarm.data.shuffling import RowSource, seed_words
-from swarm.data.tokenization import Encoded, Encoder, Example
+from swarm.data.tokenization import Encoded, Encoder
 from swarm.data.totals import MAX_KINDS_OF_WARNING, Totals, all_warnings, why_no_targets
 from swarm.errors import InputError
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from swarm.data import corpus
 from swarm.data.batches import Batch
+from swarm.data.example import Example
 from swarm.data.rows import SKIPPED, Row
 from swarm.data.shuffling import RowSource, SmallCorpusSource
-from swarm.data.tokenization import Encoded, Encoder, Example
+from swarm.data.tokenization import Encoded, Encoder
 from swarm.data.totals import Totals, all_warnings, why_no_targets
 from swarm.errors import BadRow, InputError
 

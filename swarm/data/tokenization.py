@@ -13,24 +13,12 @@ import numpy as np
 from swarm.data.chat.conversation import Conversation
 from swarm.data.chat.targets import RenderedChat, render_for_training
 from swarm.data.chat.template import ChatFormat
+from swarm.data.example import Example
 from swarm.data.rows import Record, Row
 from swarm.errors import BadRow, InputError
 from swarm.model.labels import IGNORED
 
 _ROWS_AT_ONCE = 256  # The tokenizer's results take about a hundred times the memory of the ids.
-
-
-class Example(NamedTuple):
-    """One training sequence. Its labels are aligned with its ids."""
-
-    ids: np.ndarray
-    labels: np.ndarray
-    where: str = ""  # The row that it is, if it is one row.
-    source: int = 0  # Its source's place in data.mix.
-
-    @property
-    def targets(self) -> int:
-        return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
 
 class Tokenized(NamedTuple):

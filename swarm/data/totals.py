@@ -49,8 +49,8 @@ class Totals:
         self.weight += sum(row.weight for row in rows)
         self.rows += len(rows)
         self.sequences += len(encoded.examples)
-        self.tokens += sum(len(example.ids) for example in encoded.examples)
-        self.targets += sum(example.targets for example in encoded.examples)
+        self.tokens += sum(example.tokens for example in encoded.examples)
+        self.targets += sum(each.targets for example in encoded.examples for each in example.sequences)
         self.longest = max(self.longest, encoded.longest)
         self.leftover += len(encoded.leftover.ids) if encoded.leftover else 0
         self.chats += encoded.chats

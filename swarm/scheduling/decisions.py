@@ -1,5 +1,6 @@
 """What the schedulers are given, and the decisions that they hand back for their caller to carry out."""
 
+import functools
 import math
 import random
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ HEARTBEAT_SECONDS = 0.5
 BUCKET_SIZE = 1 << 19  # This many parameters travel in one message of an all-reduce or a state transfer.
 GPU_BUCKET_SIZE = 1 << 23  # Between GPUs on fast links, Python would take longer over a smaller one than the link.
 SourceLosses = Mapping[str, tuple[int, float]]  # For each source of data.mix, its targets and their mean loss.
+Scalars = Mapping[str, float | list[float]]  # The named figures of a step or an evaluation.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class StepSpec:
-    """The next step's batch, or the held-out data."""
+    """The next step's batch, the held-out data, or sequences to score."""
 
     microbatches: int
     targets: int
@@ -71,6 +73,24 @@ class StepSpec:
     each_targets: tuple[int, ...] = ()  # These are the targets of each microbatch.
     each_source: tuple[str, ...] = ()  # With data.mix, these name the source of each microbatch.
     tokens: Sequence[pb.Tokens] = field(default=(), repr=False)  # The simulator's microbatches have none.
+    divisors: tuple[int, ...] = ()  # What each microbatch adds to the loss's divisor. By default that is its targets.
+    is_cross_entropy: bool = True
+    scalars: Scalars = field(default_factory=dict)  # These figures are known before the step.
+    is_scoring: bool = False  # The pass only returns each target's log-probability, in `Scored`.
+    without_adapter: bool = False  # It scores with the LoRA switched off.
+
+    @property
+    def is_forward_only(self) -> bool:
+        return self.is_eval or self.is_scoring
+
+    @property
+    def each_divisor(self) -> tuple[int, ...]:
+        return self.divisors or self.each_targets
+
+    @functools.cached_property
+    def divisor(self) -> int:
+        """The step's loss is the sum of its microbatches' losses over this."""
+        return sum(self.divisors) if self.divisors else self.targets
 
 
 SYNC = StepSpec(0, 0)  # This step without data synchronises the replicas after local steps.
@@ -150,6 +170,7 @@ class Stepped:
     skipped: bool
     input_tokens: int
     sources: SourceLosses = field(default_factory=dict)
+    scalars: Scalars = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -159,6 +180,17 @@ class Evaluated:
     step: int
     loss: float
     sources: SourceLosses = field(default_factory=dict)
+    scalars: Scalars = field(default_factory=dict)
+    is_cross_entropy: bool = True
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A scoring pass has given the log-probabilities of each microbatch's targets."""
+
+    work: StepSpec
+    log_probs: Sequence[Sequence[float]] = field(repr=False)
+    scalars: Scalars = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -241,6 +273,7 @@ Decision = (
     | Restored
     | Stepped
     | Evaluated
+    | Scored
     | Publish
     | RollBack
     | FindRestorePoint

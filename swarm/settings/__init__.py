@@ -1,6 +1,7 @@
 """The run file and the serving options, typed. docs/run-file.md describes each key."""
 
 from swarm.settings.data import Data, DataSource, Eval
+from swarm.settings.objective import Objective
 from swarm.settings.parallel import Parallel
 from swarm.settings.parsing import load_settings, overridden, parse_section, parse_settings
 from swarm.settings.run import (
@@ -34,6 +35,7 @@ __all__ = [
     "LocalSteps",
     "Logging",
     "Lora",
+    "Objective",
     "Offload",
     "Optimizer",
     "Packing",

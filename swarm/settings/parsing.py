@@ -118,6 +118,8 @@ def set_key(values: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(values.get(section), dict):
             if section == "workers" and values.get(section):  # A count stands for both bounds.
                 values[section] = {"min": values[section], "max": values[section]}
+            elif section == "objective" and values.get(section):  # A word stands for its name.
+                values[section] = {"name": values[section]}
             else:
                 values[section] = {}
         values = values[section]

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from swarm.settings.data import Data, Eval
+from swarm.settings.objective import AnyObjective, Objective
 from swarm.settings.section import Count, Fraction, Name, OneAsList, Positive, Section, TrueMeansDefaults
 from swarm.settings.workers import WorkerSettings
 
@@ -171,6 +172,7 @@ class TrainSettings(WorkerSettings):
     added_tokens: Annotated[list[Name], OneAsList, Field(max_length=1 << 17)] = Field(default=[])
     data: Data
     eval: Eval | None = None
+    objective: AnyObjective = Objective()
     steps: Count | None = None
     epochs: Positive | None = None
     batch_size: Annotated[int, Field(gt=0, le=1 << 20)] = 32
@@ -237,6 +239,11 @@ class TrainSettings(WorkerSettings):
                 "an entry without a count takes the rest"
             )
         return self
+
+    @property
+    def example_tokens(self) -> int:
+        """The most tokens in one of the examples that `batch_size` and `microbatch_size` count."""
+        return self.objective.sequences_per_example * (self.data.seq_len or 0)
 
     @property
     def has_new_tokens(self) -> bool:

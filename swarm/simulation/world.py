@@ -62,7 +62,10 @@ class SimulatedInputs:
     def after(self, progress: pb.Progress) -> StepSpec | None:
         return StepSpec(self._job.microbatches, self._job.tokens, each_targets=self._each_targets)
 
-    def held_out(self) -> StepSpec:
+    def scored(self, work: StepSpec, log_probs: Sequence[Sequence[float]]) -> None:
+        pass
+
+    def held_out(self, progress: pb.Progress) -> StepSpec | None:
         return StepSpec(self._job.microbatches, self._job.tokens, is_eval=True, each_targets=self._each_targets)
 
 

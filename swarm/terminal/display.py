@@ -24,6 +24,7 @@ from swarm.web.throughput import Throughput
 Event = dict[str, Any]
 _SPARKS = "▁▂▃▄▅▆▇█"
 _WORKERS_SHOWN = 12
+_SCALARS_SHOWN = 4
 _STATE_STYLES = {"active": "green", "joined": "yellow", "draining": "magenta"}
 
 
@@ -34,6 +35,12 @@ def _number(value: float | None, form: str) -> str:
 def _source_losses(event: Event) -> str:
     sources = event.get("sources", {}).items()
     return "".join(f"; {name}: {_number(own['loss'], '.4f')} on {own['tokens']:,} tokens" for name, own in sources)
+
+
+def _scalars(event: Event) -> str:
+    """Vectors, and all but the first few scalars, are left to the events and the trackers."""
+    numbers = [(name, value) for name, value in event.get("scalars", {}).items() if not isinstance(value, list)]
+    return "".join(f"  {name} {_number(value, '.4g')}" for name, value in numbers[:_SCALARS_SHOWN])
 
 
 def name_ranges(spans: list[list[int]]) -> str:
@@ -123,13 +130,16 @@ class TerminalSummary:
             case "step":
                 loss = _number(event["loss"], ".4f")
                 norm = _number(event["grad_norm"], ".3f")
-                text = f"step {event['step']}/{self.steps}  loss {loss}  grad norm {norm}  {self.speed}"
+                text = (
+                    f"step {event['step']}/{self.steps}  loss {loss}  grad norm {norm}{_scalars(event)}  {self.speed}"
+                )
                 text += _source_losses(event)
             case "eval":
                 loss = _number(event["loss"], ".4f")
-                perplexity = _number(event["perplexity"], ".2f")
-                text = f"held-out data after step {event['step']}: loss {loss}, perplexity {perplexity}"
-                text += _source_losses(event)
+                text = f"held-out data after step {event['step']}: loss {loss}"
+                if event["perplexity"] is not None:
+                    text += f", perplexity {event['perplexity']:.2f}"
+                text += _scalars(event) + _source_losses(event)
             case "worker":
                 held = f", blocks {name_ranges(event['blocks'])}" if event["blocks"] else ""
                 why = f": {event['reason']}" if event["reason"] else ""

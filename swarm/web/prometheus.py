@@ -85,8 +85,19 @@ class PrometheusCollector(Collector):
             for worker in workers:
                 family.add_metric([worker["worker"], worker["host"], worker["device"]], worker[key])
             yield family
+        if scalars := figures.get("scalars"):
+            yield _scalars(scalars)
         if is_serving:
             yield from _usage_by_key(figures.get("keys", ()))
+
+
+def _scalars(by_split: Mapping[str, Mapping[str, float]]) -> Metric:
+    text = "The named scalars of the last step, and of the last evaluation."
+    family = GaugeMetricFamily("swarm_scalar", text, labels=["split", "name"])
+    for split, scalars in by_split.items():
+        for name, value in scalars.items():
+            family.add_metric([split, name], value)
+    return family
 
 
 def _usage_by_key(rows: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:

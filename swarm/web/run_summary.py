@@ -5,11 +5,12 @@ import threading
 from collections import Counter, deque
 from typing import Any, NamedTuple
 
-from swarm.coordinator.events import Event
+from swarm.coordinator.events import Event, plain_scalars
 from swarm.web.throughput import RECENT_STEPS, Throughput
 
 _MAX_POINTS = 1000
 _MAX_MARKS = 400
+_MAX_SCALAR_CURVES = 64
 _SERVING_SECONDS = 900
 
 
@@ -86,6 +87,7 @@ class RunSummary:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._curves = {name: _Curve() for name in ("loss", "eval", "throughput")}
+        self._scalar_curves: dict[str, _Curve] = {}  # Their names begin with train/ or eval/.
         self._serving: deque[tuple[float, int, float | None]] = deque(maxlen=_SERVING_SECONDS)
         self._marks: deque[Event] = deque(maxlen=_MAX_MARKS)
         self._log: deque[Event] = deque(maxlen=50)
@@ -116,11 +118,12 @@ class RunSummary:
             case "eval":
                 self._curves["eval"].add(event["step"], event["loss"])
                 facts["eval_loss"] = event["loss"]
+                self._scalars(event, "eval")
             case "checkpoint":
                 facts["checkpoint"] = event["step"]
                 self._mark(event, "checkpoint", f"checkpoint of step {event['step']}")
             case "restore":
-                for curve in self._curves.values():
+                for curve in (*self._curves.values(), *self._scalar_curves.values()):
                     curve.truncate(event["step"])
                 self._downtime.is_disturbed = True
                 facts["step"] = event["step"]
@@ -149,6 +152,16 @@ class RunSummary:
         self._totals["tokens"] += event["tokens"]
         self._downtime.stepped(step, event["time"])
         self._facts.update(state="training", step=step, loss=event["loss"], grad_norm=event["grad_norm"])
+        self._scalars(event, "train")
+
+    def _scalars(self, event: Event, kind: str) -> None:
+        scalars = plain_scalars(event)
+        if scalars:
+            self._facts["scalars"] = self._facts.get("scalars", {}) | {kind: scalars}
+        for name, value in scalars.items():
+            key = f"{kind}/{name}"
+            if key in self._scalar_curves or len(self._scalar_curves) < _MAX_SCALAR_CURVES:
+                self._scalar_curves.setdefault(key, _Curve()).add(event["step"], value)
 
     def _worker(self, event: Event) -> None:
         worker = event["worker"]
@@ -201,4 +214,5 @@ class RunSummary:
             curves: dict[str, Any] = {name: curve.points() for name, curve in self._curves.items()}
             curves["sessions"] = [(at, sessions) for at, sessions, _ in self._serving]
             curves["latency"] = [(at, 1000 * latency) for at, _, latency in self._serving if latency]
+            figures["scalar_curves"] = {name: curve.points() for name, curve in self._scalar_curves.items()}
             return figures | {"curves": curves, "marks": list(self._marks), "log": list(self._log)}

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from swarm.coordinator.events import Event
+from swarm.coordinator.events import Event, plain_scalars
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.errors import InputError, without_secrets
 from swarm.settings import Logging
@@ -44,6 +44,7 @@ def _scalars(event: Event, figures: dict[str, Any]) -> dict[str, float]:
             "swarm/workers": len(figures.get("workers", ())),
         }
     kind = "eval" if event["event"] == "eval" else "train"
+    values = {f"{kind}/{name}": value for name, value in plain_scalars(event).items()} | values
     for source, own in event.get("sources", {}).items():
         values |= {f"{kind}/{figure}/{source}": own[figure] for figure in ("loss", "tokens")}
     return {name: value for name, value in values.items() if value is not None}

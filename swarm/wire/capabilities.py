@@ -70,8 +70,14 @@ INTEGER_PRODUCTS = Capability(
 )
 ROUNDS = Capability("rounds")  # A worker runs the API's rounds. One without it cannot serve.
 DEVICE_GROUPS = Capability("device-groups", keys=("parallel",))  # To its peers, a group is like any worker.
+OBJECTIVES = Capability(
+    "objectives",
+    keys=("objective",),
+    is_required=lambda settings: isinstance(settings, TrainSettings) and not settings.objective.is_cross_entropy,
+)
 
 CAPABILITIES = [
+    OBJECTIVES,
     DEVICE_GROUPS,
     ROUNDS,
     GPU_SHARES,

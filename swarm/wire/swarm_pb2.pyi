@@ -732,20 +732,36 @@ class Trace(_message.Message):
     def __init__(self, input: _Optional[_Iterable[float]] = ..., output: _Optional[_Iterable[float]] = ..., output_gradient: _Optional[_Iterable[float]] = ..., input_gradient: _Optional[_Iterable[float]] = ..., weights: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Accumulated(_message.Message):
-    __slots__ = ("microbatch", "stage", "route", "loss", "seconds", "trace")
+    __slots__ = ("microbatch", "stage", "route", "loss", "seconds", "trace", "scalars", "log_probs")
     MICROBATCH_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     microbatch: int
     stage: int
     route: int
     loss: float
     seconds: float
     trace: Trace
-    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ..., loss: _Optional[float] = ..., seconds: _Optional[float] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    scalars: _containers.RepeatedCompositeFieldContainer[Scalar]
+    log_probs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, microbatch: _Optional[int] = ..., stage: _Optional[int] = ..., route: _Optional[int] = ..., loss: _Optional[float] = ..., seconds: _Optional[float] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., scalars: _Optional[_Iterable[_Union[Scalar, _Mapping]]] = ..., log_probs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Scalar(_message.Message):
+    __slots__ = ("name", "totals", "divisor", "is_vector")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    DIVISOR_FIELD_NUMBER: _ClassVar[int]
+    IS_VECTOR_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    totals: _containers.RepeatedScalarFieldContainer[float]
+    divisor: float
+    is_vector: bool
+    def __init__(self, name: _Optional[str] = ..., totals: _Optional[_Iterable[float]] = ..., divisor: _Optional[float] = ..., is_vector: bool = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ("microbatch", "stage", "route")
@@ -950,19 +966,39 @@ class StageOwner(_message.Message):
     def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., accumulator: _Optional[int] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("rows", "ids", "labels", "lengths")
+    __slots__ = ("rows", "ids", "labels", "lengths", "row_lengths", "per_target", "per_sequence", "per_step")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    ROW_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    PER_TARGET_FIELD_NUMBER: _ClassVar[int]
+    PER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    PER_STEP_FIELD_NUMBER: _ClassVar[int]
     rows: int
     ids: bytes
     labels: bytes
     lengths: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[int] = ..., ids: _Optional[bytes] = ..., labels: _Optional[bytes] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
+    row_lengths: _containers.RepeatedScalarFieldContainer[int]
+    per_target: _containers.RepeatedCompositeFieldContainer[NamedTensor]
+    per_sequence: _containers.RepeatedCompositeFieldContainer[NamedTensor]
+    per_step: _containers.RepeatedCompositeFieldContainer[NamedTensor]
+    def __init__(self, rows: _Optional[int] = ..., ids: _Optional[bytes] = ..., labels: _Optional[bytes] = ..., lengths: _Optional[_Iterable[int]] = ..., row_lengths: _Optional[_Iterable[int]] = ..., per_target: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., per_sequence: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ..., per_step: _Optional[_Iterable[_Union[NamedTensor, _Mapping]]] = ...) -> None: ...
+
+class NamedTensor(_message.Message):
+    __slots__ = ("name", "shape", "is_integer", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    IS_INTEGER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    is_integer: bool
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_integer: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Forward(_message.Message):
-    __slots__ = ("commit", "step", "microbatch", "route", "hops", "stage", "first_backward", "loss_weight", "tokens", "is_traced", "is_check", "signature", "report_bundle")
+    __slots__ = ("commit", "step", "microbatch", "route", "hops", "stage", "first_backward", "loss_weight", "tokens", "is_traced", "is_check", "signature", "report_bundle", "is_scoring", "without_adapter")
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MICROBATCH_FIELD_NUMBER: _ClassVar[int]
@@ -976,6 +1012,8 @@ class Forward(_message.Message):
     IS_CHECK_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     REPORT_BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    IS_SCORING_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_ADAPTER_FIELD_NUMBER: _ClassVar[int]
     commit: int
     step: int
     microbatch: int
@@ -989,7 +1027,9 @@ class Forward(_message.Message):
     is_check: bool
     signature: bytes
     report_bundle: int
-    def __init__(self, commit: _Optional[int] = ..., step: _Optional[int] = ..., microbatch: _Optional[int] = ..., route: _Optional[int] = ..., hops: _Optional[_Iterable[_Union[StageOwner, _Mapping]]] = ..., stage: _Optional[int] = ..., first_backward: _Optional[int] = ..., loss_weight: _Optional[float] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., is_traced: bool = ..., is_check: bool = ..., signature: _Optional[bytes] = ..., report_bundle: _Optional[int] = ...) -> None: ...
+    is_scoring: bool
+    without_adapter: bool
+    def __init__(self, commit: _Optional[int] = ..., step: _Optional[int] = ..., microbatch: _Optional[int] = ..., route: _Optional[int] = ..., hops: _Optional[_Iterable[_Union[StageOwner, _Mapping]]] = ..., stage: _Optional[int] = ..., first_backward: _Optional[int] = ..., loss_weight: _Optional[float] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., is_traced: bool = ..., is_check: bool = ..., signature: _Optional[bytes] = ..., report_bundle: _Optional[int] = ..., is_scoring: bool = ..., without_adapter: bool = ...) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ("serial", "number")

@@ -7,7 +7,7 @@ from swarm.errors import InputError
 from swarm.model.layers import grad_accum_linear
 from swarm.model.meta_model import MetaModel, parse_config
 from swarm.model.parity_check import check_training_parity
-from swarm.model.training import stage
+from swarm.model.training import head, stage
 from swarm.model.weights import Pretrained
 from swarm.scheduling.training.worker.interfaces import Bucket
 from swarm.storage.model_files import ModelFiles
@@ -109,7 +109,7 @@ def test_logits_come_in_chunks(tmp_path, monkeypatch):
 
     settings = make_settings(tmp_path, "gemma2")
     _, whole, expected = run_microbatch(engine_of(settings))
-    monkeypatch.setitem(stage.MAX_LOGITS, "cpu", 4 * 128)
+    monkeypatch.setitem(head.MAX_LOGITS, "cpu", 4 * 128)
     with Logits() as logits:
         _, chunked, actual = run_microbatch(engine_of(settings))
     assert logits.rows == 4 and chunked.measure().loss == pytest.approx(whole.measure().loss)

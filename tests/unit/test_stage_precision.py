@@ -13,7 +13,7 @@ from swarm.errors import InputError
 from swarm.model.layers import grad_accum_linear
 from swarm.model.layers.float8_linear import Float8Products
 from swarm.model.layers.grad_accum_linear import WeightGradients, accumulate_in_place
-from swarm.model.training import profiler, stage
+from swarm.model.training import head, profiler, stage, vocabulary
 from swarm.scheduling.decisions import SchedulerConfig
 from swarm.scheduling.sketches import default_tolerance
 from swarm.scheduling.training.planning.cost_model import parameter_bytes
@@ -160,10 +160,10 @@ def test_the_copies_are_counted(tmp_path, precision, offload, expected):
 
 def test_the_profile_runs_the_head_in_the_chunks_of_the_whole_vocabulary(monkeypatch):
     shapes = set()
-    summed_loss = stage._summed_loss
-    monkeypatch.setattr(stage, "_summed_loss", lambda *args: shapes.add(args[0].shape) or summed_loss(*args))
+    summed_loss = vocabulary._summed_loss
+    monkeypatch.setattr(vocabulary, "_summed_loss", lambda *args: shapes.add(args[0].shape) or summed_loss(*args))
     monkeypatch.setattr(profiler, "_SMALL_VOCABULARY", 32)
-    monkeypatch.setitem(stage.MAX_LOGITS, "cpu", 4 * 128)
+    monkeypatch.setitem(head.MAX_LOGITS, "cpu", 4 * 128)
     profiler.measure(tiny_config(), 1, 17, torch.device("cpu"), stage.StageOptions(), runs=1)
     assert shapes == {(4, 32)}
 

@@ -15,9 +15,9 @@ from swarm.coordinator.inbox import Inbox
 from swarm.coordinator.interfaces import EventSink, Fleet, NoEventSink
 from swarm.coordinator.service import CoordinatorService
 from swarm.coordinator.state_dir import StateDir
+from swarm.coordinator.training.batch_sources import open_batch_source
 from swarm.coordinator.training.output_writer import OutputWriter
 from swarm.coordinator.training.planning import Planner, make_scheduler_config, summary
-from swarm.coordinator.training.prefetch import BatchPrefetcher
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.coordinator.worker_stats import Capacity
 from swarm.data.totals import all_warnings
@@ -104,7 +104,7 @@ class TrainingCoordinator:
         self._writer = OutputWriter(run, self)
         for event in earlier_events:
             self._record(event)
-        self._batches = BatchPrefetcher(run, wake=self._inbox.wake, on_batch=self._reporter.data)
+        self._batches = open_batch_source(run, self._inbox.wake, self._reporter)
 
         config = make_scheduler_config(run, fleet.maximum)
         self._scheduler = TrainingScheduler(run.output.generation, config, settings.seed).at(time.monotonic())

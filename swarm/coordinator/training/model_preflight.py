@@ -43,7 +43,7 @@ def resolve_model(
     if settings.stages != "auto" and settings.stages > blocks:
         raise InputError(f"stages: {settings.stages} is more than the model's {blocks} blocks")
     settings.data.seq_len = _sequence_length(settings, meta_model)
-    _resolve_microbatch_size(settings, settings.data.seq_len)
+    _resolve_microbatch_size(settings, settings.example_tokens)
     earlier_lora = (earlier and earlier.identity.get("lora")) or {}
     if settings.lora and earlier_lora.get("target_modules") != ALL_LINEAR:  # A run keeps the layers that it began with.
         settings.lora.target_modules = targets_for_peft(meta_model, settings.lora)
@@ -138,7 +138,7 @@ def _sequence_length(settings: TrainSettings, meta_model: MetaModel) -> int:
 def _resolve_microbatch_size(settings: TrainSettings, length: int) -> None:
     if settings.packing and settings.packing.tokens:
         if settings.packing.tokens < length:
-            raise InputError(f"packing.tokens must hold the longest row, which is data.seq_len: {length}")
+            raise InputError(f"packing.tokens must hold the longest row, which with this data.seq_len is {length}")
         settings.microbatch_size = math.ceil(settings.packing.tokens / length)
     if settings.microbatch_size != "auto":
         settings.microbatch_size = min(settings.microbatch_size, settings.batch_size)
@@ -153,6 +153,7 @@ def check_model(model: ModelFiles, settings: TrainSettings, meta_model: MetaMode
     """
     parity = check_training_parity(meta_model.config, bool(settings.packing), settings.lora)
     has_dropout = parity.has_dropout or bool(settings.lora and settings.lora.dropout)
+    has_dropout = has_dropout and not settings.objective.disables_dropout
     if has_dropout and settings.microbatch_size == "auto":
         raise InputError("dropout is drawn for each microbatch, so its size must not change with the workers: give one")
     if settings.init == "pretrained":

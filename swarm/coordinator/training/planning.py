@@ -14,9 +14,10 @@ from swarm.errors import InputError
 from swarm.model.common import DTYPES
 from swarm.model.meta_model import EMBEDDING, HEAD, TIED, MetaModel, block_part
 from swarm.model.side_inputs import stream_width
+from swarm.model.training.head import MAX_DEVICE_LOGITS, MAX_LOGITS
 from swarm.model.training.lora import frozen_bytes, trained_parts
 from swarm.model.training.profiler import copied_bytes, estimate_costs
-from swarm.model.training.stage import MAX_DEVICE_LOGITS, MAX_LOGITS, StageOptions
+from swarm.model.training.stage import StageOptions
 from swarm.precision import training_precision
 from swarm.scheduling.decisions import BUCKET_SIZE, SchedulerConfig
 from swarm.scheduling.training.backups import TIME_SHARE
@@ -252,7 +253,7 @@ class Planner:
         settings = self._settings
         config = self._meta_model.config
         profile = self._profile
-        tokens = options.microbatch_size * self._seq_len
+        tokens = options.microbatch_size * settings.objective.sequences_per_example * self._seq_len
         is_offloaded = bool(options.offload)
         blocks = self._part_sizes(*map(block_part, range(len(profile.block_seconds))))
 

@@ -17,6 +17,8 @@ from swarm.data.mixture import Mixture
 from swarm.data.skipping import Place, batches_after
 from swarm.errors import InputError, without_secrets
 from swarm.model.common import rope_threshold
+from swarm.model.losses.base import Loss
+from swarm.model.losses.registry import make_loss
 from swarm.model.meta_model import MetaModel
 from swarm.settings import TrainSettings
 from swarm.storage.checkpoints import Rewind
@@ -33,6 +35,7 @@ class ResolvedRun:
     config: dict[str, Any]
     meta_model: MetaModel
     has_dropout: bool
+    loss: Loss
     corpus: Mixture
     held_out: Batch | None
     steps: int
@@ -92,6 +95,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
     """Open and check all that a run needs. Raises InputError for whatever the user must change, and writes nothing."""
     inputs = RunInputs(settings, notify)
     settings, model = inputs.settings, inputs.model
+    loss = make_loss(settings.objective)
     has_dropout = check_model(model, settings, inputs.meta_model)
     data = inputs.open_data()
     try:
@@ -119,6 +123,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
             config=inputs.config,
             meta_model=inputs.meta_model,
             has_dropout=has_dropout,
+            loss=loss,
             corpus=data.corpus,
             held_out=data.held_out,
             steps=_count_steps(settings, data.corpus, notify),
@@ -176,6 +181,8 @@ def _identity(settings: TrainSettings, model: ModelFiles, config: dict[str, Any]
     # Newer settings count only if they are used, so that an older run stays the same run.
     if settings.lora:
         identity["lora"] = {key: value for key, value in settings.lora.model_dump().items() if value != []}
+    if settings.objective.name != "sft":
+        identity["objective.name"] = settings.objective.name
     if settings.added_tokens:
         identity["added_tokens"] = settings.added_tokens
     return identity

@@ -171,7 +171,13 @@ def set_frozen(model: Any, name: str, frozen: Frozen) -> None:
         set_experts(model, name, frozen)
 
 
-def adapt(layer: Any, name: str, tensors: Mapping[str, Any], lora: Lora) -> None:
+class AdapterSwitch:
+    """Whether a stage's layers add their factors in the current pass. Without them, they are the base model's."""
+
+    is_on = True
+
+
+def adapt(layer: Any, name: str, tensors: Mapping[str, Any], lora: Lora, switch: AdapterSwitch) -> None:
     """Reroute a module through its quantized matrix and its factors, if it has any."""
     if isinstance(layer, nn.Embedding):  # A 16-bit table must not narrow the residual stream.
         layer.register_forward_hook(lambda _layer, _inputs, output: output.float())
@@ -189,6 +195,8 @@ def adapt(layer: Any, name: str, tensors: Mapping[str, Any], lora: Lora) -> None
     if a is not None and b is not None:
 
         def forward(x: Tensor) -> Tensor:
+            if not switch.is_on:
+                return base(x)
             narrow = functional.linear(functional.dropout(x, lora.dropout, layer.training), a)
             return base(x) + functional.linear(narrow * (lora.alpha / lora.r), b)
 

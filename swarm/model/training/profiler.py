@@ -13,8 +13,9 @@ from swarm.model.common import DTYPES, counting_activations, synchronize
 from swarm.model.layers.grad_accum_linear import product
 from swarm.model.meta_model import MetaModel, block_part, experts_per_token
 from swarm.model.side_inputs import stream_width
+from swarm.model.training.head import head_chunk_tokens
 from swarm.model.training.lora import freeze, trained_parts
-from swarm.model.training.stage import PipelineStage, StageInputs, StageOptions, head_chunk_tokens, trainable
+from swarm.model.training.stage import PipelineStage, StageInputs, StageOptions, trainable
 
 _SMALL_VOCABULARY = 16384  # Where time or memory is short, the head is timed at this size, as its cost is proportional.
 _HEAD_BYTES = 10  # A weight of the head has these for itself, its 16-bit copy and its gradient.

@@ -6,20 +6,16 @@ the range do nothing, the first held block is handed the stage's input, and the 
 
 import copy
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from swarm.model.common import DTYPES, is_parameter, seed_device, upload_together
-from swarm.model.labels import IGNORED
-from swarm.model.layers.compiler import compiled
 from swarm.model.layers.frozen_linear import QuantizedExperts
 from swarm.model.layers.fusion import fuse_block
 from swarm.model.layers.grad_accum_linear import (
@@ -33,18 +29,18 @@ from swarm.model.layers.grad_accum_linear import (
     skip_padding_on_device,
 )
 from swarm.model.layers.rounded_weight import RoundedWeight, round_experts
+from swarm.model.losses.base import CrossEntropy, Loss, Scalar
 from swarm.model.meta_model import EMBEDDING, HEAD, MetaModel, block_part
 from swarm.model.recurrent import avoid_fused_mixers
 from swarm.model.side_inputs import has_side_inputs, input_width
 from swarm.model.training.attention import choose_attention, packed_arguments, packing_tensors, padded_arguments
-from swarm.model.training.lora import adapt, set_frozen
+from swarm.model.training.head import HeadPass, head_chunk_tokens
+from swarm.model.training.lora import AdapterSwitch, adapt, set_frozen
+from swarm.model.training.loss_call import LossCall, NamedTensors, find_targets
 from swarm.model.training.new_tokens import use_token_rows
+from swarm.model.training.vocabulary import Vocabulary
 from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
 from swarm.settings import Lora
-
-# The head sees as many tokens at a time as keep the logits below this many elements.
-MAX_LOGITS = {"cpu": 1 << 23}
-MAX_DEVICE_LOGITS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -54,8 +50,12 @@ class StageInputs:
     ids: Tensor  # They are padded on the right, which a causal model never looks at, so there is no mask.
     labels: Tensor
     hidden: Tensor | None  # The previous stage's output.
-    dropout_key: tuple[int, ...] | None  # It seeds the dropout masks, and is None when evaluating.
+    dropout_key: tuple[int, ...] | None  # It seeds the dropout masks, and is None without dropout.
     lengths: Sequence[int] = ()  # With packing, the lengths of the sequences in the one row.
+    row_lengths: Sequence[int] = ()  # Without packing, the rows' lengths before padding. If empty, none is padded.
+    loss: Loss = field(default_factory=CrossEntropy)
+    named: NamedTensors = field(default_factory=NamedTensors)  # They are on the host too.
+    without_adapter: bool = False  # The LoRA is switched off.
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,6 @@ class StageOptions:
     lora: Lora | None = None
     is_compiled: bool = False
     casts_each_use: bool = False  # Linear layers then keep no rounded copy of their weights.
-
-
-def head_chunk_tokens(vocabulary: int, device: torch.device) -> float:
-    """Return how many tokens the head sees at a time."""
-    return MAX_LOGITS.get(device.type, MAX_DEVICE_LOGITS) / vocabulary
-
-
-def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """`targets` is a column, as a compiled function takes any size in all dimensions but the last."""
-    return functional.cross_entropy(logits.float(), targets[:, 0], reduction="sum")
 
 
 class _EndOfStage(Exception):
@@ -101,7 +91,9 @@ class PipelineStage:
         self._dtype = DTYPES[options.precision]
         self._weight_gradients = WeightGradients()
         self._rounded: list[Products | RoundedWeight] = []
-        self._summed_loss = compiled(_summed_loss) if options.is_compiled else _summed_loss
+        self._adapter = AdapterSwitch()
+        self.vocabulary = Vocabulary(options.is_compiled)
+        self.scalars: dict[str, Scalar] = {}  # Whatever runs in a forward pass may add to these.
         self.head_chunk_tokens = head_chunk_tokens(config.vocab_size, device)
         self._inputs: StageInputs | None = None
         self._output: Tensor | None = None
@@ -110,7 +102,7 @@ class PipelineStage:
         self._reroute_layers(meta_model, options)
         if options.lora:
             for name, module in self._model.named_modules():
-                adapt(module, name, tensors, options.lora)
+                adapt(module, name, tensors, options.lora, self._adapter)
             use_token_rows(meta_model, tensors, options.lora)
         avoid_fused_mixers(self._model)
         choose_attention(self._model, options.is_packed, device)
@@ -206,16 +198,16 @@ class PipelineStage:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)
 
-    def _upload(self, inputs: StageInputs, with_targets: bool = False) -> dict[str, Tensor]:
-        """Send what a pass needs of the tokens to the device, in one copy."""
+    def _upload(self, inputs: StageInputs, for_loss: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Send what a pass needs to the device, in one copy for the whole numbers and one for any others."""
         tensors = {}
         if inputs.hidden is None:
             tensors["ids"] = inputs.ids
         if inputs.lengths:
             tensors.update(packing_tensors(inputs.lengths))
-        if with_targets:
-            tensors["predicting"], tensors["targets"] = _targets(inputs.labels)
-        return upload_together(tensors, self._device)
+        tensors.update(for_loss or {})
+        floats = {name: tensors.pop(name) for name in list(tensors) if tensors[name].is_floating_point()}
+        return upload_together(tensors, self._device) | upload_together(floats, self._device)
 
     def _run_decoder(self, inputs: StageInputs, uploaded: Mapping[str, Tensor]) -> Any:
         training = inputs.dropout_key is not None
@@ -225,6 +217,8 @@ class PipelineStage:
         if inputs.hidden is not None:
             inputs.hidden.requires_grad_(torch.is_grad_enabled())
         self._inputs = inputs
+        self._adapter.is_on = not inputs.without_adapter
+        self.scalars = {}
         self._enter_block(-1)  # This seeds the embedding's dropout.
         if inputs.lengths:
             arguments = packed_arguments(inputs.lengths, uploaded)
@@ -242,6 +236,7 @@ class PipelineStage:
         finally:
             self._inputs = None
             self._output = None
+            self._adapter.is_on = True
 
     def forward(self, inputs: StageInputs) -> Tensor:
         """Return the stage's hidden states, with their graph if gradients are enabled."""
@@ -250,8 +245,8 @@ class PipelineStage:
 
     def backward(
         self,
-        output: Tensor,
-        gradient: Tensor | None,
+        output: Tensor | list[Tensor],
+        gradient: Tensor | list[Tensor] | None,
         hidden: Tensor | None,
         add: bool,
         deferred: list[DeferredGradient] | None = None,
@@ -272,32 +267,53 @@ class PipelineStage:
     def loss(
         self, inputs: StageInputs, weight: float, add: bool, deferred: list[DeferredGradient] | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Run the last stage, and return the loss summed over targets and the gradient of the stage's input.
+        """Run the last stage, and return the microbatch's summed loss and the gradient of the stage's input.
 
         With gradients enabled, the backward pass starts from `weight` times the loss. `add` and `deferred` are as in
         `backward`, but the head never defers, as that would keep the gradient of all its logits.
         """
-        uploaded = self._upload(inputs, with_targets=True)
-        result = self._run_decoder(inputs, uploaded)
-        targets = uploaded["targets"]
-        states = result.last_hidden_state.flatten(0, 1).index_select(0, uploaded["predicting"])
-        count = max(1, math.ceil(len(targets) / self.head_chunk_tokens))
-        chunks = states.detach().tensor_split(count)
-        total = torch.zeros((), device=self._device)
-        gradients = []
-        for chunk, chunk_targets in zip(chunks, targets.tensor_split(count), strict=True):
-            chunk.requires_grad_(torch.is_grad_enabled())
-            with self._autocast(), self._decoder_returning(result, chunk[None]):
-                loss = self._summed_loss(
-                    self._model(inputs_embeds=chunk[None]).logits.squeeze(0), chunk_targets[:, None]
-                )
-            total += loss.detach()
-            if torch.is_grad_enabled():
-                gradients.append(self.backward(loss * weight, None, chunk, add))
-        if not gradients:
+        call = LossCall(inputs.loss, inputs.labels, inputs.lengths, inputs.named)
+        uploaded = self._upload(inputs, call.host_tensors())
+        states, head = self._run_to_head(inputs, uploaded, call.candidates(uploaded), add)
+        total = call.run(head, uploaded, weight)
+        self.scalars.update(call.scalars)
+        if not torch.is_grad_enabled():
             return total, None
-        gradient = self.backward(states, torch.cat(gradients), inputs.hidden, add, deferred)  # type: ignore[arg-type]
-        return total, gradient
+        return total, self.backward(states, head.states_gradient(), inputs.hidden, add, deferred)
+
+    def score(self, inputs: StageInputs) -> Tensor:
+        """Run the last stage without gradients, and return each target's log-probability at the loss's temperature."""
+        predicting, targets = find_targets(inputs.labels)
+        uploaded = self._upload(inputs, {"predicting": predicting, "targets": targets})
+        wanted = Loss()
+        wanted.temperature = inputs.loss.temperature
+        with torch.no_grad():
+            _, head = self._run_to_head(inputs, uploaded, None, add=False)
+            return head.all_quantities(wanted)["log_probs"]
+
+    def take_scalars(self) -> dict[str, Scalar]:
+        """Return the named scalars of the pass that has just run."""
+        scalars = self.scalars
+        self.scalars = {}
+        return scalars
+
+    def _run_to_head(
+        self, inputs: StageInputs, uploaded: Mapping[str, Tensor], candidates: Tensor | None, add: bool
+    ) -> tuple[Tensor, HeadPass]:
+        """Run the blocks, and return the hidden states that predict a target, and the head's pass over them."""
+        result = self._run_decoder(inputs, uploaded)
+        states = result.last_hidden_state.flatten(0, 1).index_select(0, uploaded["predicting"])
+
+        def logits_of(chunk: Tensor) -> Tensor:
+            with self._autocast(), self._decoder_returning(result, chunk[None]):
+                return self._model(inputs_embeds=chunk[None]).logits.squeeze(0)
+
+        def backward(outputs: list[Tensor], gradients: list[Tensor] | None, chunk: Tensor) -> Any:
+            return self.backward(outputs, gradients, chunk, add)
+
+        targets = uploaded["targets"]
+        head = HeadPass(states, targets, candidates, self.head_chunk_tokens, self.vocabulary, logits_of, backward)
+        return states, head
 
     @contextmanager
     def _decoder_returning(self, result: Any, states: Tensor) -> Iterator[None]:
@@ -309,13 +325,6 @@ class PipelineStage:
             yield
         finally:
             del self._decoder.forward
-
-
-def _targets(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the flat positions that predict a token, and those tokens."""
-    following = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-    positions = (following != IGNORED).nonzero().flatten()
-    return positions, following[positions]
 
 
 def keeping_on_host(device: torch.device) -> AbstractContextManager[None]:

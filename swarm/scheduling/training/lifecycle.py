@@ -39,7 +39,12 @@ class LayoutSource(Protocol):
 
 
 class BatchSource(Protocol):
-    """Supplies the data without blocking."""
+    """Supplies the data without blocking. Only the coordinator's thread calls it.
+
+    It is asked whenever the scheduler is idle, so the workers have the weights of the `progress` that it is given.
+    A step may be asked for again, after a rollback or an overflow, and must then be the same. In place of a batch it
+    may return a scoring pass; it is asked again once that is `scored`, or abandoned.
+    """
 
     def use(self, layout: Layout) -> None:
         """Split batches into the microbatches of this layout from now on."""
@@ -47,7 +52,11 @@ class BatchSource(Protocol):
     def after(self, progress: pb.Progress) -> StepSpec | None:
         """Return the next step's batch, or None if it is not ready. Raise `SwarmError` if it never will be."""
 
-    def held_out(self) -> StepSpec: ...
+    def held_out(self, progress: pb.Progress) -> StepSpec | None:
+        """Return the held-out data for an evaluation, as `after` returns a batch."""
+
+    def scored(self, work: StepSpec, log_probs: Sequence[Sequence[float]]) -> None:
+        """Take the result of a scoring pass: for each microbatch, the log-probabilities of its targets."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +163,8 @@ class RunLifecycle:
         match decision:
             case out.Evaluated(step):
                 self._evaluated_step = step
+            case out.Scored(work, log_probs):
+                self._batches.scored(work, log_probs)
             case out.Planned() if self._has_weights:
                 self._layout = self._scheduler.layout
             case out.RollBack():
@@ -275,19 +286,17 @@ class RunLifecycle:
             self._owes_restored = False
             self._decisions.append(out.Restored(progress.step))
             return None  # The next event brings the batch, whose notices must follow this.
-        if self._is_evaluation_due(progress.step):
-            self._scheduler.supply(self._batches.held_out())
-            return None
-        if progress.step >= self._config.steps:
+        is_evaluating = self._is_evaluation_due(progress.step)
+        if progress.step >= self._config.steps and not is_evaluating:
             self._scheduler.finish()
             return None
         try:
-            batch = self._batches.after(progress)
+            batch = self._batches.held_out(progress) if is_evaluating else self._batches.after(progress)
         except SwarmError as error:
             self.fail(error)
             return None
         if batch is None:
-            return self._awaiting(f"the data of step {progress.step + 1}")
+            return self._awaiting("the held-out data" if is_evaluating else f"the data of step {progress.step + 1}")
         self._scheduler.supply(batch)
         return None
 

@@ -164,8 +164,9 @@ class TrainingScheduler:
         self._review()
 
     def supply(self, work: StepSpec) -> None:
-        """Start a step. Held-out data waits for the replicas to be synchronised, and must then be supplied again."""
-        must_synchronise = work.is_eval and self._cluster.state.progress.has_diverged
+        """Start a step. A forward-only pass waits for the replicas to be synchronised, and must be supplied again."""
+        needs_one_model = work.is_forward_only and not work.without_adapter
+        must_synchronise = needs_one_model and self._cluster.state.progress.has_diverged
         self._driver.begin(SYNC if must_synchronise else work)
         self._driver.advance()
 

@@ -1,5 +1,6 @@
 """What a worker knows of the run that it trains."""
 
+from swarm.model.losses.registry import make_loss
 from swarm.model.meta_model import MetaModel, parse_config
 from swarm.settings import TrainSettings
 from swarm.wire import swarm_pb2 as pb
@@ -15,3 +16,4 @@ class TrainingContext:
 
     def update(self, spec: pb.RunSpec) -> None:
         self.settings = TrainSettings.model_validate_json(spec.settings)
+        self.loss = make_loss(self.settings.objective)

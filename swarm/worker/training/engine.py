@@ -13,18 +13,21 @@ from swarm.model.common import upload
 from swarm.model.layers.compiler import COMPILER, should_compile
 from swarm.model.layers.grad_accum_linear import DeferredGradient
 from swarm.model.side_inputs import stream_width
+from swarm.model.training.loss_call import NamedTensors
 from swarm.model.training.stage import PipelineStage, StageInputs, StageOptions, keeping_on_host
 from swarm.scheduling.training.planning.layout import groups_of
 from swarm.scheduling.training.worker.interfaces import Later, Measurement, PassResult
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import Outgoing
 from swarm.wire.int8_codec import encode_int8
+from swarm.wire.named_tensors import decode_named
 from swarm.worker.device import Device, is_out_of_memory
 from swarm.worker.role import WorkerServices
 from swarm.worker.training.activation_budget import ActivationBudget, Place, Reservation
 from swarm.worker.training.context import TrainingContext
-from swarm.worker.training.device_clock import DeviceClock, read_later
+from swarm.worker.training.device_clock import DeviceClock
 from swarm.worker.training.payloads import expect_tensor
+from swarm.worker.training.readings import read_results
 from swarm.worker.training.sketch import sketch
 from swarm.worker.training.state.error_feedback import decode_on
 from swarm.worker.training.state.flat_params import FlatParams
@@ -117,12 +120,13 @@ class TrainingEngine:
         offloading = keeping_on_host(self._device) if reservation.place is Place.HOST else nullcontext()
         with self._computing(has_graph) as stop, offloading:
             output = model.forward(inputs)
-            measure = _measuring(stop(), has_compiled)
+            results = read_results(model.take_scalars())
+            measure = _measuring(stop(), has_compiled, results)
         payload = output.detach()
         trace = pb.Trace(input=_sketched(hidden), output=_sketched(payload)) if route.is_traced else None
         kept = output if has_graph else None
         saved = _SavedActivations(route, inputs, kept, output.shape, reservation, trace, has_compiled)
-        return PassResult(payload, measure, saved)
+        return PassResult(payload, measure, saved, trace)
 
     def backward(self, saved: _SavedActivations, gradient: Any, add: bool, may_defer: bool = False) -> PassResult:
         expect_tensor(gradient, saved.shape, dtype=None)
@@ -147,14 +151,20 @@ class TrainingEngine:
         inputs = self._inputs(route, hidden)
         has_compiled = COMPILER.watch()
         model = self._stages[route.stage].current_model()
+        if route.is_scoring:
+            with self._computing(False) as stop:
+                log_probs = model.score(inputs)
+                results = read_results(model.take_scalars(), log_probs=log_probs)
+                measure = _measuring(stop(), has_compiled, results)
+            return PassResult(None, measure, trace=pb.Trace(input=_sketched(hidden)) if route.is_traced else None)
         trace = pb.Trace(input=_sketched(hidden)) if route.is_traced and (add or route.is_check) else None
         reservation = self._reserve(route, inputs) if may_defer else Reservation(Place.NOWHERE)
         deferred = self._deferral(route, reservation)
         with self._tracing(route, trace), self._computing(backward) as stop:
             loss, input_gradient = model.loss(inputs, route.loss_weight, add or trace is not None, deferred)
             weight_pass = self._weight_pass(route, deferred, reservation, has_compiled)
-            read_loss = read_later(loss)
-            measure = _measuring(stop(), has_compiled, read_loss)
+            results = read_results(model.take_scalars(), loss)
+            measure = _measuring(stop(), has_compiled, results)
         if trace is not None:
             trace.input_gradient.extend(_sketched(input_gradient))
         return PassResult(input_gradient, measure, trace=trace, weight_pass=weight_pass)
@@ -202,9 +212,25 @@ class TrainingEngine:
             if self._context.settings.compression.activations == "bf16":
                 hidden = hidden.float()
         self.tokens += ids.numel()
-        is_eval = route.first_backward == len(route.hops)
-        dropout_key = None if is_eval else (self._context.settings.seed, route.step, route.microbatch)
-        return StageInputs(ids, labels, hidden, dropout_key, route.tokens.lengths)
+        settings = self._context.settings
+        has_dropout = route.first_backward < len(route.hops) and not settings.objective.disables_dropout
+        tokens = route.tokens
+        is_last = route.stage == len(route.hops) - 1
+        return StageInputs(
+            ids,
+            labels,
+            hidden,
+            dropout_key=(settings.seed, route.step, route.microbatch) if has_dropout else None,
+            lengths=tokens.lengths,
+            row_lengths=tokens.row_lengths,
+            loss=self._context.loss,
+            named=NamedTensors(
+                per_target=decode_named(tokens.per_target if is_last else ()),
+                per_sequence=decode_named(tokens.per_sequence),
+                per_step=decode_named(tokens.per_step),
+            ),
+            without_adapter=route.without_adapter,
+        )
 
     @contextmanager
     def _computing(self, with_gradients: bool) -> Iterator[Callable[[], Later[float]]]:
@@ -236,13 +262,13 @@ def _tokens(data: bytes, rows: int) -> Tensor:
 
 
 def _measuring(
-    seconds: Later[float], has_compiled: Callable[[], bool], loss: Later[Tensor] | None = None
+    seconds: Later[float], has_compiled: Callable[[], bool], results: Later[Measurement] = lambda: Measurement(0.0)
 ) -> Later[Measurement]:
     """A microbatch that waited for the compiler takes no seconds, so that it does not count towards the pace."""
 
     def measure() -> Measurement:
         elapsed = seconds()
-        return Measurement(0.0 if has_compiled() else elapsed, loss().item() if loss else 0.0)
+        return results()._replace(seconds=0.0 if has_compiled() else elapsed)
 
     return measure
 

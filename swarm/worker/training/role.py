@@ -64,7 +64,7 @@ class TrainingRole:
     @property
     def push_limit(self) -> int:
         settings = self._context.settings
-        hidden = max(settings.microbatch_sizes) * (settings.data.seq_len or 0) * stream_width(self._context.config)
+        hidden = max(settings.microbatch_sizes) * settings.example_tokens * stream_width(self._context.config)
         is_fleet_gpu = self._device.torch.type == "cuda" and not self._machine.is_volunteer
         return 4 * max(hidden, _BUCKET_ROWS * (GPU_BUCKET_SIZE if is_fleet_gpu else BUCKET_SIZE))
 

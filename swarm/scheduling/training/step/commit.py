@@ -32,7 +32,7 @@ class _Gradient(NamedTuple):
     """A gradient that some workers have summed among themselves: the whole swarm's, or one DiLoCo pipeline's."""
 
     workers: Sequence[Member]
-    targets: int  # It is the mean over this many target tokens.
+    targets: int  # It is the mean over this many target tokens, or whatever else the objective's divisor counts.
     norm: float  # This is without the loss scale.
 
 
@@ -152,19 +152,19 @@ class ReduceAttempt:
         if step.pipelines:
             worker_lists = step.pipelines.worker_lists
             targets = [0] * len(worker_lists)
-            for pipeline, count in zip(step.pipeline_of, step.work.each_targets, strict=True):
+            for pipeline, count in zip(step.pipeline_of, step.work.each_divisor, strict=True):
                 targets[pipeline] += count
         else:
             worker_lists = [self._members]
-            targets = [step.work.targets]
+            targets = [step.work.divisor]
 
         gradients = []
         for workers, count in zip(worker_lists, targets, strict=True):
             if count:
                 squared_norm = sum(self.reports[member].squared_norm for member in workers)
                 unscaled = math.sqrt(squared_norm) / self._cluster.state.progress.loss_scale
-                # Workers divide the loss by the whole step's targets, of which a pipeline has only some.
-                gradients.append(_Gradient(workers, count, unscaled * step.work.targets / count))
+                # Workers divide the loss by the whole step's divisor, of which a pipeline has only a part.
+                gradients.append(_Gradient(workers, count, unscaled * step.work.divisor / count))
         return gradients
 
     @property
@@ -223,7 +223,7 @@ class ReduceAttempt:
         clip_norm = self._cluster.config.clip_norm
         clipping = min(1.0, clip_norm / (gradient.norm + _CLIP_EPSILON)) if clip_norm else 1.0
         loss_scale = self._cluster.state.progress.loss_scale
-        return clipping / loss_scale * (self._step.work.targets / gradient.targets)
+        return clipping / loss_scale * (self._step.work.divisor / gradient.targets)
 
     def _carry_over_copies(self, update: pb.Update) -> None:
         """Start from what each DiLoCo replica has trained on and missed so far."""

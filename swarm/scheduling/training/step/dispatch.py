@@ -6,14 +6,15 @@ that goes wrong is repaired by sending the microbatch to the same owners again, 
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from swarm.scheduling.decisions import StepSpec
+from swarm.scheduling.decisions import Scalars, StepSpec
 from swarm.scheduling.sketches import WIDTH, Sketch
 from swarm.scheduling.training.cluster_state import ClusterState, Member
 from swarm.scheduling.training.step.diloco import LocalPipelines
 from swarm.scheduling.training.step.routing import ReplicaRouter
+from swarm.scheduling.training.step.scalars import total_scalars
 from swarm.wire import swarm_pb2 as pb
 
 IN_FLIGHT_PER_REPLICA = 4
@@ -85,18 +86,35 @@ class MicrobatchTracker:
 
     @property
     def mean_loss(self) -> float:
-        return sum(batch.loss for batch in self._microbatches) / self.work.targets if self.work.targets else math.nan
+        return sum(batch.loss for batch in self._microbatches) / self.work.divisor if self.work.targets else math.nan
 
     @property
     def source_losses(self) -> dict[str, tuple[int, float]]:
+        work = self.work
         targets: Counter[str] = Counter()
-        losses: dict[str, float] = {}
-        for source, count, batch in zip(
-            self.work.each_source, self.work.each_targets, self._microbatches, strict=False
-        ):
-            targets[source] += count
-            losses[source] = losses.get(source, 0.0) + batch.loss
-        return {source: (count, losses[source] / count) for source, count in targets.items() if count}
+        divisors: Counter[str] = Counter()
+        losses: dict[str, float] = defaultdict(float)
+        for index, source in enumerate(work.each_source):
+            targets[source] += work.each_targets[index]
+            divisors[source] += work.each_divisor[index]
+            losses[source] += self._microbatches[index].loss
+        return {source: (count, losses[source] / divisors[source]) for source, count in targets.items() if count}
+
+    @property
+    def scalars(self) -> Scalars:
+        """The step's figures. A (microbatch, stage) counts by the report of its last accumulation alone."""
+        reports = (batch.outcomes[stage].report for batch in self._microbatches for stage in sorted(batch.outcomes))
+        return {**total_scalars(part for report in reports for part in report.scalars), **self.work.scalars}
+
+    @property
+    def log_probs(self) -> list[Sequence[float]]:
+        return [batch.outcomes[self._stages - 1].report.log_probs for batch in self._microbatches]
+
+    def has_wrong_scores(self, member: Member, report: pb.Accumulated) -> bool:
+        """Whether a report that would count in a scoring pass lacks a log-probability for each target."""
+        if not self.work.is_scoring or report.stage != self._stages - 1 or self._pending(member, report) is None:
+            return False
+        return len(report.log_probs) != self.work.each_targets[report.microbatch]
 
     def involves(self, member: Member) -> bool:
         return member in self._owned
@@ -115,7 +133,9 @@ class MicrobatchTracker:
             self._window -= IN_FLIGHT_PER_REPLICA
         for index in self._owned.pop(member, ()):
             batch = self._microbatches[index]
-            if member in batch.owners and not (self.work.is_eval and all(batch.accumulated)):
+            # A finished forward-only pass stands, unless a volunteer had a part in it that may be unchecked.
+            is_final = self.work.is_forward_only and all(batch.accumulated) and not batch.traced
+            if member in batch.owners and not is_final:
                 is_waiting = index not in self._in_flight and not all(batch.accumulated)
                 for stage, owner in enumerate(batch.owners):
                     if owner is member:
@@ -159,7 +179,8 @@ class MicrobatchTracker:
         batch.asked = False
         self._in_flight[batch.index] = batch
         forward = self._forward(batch.index, batch.route, owners)
-        forward.first_backward = self._stages if self.work.is_eval else batch.accumulated.index(False)
+        if not self.work.is_forward_only:
+            forward.first_backward = batch.accumulated.index(False)
         if not any(owner.is_volunteer for owner in owners):
             forward.report_bundle = self._report_bundle
         elif not self.work.is_eval:
@@ -176,7 +197,10 @@ class MicrobatchTracker:
             microbatch=index,
             route=route,
             hops=[owner.hop for owner in owners],
-            loss_weight=state.progress.loss_scale / max(1, self.work.targets),
+            loss_weight=state.progress.loss_scale / max(1, self.work.divisor),
+            first_backward=self._stages if self.work.is_forward_only else 0,
+            is_scoring=self.work.is_scoring,
+            without_adapter=self.work.without_adapter,
         )
 
     # For the checks.

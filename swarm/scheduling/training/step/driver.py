@@ -2,8 +2,8 @@
 
 Paths are under `swarm/`.
 
-1. Begin. coordinator/training/prefetch.py splits a batch into microbatches. scheduling/training/lifecycle.py supplies
-   it through scheduling/training/scheduler.py, which also hands this class every report.
+1. Begin. coordinator/training/microbatching.py splits a batch. scheduling/training/lifecycle.py supplies it through
+   scheduling/training/scheduler.py, which also hands this class every report.
 2. Dispatch. scheduling/training/step/dispatch.py sends each microbatch down a route, with one replica a stage that
    scheduling/training/step/routing.py draws. Commands leave through coordinator/control_plane.py, and arrive through
    worker/worker.py and worker/training/role.py at scheduling/training/worker/state_machine.py.
@@ -75,8 +75,10 @@ class StepDriver:
     def begin(self, work: StepSpec) -> None:
         cluster = self._cluster
         self.abandon()
-        if work.is_eval or work is SYNC:
+        if work.is_forward_only or work is SYNC:
             self._step = MicrobatchTracker(cluster, work)
+            if work.is_scoring:  # Training will depend on its results.
+                self._spot_checker = SpotChecker(cluster, self._step, self._blame)
             self._early_reduces = 0
         else:
             if cluster.config.local_steps and not self._pipelines:
@@ -124,6 +126,9 @@ class StepDriver:
     # 3. Accumulate.
 
     def _on_accumulated(self, member: Member, report: pb.Accumulated) -> None:
+        if self._step and self._step.has_wrong_scores(member, report):
+            self._blame.blame(member, "it sent the wrong number of log-probabilities")
+            return
         if self._step:
             self._failures.note_activity()
             self._step.accumulated(member, report)
@@ -163,7 +168,9 @@ class StepDriver:
 
     def holding_up(self) -> str | None:
         """What a step whose gradients are all accumulated must wait for before its all-reduce."""
-        if not (self._step and self._is_accumulated) or self._step.work.is_eval or self._attempt or self.is_syncing:
+        if not (self._step and self._is_accumulated) or self._attempt:
+            return None
+        if self._step.work.is_forward_only or self.is_syncing:
             return None
         if endangered := self._cluster.endangered():
             return f"stage {endangered[0]} to be handed over or checkpointed"
@@ -175,11 +182,18 @@ class StepDriver:
         return obstacle
 
     def _reduce(self, step: MicrobatchTracker) -> None:
-        """An evaluation has nothing to reduce, and ends here."""
+        """A forward-only pass has nothing to reduce, and ends here."""
         cluster = self._cluster
         done = cluster.state.progress.step
-        if step.work.is_eval:
-            cluster.decisions.append(out.Evaluated(done, step.mean_loss, step.source_losses))
+        work = step.work
+        if work.is_scoring and self._blame.has_findings:
+            return  # The scheduler starts it again.
+        if work.is_forward_only:
+            cluster.decisions.append(
+                out.Scored(work, step.log_probs, step.scalars)
+                if work.is_scoring
+                else out.Evaluated(done, step.mean_loss, step.source_losses, step.scalars, work.is_cross_entropy)
+            )
             self.abandon()
             return
         self._attempt = ReduceAttempt(cluster, step, checkpoint_follows=self._checkpoints.is_due(done + 1))
@@ -245,6 +259,7 @@ class StepDriver:
             skipped=update.skip,
             input_tokens=step.work.input_tokens,
             sources=step.source_losses,
+            scalars=step.scalars,
         )
         is_finite = math.isfinite(grad_norm)
         self._skips = 0 if is_finite else self._skips + 1

@@ -60,8 +60,8 @@ def _values_in_order(stages: int, with_gradients: bool = True) -> list[tuple[int
 
 
 def _value(outcome: StageOutcome, name: str) -> Sketch:
-    if name == "loss":
-        return [outcome.report.loss]
+    if name == "loss":  # A scoring pass has log-probabilities in its place.
+        return outcome.report.log_probs or [outcome.report.loss]
     return getattr(outcome.report.trace, name)
 
 
@@ -230,6 +230,8 @@ class SpotChecker:
 
     def _comparable_values(self, executions: list[Execution]) -> list[tuple[int, str]]:
         """Leave out the gradients if scaled fp16 ones overflowed, which may strike one device and spare another."""
+        if self._step.work.is_scoring:
+            return _values_in_order(len(executions[0]), with_gradients=False)
         is_scaled = self._cluster.state.progress.loss_scale > 1
         is_overflow = is_scaled and not all(map(_has_finite_gradients, itertools.chain(*executions)))
         if is_overflow:

@@ -28,6 +28,8 @@ class Measurement(NamedTuple):
 
     seconds: float
     loss: float = 0.0
+    scalars: Sequence[pb.Scalar] = ()
+    log_probs: Sequence[float] = ()  # The last stage of a scoring pass has these.
 
 
 class WeightPass(Protocol):

@@ -200,6 +200,8 @@ class PassQueue:
         onward.CopyFrom(route)
         onward.stage += 1
         self._hand_on(route.hops[onward.stage].peer, onward, result.payload, on_local)
+        if route.is_scoring:
+            self._report(route, [result.measure], is_timed=False, trace=result.trace)
 
     def _after_backward(
         self,
@@ -269,6 +271,8 @@ class PassQueue:
                 loss=sum(each.loss for each in measured),
                 seconds=sum(each.seconds for each in measured) if is_timed else 0.0,
                 trace=trace,
+                scalars=[scalar for each in measured for scalar in each.scalars],
+                log_probs=measured[0].log_probs,
             )
 
         has_more = self.has_work or bool(self._saved)  # A report waits only for one that is sure to follow.
