@@ -42,6 +42,7 @@ class SchedulerConfig:
     is_stage_count_fixed: bool = True
     all_reduce_bytes: float = 4.0  # A parameter takes this much in the all-reduce, averaged over steps.
     same_device: bool = False  # Dropout masks differ between kinds of device, so a run with dropout keeps to one.
+    magnifies_rounding: bool = False  # The optimizer would drive replicas on unlike devices apart within a few steps.
     rebalance: bool = True
     bucket_size: int = BUCKET_SIZE
     bundle_reports_from: int = 32  # With this many workers, reports wait for each other to spare the coordinator.

@@ -2,6 +2,7 @@
 
 from swarm.settings.data import Data, DataSource, Eval
 from swarm.settings.objective import Objective
+from swarm.settings.optimizer import Optimizer
 from swarm.settings.parallel import Parallel
 from swarm.settings.parsing import load_settings, overridden, parse_section, parse_settings
 from swarm.settings.run import (
@@ -11,7 +12,6 @@ from swarm.settings.run import (
     Logging,
     Lora,
     Offload,
-    Optimizer,
     Packing,
     TrainSettings,
     WandB,

@@ -13,8 +13,9 @@ from pydantic import (
 
 from swarm.errors import InputError
 from swarm.settings.data import Data
+from swarm.settings.optimizer import Optimizer
 from swarm.settings.parallel import Parallel
-from swarm.settings.run import Checkpoint, Compression, Logging, Lora, Offload, Optimizer, TrainSettings
+from swarm.settings.run import Checkpoint, Compression, Logging, Lora, Offload, TrainSettings
 from swarm.settings.section import (
     Section,
     SectionT,
@@ -22,7 +23,13 @@ from swarm.settings.section import (
 )
 
 # An override of one key of such a pair replaces the other.
-_ALTERNATIVES = {"steps", "epochs"}, {"data.path", "data.mix"}, {"eval.path", "eval.fraction"}
+_ALTERNATIVES = (
+    {"steps", "epochs"},
+    {"data.path", "data.mix"},
+    {"eval.path", "eval.fraction"},
+    {"optimizer.warmup_steps", "optimizer.warmup_ratio"},
+    {"optimizer.decay_steps", "optimizer.decay_ratio"},
+)
 
 
 class _Loader(yaml.SafeLoader):

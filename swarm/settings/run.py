@@ -1,6 +1,5 @@
 """A training run's settings."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,6 +12,7 @@ from pydantic import (
 
 from swarm.settings.data import Data, Eval
 from swarm.settings.objective import AnyObjective, Objective
+from swarm.settings.optimizer import Optimizer
 from swarm.settings.section import Count, Fraction, Name, OneAsList, Positive, Section, TrueMeansDefaults
 from swarm.settings.workers import WorkerSettings
 
@@ -20,60 +20,6 @@ from swarm.settings.workers import WorkerSettings
 def _switch_as_word(value: Any) -> Any:
     """YAML reads `off` as false."""
     return ("auto" if value else "off") if isinstance(value, bool) else value
-
-
-class Optimizer(Section):
-    """The optimizer and its learning rate schedule."""
-
-    name: Literal["adamw", "adamw8bit", "lion", "adafactor", "sgd"] = "adamw"
-    lr: Annotated[float, Field(ge=0)] = 1e-4
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    momentum: Fraction = 0.0
-    clip_norm: Positive | None = 1.0
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
-    shard: bool = False
-
-    @model_validator(mode="after")
-    def _suits_its_name(self) -> Self:
-        if self.momentum and self.name != "sgd":
-            raise ValueError("momentum is for sgd; adamw and lion take betas")
-        if self.name == "lion" and "betas" not in self.model_fields_set:
-            self.betas = 0.9, 0.99
-        if self.shard and (self.name == "adafactor" or not self.slots):
-            raise ValueError(f"{self.name} has too little state to shard")
-        return self
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        """The keys of the optimizer state that is kept beside each weight."""
-        if self.name == "lion":
-            return ("exp_avg",)
-        if self.name == "adafactor":
-            return ("factors",)
-        if self.name == "sgd":
-            return ("momentum_buffer",) if self.momentum else ()
-        return "exp_avg", "exp_avg_sq"
-
-    @property
-    def slot_bytes(self) -> float:
-        """The bytes of optimizer state for each weight."""
-        if self.name == "adamw8bit":
-            return 2 * (1 + 4 / 256)  # Each of two moments takes a byte, and an fp32 scale for every 256 values.
-        if self.name == "adafactor":
-            return 0.01  # It keeps only a value for each row and each column.
-        return 4 * len(self.slots)
-
-    def lr_at(self, step: int, steps: int) -> float:
-        """Return the learning rate of a step counted from 1, as `transformers.get_scheduler` has it."""
-        done = step - 1
-        if done < self.warmup_steps:
-            return self.lr * done / self.warmup_steps
-        elapsed = (done - self.warmup_steps) / max(1, steps - self.warmup_steps)
-        factors = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
-        return self.lr * factors[self.schedule]
 
 
 class Lora(Section):
@@ -260,6 +206,8 @@ class TrainSettings(WorkerSettings):
             return ""
         if self.local_steps:
             option = "local_steps"
+        elif self.optimizer.magnifies_rounding:
+            option = f"optimizer.name: {self.optimizer.name}"
         elif self.optimizer.shard:
             option = "optimizer.shard"
         elif self.compression.gradients:

@@ -19,8 +19,8 @@ class Capability:
     name: str
     # The dotted keys that it adds to the settings. Peers refuse unknown keys, so those without it never see these.
     keys: tuple[str, ...] = ()
-    # The values that it adds to older keys. Those without it get null there instead.
-    values: tuple[tuple[str, str], ...] = ()
+    # The values that it adds to older keys. Each comes with what those without it get there instead.
+    values: tuple[tuple[str, str, str | None], ...] = ()
     # Whether a peer without it would compute something else under these settings.
     is_required: Callable[[Settings], bool] = lambda _: False
 
@@ -52,7 +52,7 @@ NEW_TOKENS = Capability(
 # Only the coordinator reads these keys.
 RESUME_POINTS = Capability("resume-points", keys=("checkpoint.resume_from", "data.skip_batches"))
 # A worker sends, keeps and loads copies of parts. Only the coordinator reads the keys.
-BACKUPS = Capability("backups", keys=("backup", "rebalance"), values=(("checkpoint.every", "auto"),))
+BACKUPS = Capability("backups", keys=("backup", "rebalance"), values=(("checkpoint.every", "auto", None),))
 # A client without it decodes on prefill workers too, with the same results.
 PREFILL_POOL = Capability("prefill-pool", keys=("prefill_workers",))
 # Only the coordinator reads these keys.
@@ -75,8 +75,27 @@ OBJECTIVES = Capability(
     keys=("objective",),
     is_required=lambda settings: isinstance(settings, TrainSettings) and not settings.objective.is_cross_entropy,
 )
+MUON = Capability(
+    "muon",
+    keys=("optimizer.adjust_lr", "optimizer.adamw_lr"),
+    is_required=lambda settings: isinstance(settings, TrainSettings) and settings.optimizer.name == "muon",
+)
+NO_DECAY = Capability(
+    "no-decay",
+    keys=("optimizer.no_decay",),
+    is_required=lambda settings: isinstance(settings, TrainSettings) and bool(settings.optimizer.no_decay),
+)
+# Only the coordinator reads these keys.
+SCHEDULES = Capability(
+    "schedules",
+    keys=tuple(f"optimizer.{key}" for key in ("warmup_ratio", "min_lr", "decay_steps", "decay_ratio", "decay_type")),
+    values=(("optimizer.schedule", "wsd", "constant"),),
+)
 
 CAPABILITIES = [
+    MUON,
+    NO_DECAY,
+    SCHEDULES,
     OBJECTIVES,
     DEVICE_GROUPS,
     ROUNDS,
@@ -118,10 +137,10 @@ def settings_for(peer_capabilities: Collection[str], settings: Settings) -> str:
         for key in capability.keys:
             section, name = _find(values, key)
             section.pop(name, None)
-        for key, value in capability.values:
+        for key, value, substitute in capability.values:
             section, name = _find(values, key)
             if section.get(name) == value:
-                section[name] = None
+                section[name] = substitute
     return json.dumps(values)
 
 

@@ -292,3 +292,23 @@ def test_a_shard_whose_keepers_both_leave_is_checkpointed_at_once():
         world.drain(worker, 10)
     world.run(10_000)
     assert world.outcome == out.Finished() and world.logged(out.RollBack) and len(step_seconds(world)) == 4
+
+
+@pytest.mark.parametrize(
+    ("devices", "magnifies_rounding", "is_resynced"), [("ab", True, True), ("aa", True, False), ("ab", False, False)]
+)
+def test_unlike_replicas_resynchronise_at_every_step_under_muon(monkeypatch, devices, magnifies_rounding, is_resynced):
+    reduces = []
+    send = ClusterState.send
+
+    def noting(cluster, member, command):
+        if isinstance(command, pb.Reduce) and cluster.state.progress.step < 3:
+            reduces.append(command.resync)
+        send(cluster, member, command)
+
+    monkeypatch.setattr(ClusterState, "send", noting)
+    world = small_world(0, small_job(stages=1), magnifies_rounding=magnifies_rounding, workers_at_most=2)
+    for device in devices:
+        world.add(Hardware(device=device))
+    run_to_step(world, 4)
+    assert len(reduces) >= 6 and set(reduces) == {is_resynced}

@@ -83,31 +83,51 @@ def batch_at(settings, step):
     return [rows[n % len(rows)] for n in range((step - 1) * size, step * size)]
 
 
+def parameter_groups(named, no_decay):
+    plain = [parameter for name, parameter in named if any(word in name for word in no_decay)]
+    decayed = [parameter for name, parameter in named if not any(word in name for word in no_decay)]
+    return [{"params": decayed}, {"params": plain, "weight_decay": 0}]
+
+
+def muon_and_adamw(named, no_decay, momentum=0.95, adjust_lr=None, adamw_lr=None, **options):
+    """For models without experts, whose stacks torch's Muon refuses."""
+    matrices = {name: parameter for name, parameter in named if parameter.ndim == 2 and ".layers." in name}
+    others = [(name, parameter) for name, parameter in named if name not in matrices]
+    muon = torch.optim.Muon(
+        parameter_groups(matrices.items(), no_decay), momentum=momentum, adjust_lr_fn=adjust_lr, **options
+    )
+    return [muon, torch.optim.AdamW(parameter_groups(others, no_decay), **options | {"lr": adamw_lr or options["lr"]})]
+
+
 class Trainee:
     """A model with its optimizer and schedule."""
 
     def __init__(self, settings, model):
-        options = dict(settings["optimizer"])
+        options = {"weight_decay": 0} | settings["optimizer"]
         self.model = model.train()
         name = options.pop("name", "adamw")
         self._clip = options.pop("clip_norm")
-        schedule = options.pop("schedule")
+        schedule = options.pop("schedule").replace("constant", "constant_with_warmup")
         warmup = options.pop("warmup_steps", 0)
         _ = options.pop("shard", None)
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = OPTIMIZERS[name.removesuffix("8bit")](trained, **{"weight_decay": 0} | options)
-        schedule = schedule.replace("constant", "constant_with_warmup")
-        self._scheduler = get_scheduler(schedule, self._optimizer, warmup, settings["steps"])
+        no_decay = options.pop("no_decay", ())
+        trained = [(key, parameter) for key, parameter in model.named_parameters() if parameter.requires_grad]
+        if name == "muon":
+            self._optimizers = muon_and_adamw(trained, no_decay, **options)
+        else:
+            self._optimizers = [OPTIMIZERS[name.removesuffix("8bit")](parameter_groups(trained, no_decay), **options)]
+        self._schedulers = [get_scheduler(schedule, each, warmup, settings["steps"]) for each in self._optimizers]
 
     def step(self, batch, skip=False):
         """Returns the loss and the gradient's norm."""
         loss = self.model(**{key: value.to(self.model.device) for key, value in pad(batch).items()}).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._clip or torch.inf)
-        if not skip:
-            self._optimizer.step()
-        self._optimizer.zero_grad()
-        self._scheduler.step()
+        for optimizer, scheduler in zip(self._optimizers, self._schedulers, strict=True):
+            if not skip:
+                optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
         return loss.item(), norm.item()
 
 

@@ -84,6 +84,7 @@ def make_scheduler_config(run: ResolvedRun, workers: int) -> SchedulerConfig:
         save_seconds=checkpoint.seconds,
         milestone_every=checkpoint.keep_every,
         same_device=run.has_dropout,
+        magnifies_rounding=settings.optimizer.magnifies_rounding,
         local_steps=settings.local_steps.every if settings.local_steps else 0,
         bars_volunteers=settings.bars_volunteers,
         check_rate=settings.checks.rate,

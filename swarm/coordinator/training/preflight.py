@@ -20,7 +20,9 @@ from swarm.model.common import rope_threshold
 from swarm.model.losses.base import Loss
 from swarm.model.losses.registry import make_loss
 from swarm.model.meta_model import MetaModel
+from swarm.model.training.lora import trained_parts
 from swarm.settings import TrainSettings
+from swarm.settings.optimizer import names_tensor
 from swarm.storage.checkpoints import Rewind
 from swarm.storage.model_files import ModelFiles
 from swarm.storage.output import Output, RunRecord, model_digest
@@ -117,6 +119,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
                 identity=identity,
             )
         _report_data(data.corpus, notify)
+        _report_no_decay(settings, inputs.meta_model, notify)
         return ResolvedRun(
             settings=settings,
             files=model,
@@ -155,6 +158,14 @@ def _report_data(mixture: Mixture, notify: Callable[[str], None]) -> None:
         notify(f"{label}: {describe_totals(corpus.sample, corpus.scale(corpus.sample))}")
         for warning in describe_warnings(corpus.sample):
             notify(f"warning: {warning}")
+
+
+def _report_no_decay(settings: TrainSettings, meta_model: MetaModel, notify: Callable[[str], None]) -> None:
+    """Many a run trains no bias or no norm, so those two entries may match nothing."""
+    names = [name for part in trained_parts(meta_model, settings.lora).values() for name in part.shapes]
+    for entry in settings.optimizer.no_decay:
+        if entry.lower() not in ("bias", "norm") and not any(names_tensor(entry, name) for name in names):
+            notify(f"warning: optimizer.no_decay: no trained tensor has {entry!r} in its name; one is {names[-1]}")
 
 
 def _count_steps(settings: TrainSettings, corpus: Mixture, notify: Callable[[str], None]) -> int:

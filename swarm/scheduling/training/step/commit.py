@@ -63,7 +63,8 @@ class ReduceAttempt:
         # So may a replica that was just loaded from a copy, whose updates were replayed on its keeper's CPU.
         has_gpus = any(member.machine.host_memory for member in self._members)
         may_differ = (has_unlike_devices or has_gpus) and bool(cluster.state.origin)
-        resync = (may_differ or (checkpoint_follows and has_unlike_devices)) and not cluster.config.local_steps
+        is_due = checkpoint_follows or cluster.config.magnifies_rounding
+        resync = (may_differ or (is_due and has_unlike_devices)) and not cluster.config.local_steps
         if step.pipelines:
             for workers in step.pipelines.worker_lists:
                 self._send_reduce(workers, resync)

@@ -206,6 +206,7 @@ class FlatParams(FlatState):
         """Return the weights that `update` would give, and change nothing."""
         gradient = self._read(self.sum, where, copy=True)
         weights, *slots = (self._read(row, where, copy=True) for row in self.rows)
-        if len(weights):
-            step(weights, slots, gradient, update, settings.optimizer)
+        for run, optimizer in self._runs(where, settings.optimizer):
+            own = slice(run.start - where.start, run.stop - where.start)
+            step(weights[own], [slot[own] for slot in slots], gradient[own], update, optimizer)
         return weights

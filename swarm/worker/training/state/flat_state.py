@@ -1,8 +1,9 @@
 """The weights and optimizer state of some parts, laid end to end in flat buffers, and their update."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from swarm.model.common import DTYPES
 from swarm.model.meta_model import MetaModel, Part
 from swarm.scheduling.training.worker.interfaces import Bucket
-from swarm.settings import TrainSettings
+from swarm.settings import Optimizer, TrainSettings
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.host_memory import has_room_for_snapshot
 from swarm.worker.training.state.buffers import (
@@ -26,11 +27,12 @@ from swarm.worker.training.state.buffers import (
     SnapshotFile,
     chunks,
 )
-from swarm.worker.training.state.optimizers import factor_count, outer_step, step
+from swarm.worker.training.state.optimizers import factor_count, is_hidden_matrix, outer_step, step
 
 # These are indexes into `FlatParams.rows`.
 WEIGHTS = 0
 FACTORS = 1  # with Adafactor
+_MOMENTUM = 1  # with Muon
 ANCHOR = -2  # With DiLoCo, this row has the weights of the last outer step.
 _OUTER_MOMENTUM = -1
 
@@ -49,6 +51,10 @@ def aligned(count: int) -> int:
 def _padded_length(shape: torch.Size, is_factored: bool) -> int:
     """Return the room that a tensor takes in every row. A thin matrix has more Adafactor state than values."""
     return aligned(max(shape.numel(), factor_count(shape)) if is_factored else shape.numel())
+
+
+def _with_decay(optimizer: Optimizer, decays: bool) -> Optimizer:
+    return optimizer if decays else optimizer.model_copy(update={"weight_decay": 0.0})
 
 
 def compute_dtype(meta_model: MetaModel, precision: str, name: str) -> torch.dtype:
@@ -102,6 +108,9 @@ class FlatState:
                 self._shapes[name] = shape
                 self.size += _padded_length(shape, self.is_factored)
         self.whole = slice(0, self.size)
+        self._muon_matrices: list[str] = []
+        if settings.optimizer.name == "muon":
+            self._muon_matrices = [name for part in parts for name in part.shapes if is_hidden_matrix(part, name)]
 
         self.rows: list[Buffer] = [self._new_weights(), *(self._new_slot(slot, settings) for slot in settings.slots)]
         self._spool: Callable[[], SnapshotFile | None] = lambda: None  # a weak reference
@@ -120,6 +129,10 @@ class FlatState:
             factors = ShardedBuffer(placement.home, torch.float32)
             factors.keep([self.slice_of(name, FACTORS) for name in self._shapes])
             return factors
+        if slot == "exp_avg_sq" and self._muon_matrices and placement.offload != "disk":
+            moments = ShardedBuffer(placement.home, torch.float32)  # Only AdamW's tensors have a second moment.
+            moments.keep([self._room_of(name) for name in self._shapes if name not in self._muon_matrices])
+            return moments
         if settings.optimizer.name == "adamw8bit" and slot in settings.optimizer.slots:
             codes = placement.new_buffer(self.size, torch.uint8, is_sharded)
             scales = placement.new_buffer(self.size // ALIGNMENT, torch.float32, is_sharded)
@@ -135,11 +148,15 @@ class FlatState:
         length = factor_count(shape) if self.is_factored and row == FACTORS else shape.numel()
         return slice(start, start + length)
 
+    def _room_of(self, name: str) -> slice:
+        """Return where a tensor lies, with its padding."""
+        start = self._starts[name]
+        return slice(start, start + _padded_length(self._shapes[name], self.is_factored))
+
     def slice_of_part(self, part: Part) -> slice:
         """Return where all of a part's tensors lie, with their padding."""
         names = list(part.shapes)
-        last = names[-1]
-        return slice(self._starts[names[0]], self._starts[last] + _padded_length(self._shapes[last], self.is_factored))
+        return slice(self._starts[names[0]], self._room_of(names[-1]).stop)
 
     def range(self, bucket: Bucket) -> slice:
         """Return where a bucket lies. Buckets are aligned, and as equal as that allows."""
@@ -166,16 +183,35 @@ class FlatState:
         return buffer.read(where).to(self.placement.home, copy=copy)
 
     def update(self, where: slice, update: pb.Update, settings: TrainSettings) -> None:
-        """Apply an update to a slice, which uses up the sum there. Adafactor's step is always of the whole group."""
+        """Apply an update to a slice, which uses up the sum there. One that is not elementwise takes the whole."""
         if update.kind in (pb.Update.AVERAGE, pb.Update.OUTER):
             for chunk in chunks(where, COPIED_CHUNK):
                 self._synchronise(chunk, update, settings)
-        elif self.is_factored:
-            for name in self._shapes:
-                self._step_tensor(name, update, settings)
+        elif settings.optimizer.is_elementwise:
+            for run, optimizer in self._runs(where, settings.optimizer):
+                for chunk in chunks(run, self._step_chunk(settings)):
+                    self._step_slice(chunk, update, optimizer)
         else:
-            for chunk in chunks(where, self._step_chunk(settings)):
-                self._step_slice(chunk, update, settings)
+            for name in self._shapes:
+                optimizer = _with_decay(settings.optimizer, settings.optimizer.decays(name))
+                if self.is_factored or name in self._muon_matrices:
+                    self._step_tensor(name, update, optimizer)
+                    continue
+                for chunk in chunks(self._room_of(name), self._step_chunk(settings)):
+                    self._step_slice(chunk, update, optimizer)
+
+    def _runs(self, where: slice, optimizer: Optimizer) -> Iterator[tuple[slice, Optimizer]]:
+        """Divide a slice where `no_decay` begins or ends, and yield each run with the settings that apply to it."""
+        if where.start == where.stop:
+            return
+        if not (optimizer.no_decay and optimizer.weight_decay):
+            yield where, optimizer
+            return
+        for decays, names in itertools.groupby(self._shapes, optimizer.decays):
+            rooms = list(map(self._room_of, names))
+            run = slice(max(where.start, rooms[0].start), min(where.stop, rooms[-1].stop))
+            if run.start < run.stop:
+                yield run, _with_decay(optimizer, decays)
 
     def _step_chunk(self, settings: TrainSettings) -> int:
         """Return how many weights the optimizer updates at a time."""
@@ -183,22 +219,24 @@ class FlatState:
             return _IN_PLACE_CHUNK
         return _GPU_COPIED_CHUNK if self.placement.home.type == "cuda" else COPIED_CHUNK
 
-    def _step_slice(self, where: slice, update: pb.Update, settings: TrainSettings) -> None:
-        rows = self.rows[: 1 + len(settings.optimizer.slots)]  # This leaves out the outer optimizer's.
+    def _step_slice(self, where: slice, update: pb.Update, optimizer: Optimizer) -> None:
+        rows = self.rows[: 1 + len(optimizer.slots)]  # This leaves out the outer optimizer's.
         values = [self._read(row, where) for row in rows]
         weights, *slots = values
-        step(weights, slots, self._read(self.sum, where), update, settings.optimizer)
+        step(weights, slots, self._read(self.sum, where), update, optimizer)
         for row, updated in zip(rows, values, strict=True):
             row.write(where, updated)
 
-    def _step_tensor(self, name: str, update: pb.Update, settings: TrainSettings) -> None:
+    def _step_tensor(self, name: str, update: pb.Update, optimizer: Optimizer) -> None:
         where = self.slice_of(name)
         shape = self._shapes[name]
         gradient = self._read(self.sum, where)
         weights = self._read(self.rows[WEIGHTS], where)
-        factors = self.rows[FACTORS].read(self.slice_of(name, FACTORS))  # This view is updated in place.
-        step(weights.view(shape), [factors], gradient.view(shape), update, settings.optimizer)
+        row = FACTORS if self.is_factored else _MOMENTUM
+        state = self._read(self.rows[row], self.slice_of(name, row))
+        step(weights.view(shape), [state], gradient.view(shape), update, optimizer)
         self.rows[WEIGHTS].write(where, weights)
+        self.rows[row].write(self.slice_of(name, row), state)
 
     def _synchronise(self, where: slice, update: pb.Update, settings: TrainSettings) -> None:
         """Give the weights DiLoCo's outer step, or the replicas' average. The sum is their mean drift."""

@@ -8,13 +8,21 @@ import torch
 from lion_pytorch.lion_pytorch import update_fn as lion
 from torch import Tensor
 from torch.optim._adafactor import adafactor
+from torch.optim._muon import muon
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from swarm.model.meta_model import EMBEDDING, HEAD, TIED, Part
 from swarm.settings import LocalSteps, Optimizer
 from swarm.wire import swarm_pb2 as pb
 
 _ADAFACTOR_DEFAULTS: dict[str, Any] = {"d": 1.0, "beta2_decay": -0.8, "eps1": None, "eps2": 1e-3}  # torch.optim's
+_MUON_DEFAULTS: dict[str, Any] = {  # These are torch.optim's too.
+    "nesterov": True,
+    "ns_coefficients": (3.4445, -4.7750, 2.0315),
+    "ns_steps": 5,
+    "eps": 1e-7,
+}
 
 
 def _factor_shapes(shape: torch.Size) -> list[tuple[int, ...]]:
@@ -30,10 +38,19 @@ def factor_count(shape: torch.Size) -> int:
     return sum(map(math.prod, _factor_shapes(shape)))
 
 
+def is_hidden_matrix(part: Part, name: str) -> bool:
+    """Whether Muon updates a tensor: a block's weight matrix, a LoRA factor of one, or a stack of experts' matrices."""
+    if part.name in (EMBEDDING, HEAD, TIED):
+        return False
+    dimensions = len(part.shapes[name])
+    return (dimensions == 2 and name.endswith(".weight")) or (dimensions == 3 and ".experts." in name)
+
+
 def step(weights: Tensor, slots: Sequence[Tensor], gradient: Tensor, update: pb.Update, settings: Optimizer) -> None:
     """Take one optimizer step. `slots` has the state that `Optimizer.slots` names.
 
-    Adafactor needs one whole tensor, in its shape. The others take any flat slice.
+    Adafactor needs one whole tensor, in its shape, and so does Muon for a hidden matrix. The others take any flat
+    slice, and for one Muon takes AdamW's step.
     """
     match settings.name:
         case "sgd":
@@ -42,6 +59,11 @@ def step(weights: Tensor, slots: Sequence[Tensor], gradient: Tensor, update: pb.
             _lion(weights, slots, gradient, update, settings)
         case "adafactor":
             _adafactor(weights, slots, gradient, update, settings)
+        case "muon" if weights.ndim > 1:
+            _muon(weights, slots, gradient, update, settings)
+        case "muon":
+            lr_factor = 1.0 if settings.adamw_lr is None else settings.adamw_lr / settings.lr
+            _adamw(weights, slots, gradient, update, settings, lr_factor)
         case "adamw" | "adamw8bit":  # The 8-bit state is decoded when it is read, and encoded when it is written.
             _adamw(weights, slots, gradient, update, settings)
         case _:
@@ -89,7 +111,14 @@ def _lion(weights: Tensor, slots: Sequence[Tensor], gradient: Tensor, update: pb
     lion(weights, gradient, exp_avg, update.lr, settings.weight_decay, *settings.betas)
 
 
-def _adamw(weights: Tensor, slots: Sequence[Tensor], gradient: Tensor, update: pb.Update, settings: Optimizer) -> None:
+def _adamw(
+    weights: Tensor,
+    slots: Sequence[Tensor],
+    gradient: Tensor,
+    update: pb.Update,
+    settings: Optimizer,
+    lr_factor: float = 1.0,
+) -> None:
     exp_avg, exp_avg_sq = slots
     beta1, beta2 = settings.betas
     adamw(
@@ -101,13 +130,31 @@ def _adamw(weights: Tensor, slots: Sequence[Tensor], gradient: Tensor, update: p
         state_steps=[torch.full((), _earlier_updates(update), device=weights.device)],
         fused=True,
         grad_scale=_scale_or_divisor(gradient, update),
-        lr=update.lr,
+        lr=update.lr * lr_factor,
         weight_decay=settings.weight_decay,
         beta1=beta1,
         beta2=beta2,
         eps=settings.eps,
         amsgrad=False,
         maximize=False,
+    )
+
+
+def _muon(weights: Tensor, slots: Sequence[Tensor], gradient: Tensor, update: pb.Update, settings: Optimizer) -> None:
+    """Each expert of a stack is a matrix of its own."""
+    (momentum,) = slots
+    _scale(gradient, update)
+    shape = -1, *weights.shape[-2:]
+    muon(
+        list(weights.view(shape)),
+        list(gradient.view(shape)),
+        list(momentum.view(shape)),
+        lr=update.lr,
+        weight_decay=settings.weight_decay,
+        momentum=settings.momentum,
+        adjust_lr_fn=settings.adjust_lr,
+        has_complex=False,
+        **_MUON_DEFAULTS,
     )
 
 

@@ -76,7 +76,7 @@ class ParameterStore:
         self._rounded: set[FlatParams] = set()  # These groups were sent in 8 bits in this attempt.
         self.groups: dict[int, FlatParams] = {}
         self._made_as = WeakKeyDictionary[FlatParams, _Recipe]()
-        self.is_elementwise = context.settings.optimizer.name != "adafactor"
+        self.is_elementwise = context.settings.optimizer.is_elementwise
 
     def load(self, load: pb.Load) -> None:
         groups = groups_of(load.partition, load.stages)
@@ -245,6 +245,8 @@ class ParameterStore:
 
     def _check_close(self, group: FlatParams, where: slice, state: Tensor) -> None:
         """Replicas on unlike devices resynchronise, but a peer must not slip in other weights that way."""
+        if self._context.settings.optimizer.magnifies_rounding:
+            return  # No bound holds, which is why such a run takes only workers that it trusts.
         # State in 8 bits, and Lion's signs, can turn rounding into more.
         is_smooth = self._context.settings.optimizer.name not in ("adamw8bit", "lion")
         tolerance = ROUNDING * (0.1 if is_smooth else 10)
