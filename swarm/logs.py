@@ -89,9 +89,20 @@ def log_exception(error: BaseException, doing: str) -> str:
         return describe(error)
     path = _open_file()
     logger.error("%s failed while %s", _Process.name, doing, exc_info=error)
+    return f"{describe(error)} {_place_of_traceback(path)}"
+
+
+def log_traceback(text: str) -> str:
+    """Log the traceback of a user's code, and return where it is."""
+    path = _open_file()
+    logger.error("%s", text)
+    return _place_of_traceback(path)
+
+
+def _place_of_traceback(path: Path | None) -> str:
     if path is None:
-        return f"{describe(error)} (no log file can be written on {socket.gethostname()}; set {LOG_DIR})"
-    return f"{describe(error)} (traceback in {_shown(path)} on {socket.gethostname()})"
+        return f"(no log file can be written on {socket.gethostname()}; set {LOG_DIR})"
+    return f"(traceback in {_shown(path)} on {socket.gethostname()})"
 
 
 def log_remote(worker: str, entry: str) -> None:

@@ -3,7 +3,7 @@
 import glob
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from fsspec.utils import get_protocol
 
 from swarm.data.files import find_files
 from swarm.errors import InputError, without_secrets
-from swarm.settings import TrainSettings
+from swarm.settings import Grpo, TrainSettings
 
 RUN_FILE = "run.yaml"
 _DATA = "./files/data"
@@ -127,4 +127,18 @@ def pack(settings: TrainSettings, folder: Path, notify: Callable[[str], None]) -
     if settings.data.chat_template:
         settings.data.chat_template = bundle.source("data.chat_template", settings.data.chat_template)
     settings.model = bundle.source("model", settings.model)
-    (folder / RUN_FILE).write_text(yaml.safe_dump(settings.model_dump(mode="json", exclude_unset=True)), "utf-8")
+    values = settings.model_dump(mode="json", exclude_unset=True)
+    if isinstance(settings.objective, Grpo):
+        values["objective"]["rewards"] = _shipped_rewards(bundle, settings.objective.rewards)
+    if served := settings.objective.served_model:  # A dump hides the invite.
+        key, invite = served
+        values["objective"][key.removeprefix("objective.")] = bundle.source(key, invite)
+    (folder / RUN_FILE).write_text(yaml.safe_dump(values), "utf-8")
+
+
+def _shipped_rewards(bundle: _Bundle, rewards: Sequence[str]) -> list[str]:
+    """Copy the files that have reward functions. Modules must be installed on the cluster's head."""
+    paths = [reward.rpartition(":") for reward in rewards]
+    files = dict.fromkeys(source for source, _, _ in paths if source.endswith(".py"))
+    places = {file: bundle.source(f"objective.rewards.{number}", file) for number, file in enumerate(files)}
+    return [places.get(source, source) + colon + name for source, colon, name in paths]

@@ -19,7 +19,7 @@ from swarm.model.meta_model import parse_config
 from swarm.scheduling.ranges import gaps, name_blocks
 from swarm.scheduling.serving.routing import SpanCost, cheapest_route
 from swarm.scheduling.sketches import default_tolerance
-from swarm.settings import ServeSettings
+from swarm.settings import ServeSettings, WorkerSettings
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import WORKER, parse_invite, role_of
@@ -100,11 +100,8 @@ class Client:
         if role_of(parsed) == WORKER:
             raise InputError("that invite is for workers (`join`); a client needs the `connect` invite")
         self.channel = connect(parsed)
-        self.spec: pb.RunSpec = self.channel.describe()
-        if not self.spec.HasField("served"):
-            raise InputError("that swarm is training; only one that `swarm serve` started takes clients")
+        self.spec, settings = self._describe()
         served = self.spec.served
-        settings = ServeSettings.model_validate_json(self.spec.settings)
         self.config = parse_config(self.spec.config)
         self.dtype = DTYPES[served.precision]
         self.blocks = range(self.config.num_hidden_layers)
@@ -116,6 +113,7 @@ class Client:
         self.check_rate = settings.checks.rate
         self.reports_suspects = True
         self.uses_links = False  # A link is quicker than gRPC, but takes only one tensor in a message.
+        self.weights = 0  # A training run's workers serve only the version of the weights that a request names.
         self._checked: set[str] = set()
         self._failed_checks: set[str] = set()
 
@@ -126,6 +124,12 @@ class Client:
         self._watcher = ClusterWatcher(self.channel, self.spec.run, self._changed)
         self._closer = weakref.finalize(self, _close, self.channel, self._watcher, self._known)
         self._watcher.has_map.wait(ANSWER_SECONDS)
+
+    def _describe(self) -> tuple[pb.RunSpec, WorkerSettings]:
+        spec = self.channel.describe()
+        if not spec.HasField("served"):
+            raise InputError("that swarm is training; only one that `swarm serve` started takes clients")
+        return spec, ServeSettings.model_validate_json(spec.settings)
 
     def __deepcopy__(self, _memo: Any) -> "Client":
         return self
@@ -154,14 +158,16 @@ class Client:
 
     def covers(self, blocks: range, excluded: Collection[str]) -> bool:
         """Return whether the blocks can be run without the excluded workers."""
-        return not _uncovered(blocks, self._usable_spans(excluded, "").values())
+        return not _uncovered(blocks, (span for _, span in self._usable_spans(excluded, "")))
 
-    def _usable_spans(self, excluded: Collection[str], device: str) -> dict[str, range]:
-        return {
-            id: span
-            for id, span in self.workers.items()
-            if self.may_use(id) and id not in excluded and device in ("", self.device_of(id))
-        }
+    def _usable_spans(self, excluded: Collection[str], device: str) -> list[tuple[str, range]]:
+        """A worker that trains may have several spans."""
+        return [
+            (id, range(span.first, span.end))
+            for id, member in self._watcher.members.items()
+            if self.may_use(id) and id not in excluded and device in ("", member.machine.device)
+            for span in member.blocks
+        ]
 
     def is_draining(self, worker: str) -> bool:
         member = self._watcher.members.get(worker)
@@ -249,7 +255,8 @@ class Client:
             candidates = [member for member in members.values() if self._is_candidate(member, retry, device)]
             if avoid_draining:
                 candidates = [member for member in candidates if member.state != "draining"]
-            planned = cheapest_route(blocks, [self._cost(member, workload, retry) for member in candidates])
+            costs = [self._cost(member, span, workload, retry) for member in candidates for span in member.blocks]
+            planned = cheapest_route(blocks, costs)
             if not planned:
                 return None
             hops = [ConnectedHop(self._connect(members[hop.worker]), hop.span) for hop in planned]
@@ -270,7 +277,8 @@ class Client:
             ]
             if not suitable:
                 return None
-            connection = self._connect(min(suitable, key=lambda each: self._cost(each, workload, retry).block_seconds))
+            quickest = min(suitable, key=lambda each: self._cost(each, each.blocks[0], workload, retry).block_seconds)
+            connection = self._connect(quickest)
             connection.record_use(user)
             return ConnectedHop(connection, blocks)
 
@@ -300,11 +308,10 @@ class Client:
             return False
         return self.may_use(id) and id not in retry.excluded and not retry.is_backing_off(id)
 
-    def _cost(self, member: pb.WorkerInfo, workload: Workload, retry: RetryState) -> SpanCost:
+    def _cost(self, member: pb.WorkerInfo, span: sv.Span, workload: Workload, retry: RetryState) -> SpanCost:
         """An untried worker is taken to be near. While it does not answer, it seems ever further away."""
         id = member.machine.peer.id
-        load = member.load
-        span = member.blocks[0]
+        load = self.load_of(id)
         users = load.users
         round_trip = 0.0
         connection = self._known[id].connection if id in self._known else None
@@ -370,11 +377,11 @@ class Client:
         if not (is_late or should_warn or retry.max_blocks):
             return
         spans = self._usable_spans(retry.excluded, device)
-        missing = _uncovered(blocks, spans.values())
+        missing = _uncovered(blocks, (span for _, span in spans))
         if not missing:
             _check_memory(blocks, spans, retry)
             failing = {id for id, known in list(self._known.items()) if known.failures} | retry.reasons.keys()
-            working_spans = [span for id, span in spans.items() if id not in failing]
+            working_spans = [span for id, span in spans if id not in failing]
             missing = _uncovered(blocks, working_spans) or [blocks]
         if is_late:
             raise self._missing_blocks_error(missing, retry, device)
@@ -396,9 +403,9 @@ class Client:
         return MissingBlocks(message, missing)
 
 
-def _check_memory(blocks: range, spans: dict[str, range], retry: RetryState) -> None:
+def _check_memory(blocks: range, spans: list[tuple[str, range]], retry: RetryState) -> None:
     """Raise CallTooLarge if no route keeps within the numbers of blocks that the workers have memory for."""
-    costs = [SpanCost(id, span, 1, 1, retry.max_blocks.get(id)) for id, span in spans.items()]
+    costs = [SpanCost(id, span, 1, 1, retry.max_blocks.get(id)) for id, span in spans]
     if not cheapest_route(blocks, costs):
         reason = retry.reasons[min(retry.max_blocks)]
         raise CallTooLarge(f"the workers with blocks {name_blocks([blocks])} lack the memory for this call: {reason}")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from swarm.errors import without_secrets
@@ -50,6 +50,12 @@ def plain_scalars(event: Event) -> dict[str, float]:
         elif None not in value:
             plain |= {f"{name}/min": min(value), f"{name}/mean": sum(value) / len(value), f"{name}/max": max(value)}
     return {name: value for name, value in plain.items() if value is not None}
+
+
+def prompt_text(sample: Mapping[str, Any]) -> str:
+    """Return the prompt of one of a `samples` event's entries. Of a chat, that is the last turn."""
+    prompt = sample["prompt"]
+    return str(prompt if isinstance(prompt, str) else prompt[-1]["content"])
 
 
 class Reporter:

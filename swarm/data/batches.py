@@ -59,6 +59,10 @@ class Batch:
     def targets(self) -> int:
         return sum(sequence.targets for sequence in self.sequences)
 
+    @property
+    def has_nothing_to_learn(self) -> bool:
+        return not self.targets and not any(example.prompt_row for example in self.examples)
+
     def by_source(self) -> dict[int, "Batch"]:
         """Return the examples of each source of data.mix."""
         groups: dict[int, list[Example]] = {}

@@ -70,7 +70,7 @@ class Corpus:
             self.sample, last_window = self._count_rows(share * SAMPLE_WEIGHT, sample_window, stops_at_bad_row=True)
             if self.sample.bad:
                 raise InputError(self.sample.bad[0])
-            if not self.sample.targets:
+            if not (self.sample.targets or self.sample.prompts):
                 raise InputError(f"{key}: {why_no_targets(last_window, encoder.seq_len)}")
         except BaseException:
             self.close()

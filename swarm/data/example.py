@@ -8,6 +8,13 @@ import numpy as np
 from swarm.model.labels import IGNORED
 
 
+class PromptRow(NamedTuple):
+    """A row whose prompt the model is to complete."""
+
+    prompt: str | list[dict[str, Any]]  # Text, or a chat's turns.
+    columns: dict[str, Any]  # The row's other cells.
+
+
 class Example(NamedTuple):
     """One training sequence, and any that must share its microbatch. Its labels are aligned with its ids."""
 
@@ -19,6 +26,7 @@ class Example(NamedTuple):
     per_target: Mapping[str, np.ndarray] = {}  # Each has a row for each of this sequence's targets.
     per_sequence: Mapping[str, Any] = {}  # Each is a number or an array.
     companions: tuple["Example", ...] = ()  # These sequences follow it, as a rejected answer follows the chosen one.
+    prompt_row: PromptRow | None = None  # With this it is only a prompt, and has no targets yet.
 
     @property
     def targets(self) -> int:

@@ -96,7 +96,7 @@ def held_out(rows: Iterable[Row], encoder: Encoder, limit: int, key: str | None)
         if encoded.leftover:
             examples.append(encoded.leftover)
     batch = Batch(examples[:limit], truncated=totals.truncated, skipped=totals.skipped, warnings=all_warnings(totals))
-    if key and not batch.targets:
+    if key and batch.has_nothing_to_learn:
         raise InputError(f"{key}: {why_no_targets(encoded, encoder.seq_len)}")
     return batch, len(examples) <= limit
 

@@ -35,6 +35,7 @@ class Totals:
     sequences: int = 0
     tokens: int = 0
     targets: int = 0
+    prompts: int = 0  # These sequences have no targets until the model completes them.
     longest: int = 0  # The tokens of the longest row, before it was truncated.
     leftover: int = 0  # The tokens of text that did not fill a window's last sequence.
     # The rest count rows.
@@ -51,6 +52,7 @@ class Totals:
         self.sequences += len(encoded.examples)
         self.tokens += sum(example.tokens for example in encoded.examples)
         self.targets += sum(each.targets for example in encoded.examples for each in example.sequences)
+        self.prompts += sum(example.prompt_row is not None for example in encoded.examples)
         self.longest = max(self.longest, encoded.longest)
         self.leftover += len(encoded.leftover.ids) if encoded.leftover else 0
         self.chats += encoded.chats
@@ -62,6 +64,8 @@ class Totals:
 
 
 def why_no_targets(encoded: Encoded, seq_len: int) -> str:
+    if encoded.longest > seq_len and not encoded.truncated:
+        return f"every prompt has more than the {seq_len} tokens that data.seq_len leaves beside a completion"
     if encoded.leftover:
         return f"the text's {len(encoded.leftover.ids)} tokens do not fill one sequence of {seq_len} (data.seq_len)"
     if encoded.truncated:

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from swarm.client import offline
 from swarm.coordinator.events import Event, Reporter
 from swarm.coordinator.interfaces import EventSink, FleetSource
 from swarm.coordinator.training.coordinator import TrainingCoordinator
+from swarm.coordinator.training.generation.inference import Inference
 from swarm.coordinator.training.preflight import ResolvedRun, resolve_run
 from swarm.runs.listen_options import ListenOptions
 from swarm.runs.process_state import quick_thread_switches
@@ -61,16 +64,16 @@ class TrainingRun:
         notify = Reporter(show).notice
         checks: list[Event] = []
         run = resolve_run(_with_lasting_paths(settings, notify), Reporter(show, checks.append).notice)
-        try:
+        with ExitStack() as on_error:
+            on_error.callback(run.corpus.close)
+            inference = on_error.enter_context(closing(Inference(run, offline, notify)))
             settings, fleet = fleets.for_training(run.settings, run.record.id, notify)
             self.resolved = run = replace(run, settings=settings)
             event_sink = site(run, options.http_ports, notify) if site else None
             self.coordinator = TrainingCoordinator(
-                run, fleet, show, options.listen, options.advertise, options.state, event_sink, checks
+                run, inference, fleet, show, options.listen, options.advertise, options.state, event_sink, checks
             )
-        except BaseException:
-            run.corpus.close()
-            raise
+            on_error.pop_all()
 
     def train(self, is_held: Callable[[], bool] = lambda: False) -> bool:
         """Train until the end or until `coordinator.stop`, and return whether the run is done."""

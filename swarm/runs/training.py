@@ -41,6 +41,7 @@ def train(
     *,
     data: Any = None,
     eval_data: Any = None,
+    rewards: Any = None,
     callbacks: Callback | Iterable[Callback] | None = None,
     quiet: bool = False,
     listen: str | None = None,
@@ -57,6 +58,7 @@ def train(
         run: The path of a run file, or a dict with the same keys.
         data: A `datasets.Dataset`, a list of rows or a path, in place of `data.path`; or keys of that section.
         eval_data: The same for `eval.path`.
+        rewards: GRPO's reward functions, in place of `objective.rewards`.
         callbacks: Functions that get each event as a dict. One that returns True stops the run.
         quiet: Print no progress.
         listen: As the command's --listen. `advertise`, `state`, `http_port` and `https_port` are as its flags too.
@@ -68,7 +70,8 @@ def train(
         SwarmError: The run cannot go on.
         KeyboardInterrupt: After a checkpoint, as is any exception that a callback raises.
     """
-    sources = {key: rows for key, rows in (("data", data), ("eval.path", eval_data)) if rows is not None}
+    given = {"data": data, "eval.path": eval_data, "objective.rewards": rewards}
+    sources = {key: value for key, value in given.items() if value is not None}
     options = ListenOptions(listen, advertise, Path(state) if state else None, (http_port, https_port))
     with ExitStack() as signals, library_variables_removed(), ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="swarm-rows-", ignore_cleanup_errors=True))

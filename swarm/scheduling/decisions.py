@@ -95,6 +95,7 @@ class StepSpec:
 
 
 SYNC = StepSpec(0, 0)  # This step without data synchronises the replicas after local steps.
+NO_EVALUATION = StepSpec(0, 0, is_eval=True)  # It stands for the held-out data of a run that has none.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The run file and the serving options, typed. docs/run-file.md describes each key."""
 
 from swarm.settings.data import Data, DataSource, Eval
-from swarm.settings.objective import Objective
+from swarm.settings.generation import Sampling
+from swarm.settings.objective import Grpo, Objective
 from swarm.settings.optimizer import Optimizer
 from swarm.settings.parallel import Parallel
 from swarm.settings.parsing import load_settings, overridden, parse_section, parse_settings
@@ -32,6 +33,7 @@ __all__ = [
     "Data",
     "DataSource",
     "Eval",
+    "Grpo",
     "LocalSteps",
     "Logging",
     "Lora",
@@ -40,6 +42,7 @@ __all__ = [
     "Optimizer",
     "Packing",
     "Parallel",
+    "Sampling",
     "Section",
     "ServeSettings",
     "Timeouts",

@@ -10,7 +10,8 @@ from pydantic import (
     model_validator,
 )
 
-from swarm.settings.section import Count, Name, Paths, Section
+from swarm.settings.generation import Temperature
+from swarm.settings.section import Count, Name, OneAsList, Paths, Section
 
 Column = Literal["text", "messages", "prompt", "completion", "input_ids", "labels"]
 
@@ -120,7 +121,7 @@ class Data(_Rows):
 
 
 class Eval(Section):
-    """The held-out data, and how often it is evaluated."""
+    """The held-out data and the prompts for samples, and how often they are evaluated."""
 
     path: Paths | None = None
     split: Name | None = None
@@ -128,11 +129,18 @@ class Eval(Section):
     fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
     every: Count = 100
     max_sequences: Count = 1024
+    prompts: Annotated[list[Name | list[dict[str, Any]]], OneAsList, Field(max_length=256)] = Field(default=[])
+    max_completion_length: Annotated[Count, Field(le=1 << 15)] = 64
+    temperature: Temperature = 0.0
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.path or self.fraction)
 
     @model_validator(mode="after")
     def _path_or_fraction(self) -> Self:
-        if (self.path is None) == (self.fraction is None):
-            raise ValueError("give either path or fraction")
-        if self.fraction and (self.split or self.subset):
+        if (self.path and self.fraction) or not (self.has_data or self.prompts):
+            raise ValueError("give either path or fraction, or only prompts")
+        if not self.path and (self.split or self.subset):
             raise ValueError("split and subset go with path")
         return self

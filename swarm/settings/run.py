@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from swarm.settings.data import Data, Eval
-from swarm.settings.objective import AnyObjective, Objective
+from swarm.settings.objective import AnyObjective, Grpo, Objective
 from swarm.settings.optimizer import Optimizer
 from swarm.settings.section import Count, Fraction, Name, OneAsList, Positive, Section, TrueMeansDefaults
 from swarm.settings.workers import WorkerSettings
@@ -186,6 +186,34 @@ class TrainSettings(WorkerSettings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _suits_grpo(self) -> Self:
+        objective = self.objective
+        if not isinstance(objective, Grpo):
+            return self
+        if self.batch_size % objective.num_generations:
+            count = f"objective.num_generations, which is {objective.num_generations}"
+            raise ValueError(f"batch_size counts completions, so it must be a multiple of {count}")
+        if self.local_steps:
+            raise ValueError("grpo samples from one model, and with local_steps each replica has its own")
+        if objective.beta and not objective.reference and (not self.lora or self.has_new_tokens):
+            raise ValueError(
+                "objective.beta needs the starting model: train a plain lora, whose base that is, or serve it and "
+                "give its invite as objective.reference"
+            )
+        return self
+
+    @property
+    def generates_text(self) -> bool:
+        """Whether the workers also generate with the weights that they train."""
+        return isinstance(self.objective, Grpo) or bool(self.eval and self.eval.prompts)
+
+    @property
+    def batch_rows(self) -> int:
+        """The examples that a step takes from the data. With grpo each is a prompt, which gets several completions."""
+        objective = self.objective
+        return self.batch_size // objective.num_generations if isinstance(objective, Grpo) else self.batch_size
+
     @property
     def example_tokens(self) -> int:
         """The most tokens in one of the examples that `batch_size` and `microbatch_size` count."""
@@ -212,6 +240,8 @@ class TrainSettings(WorkerSettings):
             option = "optimizer.shard"
         elif self.compression.gradients:
             option = "compression.gradients"
+        elif isinstance(self.objective, Grpo):
+            option = "grpo"
         else:
             return ""
         return f"with {option} their results cannot be checked (checks.rate: 0 trusts them)"

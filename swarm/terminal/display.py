@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from swarm.coordinator.events import make_event
+from swarm.coordinator.events import make_event, prompt_text
 from swarm.scheduling.ranges import name_blocks
 from swarm.terminal.plan_text import memory_options, plan_notes
 from swarm.terminal.queued_stream import QueuedStream, discard_output
@@ -50,6 +50,15 @@ def name_ranges(spans: list[list[int]]) -> str:
 def printable(text: str, but: str = "") -> str:
     """Escape control characters other than `but`. File contents and workers' names must not steer the terminal."""
     return "".join(c if c.isprintable() or c in but else repr(c)[1:-1] for c in text)
+
+
+def _samples(event: Event) -> str:
+    """Each prompt and completion has one line, so that no text can pass for a line of the run's."""
+    lines = [f"samples after step {event['step']}:"]
+    for sample in event["samples"]:
+        ending = " [...]" if sample["is_truncated"] else ""
+        lines += [f"  > {prompt_text(sample)}", f"    {sample['completion']}{ending}"]
+    return "\n".join(map(printable, lines))
 
 
 class TerminalSummary:
@@ -110,6 +119,8 @@ class TerminalSummary:
                 return self._api_addresses(event)
             case "listening":
                 return self._invitation(event)
+            case "samples":
+                return _samples(event)
             case "contribution":
                 text = self._contribution_line()
             case "pausing":

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from swarm.coordinator.events import Event, plain_scalars
+from swarm.coordinator.events import Event, plain_scalars, prompt_text
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.errors import InputError, without_secrets
 from swarm.settings import Logging
@@ -24,7 +24,7 @@ class Tracker(Protocol):
     name: str
 
     def add(self, event: Event, figures: dict[str, Any]) -> None:
-        """Record a step, an evaluation or a restore."""
+        """Record a step, an evaluation, its samples or a restore."""
 
     def close(self) -> None: ...
 
@@ -50,6 +50,11 @@ def _scalars(event: Event, figures: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _as_code_block(text: str) -> str:
+    """TensorBoard renders Markdown, in which a model's text could load an image or show a link."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
 class _TensorBoard:
     name = "TensorBoard"
 
@@ -69,10 +74,13 @@ class _TensorBoard:
             return
         if self._writer is None:
             # Whatever an earlier writer said of the steps that are now taken again is hidden.
-            first = event["step"] + 1 if event["event"] == "eval" else event["step"]
+            first = event["step"] if event["event"] == "step" else event["step"] + 1
             self._writer = SummaryWriter(self._folder, purge_step=first, max_queue=10_000, flush_secs=30)
         for name, value in _scalars(event, figures).items():
             self._writer.add_scalar(name, value, event["step"], event["time"])
+        for number, sample in enumerate(event.get("samples", ())):
+            text = _as_code_block(f"{prompt_text(sample)}\n---\n{sample['completion']}")
+            self._writer.add_text(f"samples/{number}", text, event["step"], event["time"])
         if time.monotonic() - self._copied_at > _COPY_SECONDS:
             self._writer.flush()
             with suppress(Exception):  # The next copy has it all again.
@@ -101,16 +109,19 @@ class _WandB:
         self._run: Any = None
 
     def add(self, event: Event, figures: dict[str, Any]) -> None:
-        if self._run is None:
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-            import wandb
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
 
+        if self._run is None:
             # Its capture of the console would upload the invites.
             settings = wandb.Settings(console="off", silent=True, disable_git=True, x_disable_stats=True)
             self._run = wandb.init(**self._options, resume="allow", settings=settings)
             self._run.define_metric("*", step_metric="step")  # Its own counter cannot go back after a rollback.
         if scalars := _scalars(event, figures):
             self._run.log(scalars | {"step": event["step"]})
+        if samples := event.get("samples"):
+            rows = [[event["step"], prompt_text(sample), sample["completion"]] for sample in samples]
+            self._run.log({"samples": wandb.Table(["step", "prompt", "completion"], rows), "step": event["step"]})
 
     def close(self) -> None:
         if self._run:

@@ -91,8 +91,15 @@ SCHEDULES = Capability(
     keys=tuple(f"optimizer.{key}" for key in ("warmup_ratio", "min_lr", "decay_steps", "decay_ratio", "decay_type")),
     values=(("optimizer.schedule", "wsd", "constant"),),
 )
+# A training worker generates text for its coordinator, and knows GRPO's loss.
+COLOCATED = Capability(
+    "colocated-generation",
+    keys=("eval.prompts", "eval.max_completion_length", "eval.temperature"),
+    is_required=lambda settings: isinstance(settings, TrainSettings) and settings.generates_text,
+)
 
 CAPABILITIES = [
+    COLOCATED,
     MUON,
     NO_DECAY,
     SCHEDULES,

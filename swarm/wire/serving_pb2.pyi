@@ -100,7 +100,7 @@ class PositionsAndMask(_message.Message):
     def __init__(self, positions: _Optional[bytes] = ..., mask: _Optional[bytes] = ..., max_position: _Optional[int] = ...) -> None: ...
 
 class OpenSession(_message.Message):
-    __slots__ = ("id", "session", "span", "rows", "tokens", "adapter", "reorders", "common", "age", "is_for_rounds", "owner")
+    __slots__ = ("id", "session", "span", "rows", "tokens", "adapter", "reorders", "common", "age", "is_for_rounds", "owner", "weights")
     ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class OpenSession(_message.Message):
     AGE_FIELD_NUMBER: _ClassVar[int]
     IS_FOR_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     session: int
     span: Span
@@ -123,7 +124,8 @@ class OpenSession(_message.Message):
     age: float
     is_for_rounds: bool
     owner: str
-    def __init__(self, id: _Optional[bytes] = ..., session: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., rows: _Optional[int] = ..., tokens: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSpec, _Mapping]] = ..., reorders: _Optional[int] = ..., common: _Optional[int] = ..., age: _Optional[float] = ..., is_for_rounds: bool = ..., owner: _Optional[str] = ...) -> None: ...
+    weights: int
+    def __init__(self, id: _Optional[bytes] = ..., session: _Optional[int] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., rows: _Optional[int] = ..., tokens: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSpec, _Mapping]] = ..., reorders: _Optional[int] = ..., common: _Optional[int] = ..., age: _Optional[float] = ..., is_for_rounds: bool = ..., owner: _Optional[str] = ..., weights: _Optional[int] = ...) -> None: ...
 
 class Hop(_message.Message):
     __slots__ = ("peer", "id")
@@ -265,7 +267,7 @@ class Sample(_message.Message):
     def __init__(self, id: _Optional[bytes] = ..., picks: _Optional[_Iterable[_Union[SamplingParams, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
 
 class OpenRoute(_message.Message):
-    __slots__ = ("id", "span", "sessions", "next", "copies", "is_last", "samples")
+    __slots__ = ("id", "span", "sessions", "next", "copies", "is_last", "samples", "weights")
     ID_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +275,7 @@ class OpenRoute(_message.Message):
     COPIES_FIELD_NUMBER: _ClassVar[int]
     IS_LAST_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     span: Span
     sessions: bytes
@@ -280,10 +283,11 @@ class OpenRoute(_message.Message):
     copies: bool
     is_last: bool
     samples: bool
-    def __init__(self, id: _Optional[bytes] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., sessions: _Optional[bytes] = ..., next: _Optional[_Union[Hop, _Mapping]] = ..., copies: bool = ..., is_last: bool = ..., samples: bool = ...) -> None: ...
+    weights: int
+    def __init__(self, id: _Optional[bytes] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., sessions: _Optional[bytes] = ..., next: _Optional[_Union[Hop, _Mapping]] = ..., copies: bool = ..., is_last: bool = ..., samples: bool = ..., weights: _Optional[int] = ...) -> None: ...
 
 class Round(_message.Message):
-    __slots__ = ("id", "number", "entries", "max_position", "sampling", "samples", "seconds")
+    __slots__ = ("id", "number", "entries", "max_position", "sampling", "samples", "seconds", "tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
@@ -291,6 +295,7 @@ class Round(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     number: int
     entries: bytes
@@ -298,7 +303,8 @@ class Round(_message.Message):
     sampling: Sampling
     samples: Samples
     seconds: float
-    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., entries: _Optional[bytes] = ..., max_position: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
+    tokens: bytes
+    def __init__(self, id: _Optional[bytes] = ..., number: _Optional[int] = ..., entries: _Optional[bytes] = ..., max_position: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ..., seconds: _Optional[float] = ..., tokens: _Optional[bytes] = ...) -> None: ...
 
 class FindRound(_message.Message):
     __slots__ = ("id", "number", "has_arrived", "is_queued")

@@ -40,20 +40,22 @@ class Capabilities(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RunSpec(_message.Message):
-    __slots__ = ("run", "settings", "config", "served", "origin", "capabilities")
+    __slots__ = ("run", "settings", "config", "served", "origin", "capabilities", "colocated")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     SERVED_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    COLOCATED_FIELD_NUMBER: _ClassVar[int]
     run: str
     settings: str
     config: str
     served: _serving_pb2.ServedModel
     origin: ModelSource
     capabilities: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ..., served: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ..., origin: _Optional[_Union[ModelSource, _Mapping]] = ..., capabilities: _Optional[_Iterable[str]] = ...) -> None: ...
+    colocated: _serving_pb2.ServedModel
+    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ..., served: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ..., origin: _Optional[_Union[ModelSource, _Mapping]] = ..., capabilities: _Optional[_Iterable[str]] = ..., colocated: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("id", "hub", "revision", "url")

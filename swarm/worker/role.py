@@ -80,6 +80,9 @@ class Role(Protocol):
 
     def message(self, sender: Caller, message: Any, payload: Payload) -> None: ...
 
+    def request_handler(self, client: Caller) -> Any:
+        """Return the `RequestHandler` for a client's stream, or None if it may not have one. Any thread may ask."""
+
     def close(self) -> None: ...
 
     def occupancy(self) -> sv.Occupancy | None: ...

@@ -28,6 +28,7 @@ from swarm.wire.capabilities import ERROR_LOGS, own_capabilities
 from swarm.wire.coordinator_channel import CoordinatorChannel
 from swarm.wire.degrees import to_degrees
 from swarm.wire.frames import Outgoing, unbundled
+from swarm.worker.colocated.role import ColocatedRole
 from swarm.worker.device import Device, tune_allocator
 from swarm.worker.error_reports import ErrorReports
 from swarm.worker.file_access import DirectFileAccess, FileAccess, ProxiedFileAccess
@@ -40,7 +41,6 @@ from swarm.worker.net.registration import Registration
 from swarm.worker.role import Holding, Role
 from swarm.worker.serving.client_stream import ClientStream
 from swarm.worker.serving.role import ServingRole
-from swarm.worker.training.role import TrainingRole
 
 _SWITCH_SECONDS = 0.0005  # By default a busy thread may hold up a frame for 5 ms at each step of its way.
 _FILE_PATIENCE = 30.0
@@ -64,7 +64,7 @@ class Worker:
     """The same class runs in a Ray actor and on a volunteer's machine."""
 
     registration_type = Registration
-    training_type: Any = TrainingRole
+    training_type: Any = ColocatedRole
     serving_type: Any = ServingRole
 
     def __init__(
@@ -336,8 +336,8 @@ class Worker:
         frames = unbundled(frames)
         if role and caller.is_worker:
             Receiver(self, role, caller).read_frames(frames)
-        elif isinstance(role, ServingRole):
-            stream = ClientStream(role, self, self._busy_seconds, caller.invite)
+        elif handler := role and role.request_handler(caller):
+            stream = ClientStream(handler, self, self._busy_seconds, caller.invite)
             self._client_streams[caller.id, stream.id] = stream
             return stream.handle_stream(frames)
         return iter(())

@@ -18,7 +18,9 @@ import torch
 from swarm.runs.assembly import TrainingRun
 from swarm.runs.listen_options import ListenOptions
 from swarm.settings import Parallel, parse_settings
+from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
+from swarm.worker.colocated.role import ColocatedRole
 from swarm.worker.device import find_device, profile
 from swarm.worker.net.registration import Registration
 from swarm.worker.serving import finetune
@@ -39,7 +41,7 @@ DEADLINE = 120
 class Fault:
     """At the `nth` call of `where` in a worker, do `what`; in the first worker to get there, or with `always` in all.
 
-    `where` is a method of the engine or its parameters, or `send:<message type>`.
+    `where` is a method of the engine or its parameters, `send:<message type>` or `receive:Round`.
     `what` is kill, freeze, term, error, bug, hang, drop or overflow.
     """
 
@@ -66,6 +68,13 @@ class FaultyEngine(TrainingEngine):
         if self.strikes(name, self._stages) == "overflow":
             next(iter(self.parameters.groups.values())).accumulator[0] = torch.inf
         return result
+
+
+class FaultyTrainer(ColocatedRole):
+    def message(self, sender, message, payload):
+        if isinstance(message, sv.Round):
+            self.engine.strikes("receive:Round", self.engine._stages)
+        super().message(sender, message, payload)
 
 
 def faulty_server(*arguments, worker):
@@ -121,7 +130,7 @@ class FaultyWorker(Worker):
         self._calls = {}
         self.registration.wrong_port = unreachable and int(unreachable.rpartition(":")[2])
         self.training_type = type(
-            "Faulty", (TrainingRole,), {"engine_type": functools.partial(FaultyEngine, worker=self)}
+            "Faulty", (FaultyTrainer,), {"engine_type": functools.partial(FaultyEngine, worker=self)}
         )
         self.serving_type = functools.partial(faulty_server, worker=self)
 

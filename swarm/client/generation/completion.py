@@ -72,7 +72,9 @@ class Completion:
         self.remaining = request.max_tokens  # How many more tokens it may have.
         self.is_described = False  # Its last token has its text.
         context = request.prompt[-_DETOKENIZER_CONTEXT:] if request.continues_text else []
-        self._detokenizer = IncrementalDetokenizer(tokenizer, context, not request.keeps_special_tokens)
+        self._detokenizer = None
+        if tokenizer is not None:
+            self._detokenizer = IncrementalDetokenizer(tokenizer, context, not request.keeps_special_tokens)
         self._stops = StopChecker(request.stops)
         self._described = 0
 
@@ -127,8 +129,10 @@ class Completion:
         self._described += 1
         is_end_token = sampled.token in request.end_tokens
         is_last = is_end_token or self._described == request.max_tokens
-        token_text = "" if is_end_token else self._detokenizer.add(sampled.token)
-        text = token_text + self._detokenizer.pending_text() if is_last else token_text
+        token_text = text = ""
+        if self._detokenizer:
+            token_text = "" if is_end_token else self._detokenizer.add(sampled.token)
+            text = token_text + self._detokenizer.pending_text() if is_last else token_text
         if self._described > request.min_tokens:
             text = self._stops.add(text, is_last)
         finish_reason = None

@@ -119,6 +119,8 @@ class GenerationEngine:
                 self._report()
         for generation in list(self._generations):
             self._end(generation, SwarmError("the API has stopped"))
+        for route in list(self._router.routes.values()):
+            self._router.close_route(route)
         self._report()
         self._jobs.close()
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from swarm.client.client import Client
 from swarm.client.connection import Inbox, WorkerConnection, poll
+from swarm.client.generation.requests import Ends
 from swarm.client.retry import RetryState
 from swarm.model.ops.sampling import sample
 from swarm.model.ops.sampling_batch import Samples, SamplingBatch
-from swarm.model.serving.embed_head import EmbeddingAndHead
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.rounds import decode_samples, encode_sampling
 
@@ -21,7 +21,7 @@ _REMOTE_RETRY_SECONDS = 1.0
 class Head:
     """One thread uses it, and not the engine's."""
 
-    def __init__(self, client: Client, embed_head: EmbeddingAndHead, place: str) -> None:
+    def __init__(self, client: Client, embed_head: Ends, place: str) -> None:
         """`place` is here, workers, or auto: a trusted worker's GPU if there is one and this process has none."""
         self._client = client
         self._embed_head = embed_head
@@ -29,9 +29,7 @@ class Head:
         self._remote_retry_at = 0.0
         self._local_seconds = 0.0  # How long the latest batch took here.
 
-    def sample(
-        self, embed_head: EmbeddingAndHead, hidden: Tensor, batch: SamplingBatch, may_ask: bool
-    ) -> tuple[Samples, bool]:
+    def sample(self, embed_head: Ends, hidden: Tensor, batch: SamplingBatch, may_ask: bool) -> tuple[Samples, bool]:
         """Sample a token for each row of `hidden`. Returns whether a worker did it, too."""
         # Workers have only the base model's head.
         if may_ask and embed_head is self._embed_head and (samples := self._sample_on_worker(hidden, batch)):

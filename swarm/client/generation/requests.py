@@ -5,16 +5,31 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from swarm.client.adapter_snapshot import AdapterSnapshot
-from swarm.model.serving.embed_head import EmbeddingAndHead
+
+
+class Ends(Protocol):
+    """What lies outside the blocks, as `EmbeddingAndHead` has it."""
+
+    device: torch.device
+    vocabulary: int
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """Return the first block's input, or the ids themselves if the first hop has the embedding."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def normalize(self, hidden: Tensor) -> Tensor: ...
 
 
 class ModelEnds(NamedTuple):
     """What turns text into the blocks' input, and their output into text. An adapter may have its own."""
 
-    tokenizer: Any
-    embed_head: EmbeddingAndHead
+    tokenizer: Any  # With none, completions have tokens and no text.
+    embed_head: Ends
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,7 @@ class GenerationRequest:
     continues_text: bool = False  # The completion goes on from the prompt's text, unlike a chat reply.
     keeps_special_tokens: bool = False  # Their text is part of the completion's, except for the end token's.
     scores_prompt: bool = False  # `PromptLogprobs` comes first.
+    first_scored: int = 1  # It has the prompt's tokens from this one on.
     prompt_alternatives: int = 0
     # With this the only result is an `Embedding`, and `max_tokens` is 0.
     pooling: Literal["first", "last", "mean", "weighted_mean", "max"] | None = None
@@ -91,7 +107,7 @@ class TokenOutput(NamedTuple):
 
 
 class PromptLogprobs(NamedTuple):
-    """The log-probabilities of the prompt's tokens after the first."""
+    """The log-probabilities of the prompt's tokens, from `first_scored` on."""
 
     tokens: list[SampledToken]
 

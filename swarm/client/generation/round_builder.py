@@ -90,7 +90,7 @@ class RoundBuilder:
             sent.sampling = self._sampling.batch()
         ids = torch.from_numpy(np.array([self._ids]))
         hidden = sent.embed_head.embed(ids, torch.from_numpy(np.array([self._positions])))
-        return sent, hidden[0].to("cpu", self._client.dtype)
+        return sent, hidden[0].to("cpu", self._client.dtype) if hidden.is_floating_point() else hidden[0]
 
     def _prefill_order(self, is_odd_turn: bool) -> list[Sequence]:
         """The least busy owner comes first. Among its prompts, the shortest and the oldest take turns."""

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from swarm.client.client import Client
 from swarm.client.connection import Answer, Inbox, WorkerConnection
+from swarm.client.generation.requests import Ends
 from swarm.client.generation.sequence import Generation, Sequence
 from swarm.client.retry import NOT_FINITE
 from swarm.errors import BadCall
 from swarm.model.ops.sampling_batch import SamplingBatch
-from swarm.model.serving.embed_head import EmbeddingAndHead
 from swarm.wire import rounds
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.int8_codec import encode_int8
@@ -50,7 +50,7 @@ class HopOutput(NamedTuple):
 class SentRound:
     """A round as it left the front end, and what has come back of it."""
 
-    embed_head: EmbeddingAndHead
+    embed_head: Ends
     max_position: int
     is_pooled: bool
     sequences: list[Sequence] = field(default_factory=list)
@@ -77,6 +77,7 @@ class Route:
 
     def __init__(self, client: Client, hops: tuple[Hop, ...], inbox: Inbox, may_sample: bool) -> None:
         self._is_int8 = client.spec.served.int8_activations
+        self._weights = client.weights
         self.hops = hops
         self.ids = [secrets.token_bytes(16) for _ in hops]
         self.opening = set(range(len(hops)))
@@ -117,6 +118,7 @@ class Route:
             copies=self._copies[index],
             is_last=is_last,
             samples=is_last and self.samples,
+            weights=self._weights,
         )
         if self._pushes[index]:
             request.next.CopyFrom(sv.Hop(peer=self.hops[index + 1].connection.peer, id=self.ids[index + 1]))
@@ -155,6 +157,10 @@ class Route:
             message.sampling.CopyFrom(rounds.encode_sampling(sent.sampling))
         sent.sent_at = time.monotonic()
         self.in_flight[number] = sent
+        if not hidden.is_floating_point():  # The first hop has the embedding.
+            message.tokens = hidden.numpy().astype("<i4").tobytes()
+            self.hops[0].connection.send_step(message, None)
+            return
         self._like = hidden.shape[1], hidden.dtype
         self.hops[0].connection.send_step(message, encode_int8(hidden) if self._is_int8 else hidden)
 

@@ -142,6 +142,7 @@ class Router:
             age=age,
             is_for_rounds=True,
             owner=request.owner,
+            weights=self._client.weights,
         )
         sequence.sessions.add(hop)
         sequence.opening.add(hop)

@@ -49,7 +49,7 @@ class Sequence:
         self.goal = len(self.ids)  # The KV caches have to reach this many tokens.
         self.next_output = self.goal - 1  # The first position whose output has not come yet.
         if request.scores_prompt and not completion.number:
-            self.next_output = 0
+            self.next_output = request.first_scored - 1
         if generation.pooler:
             self.next_output, self.goal = generation.pooler.positions
         elif not request.max_tokens:

@@ -4,9 +4,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from swarm.coordinator.events import Reporter
+from swarm.coordinator.inbox import Inbox
+from swarm.coordinator.training.generation.grpo_source import GrpoSource
+from swarm.coordinator.training.generation.inference import Inference
+from swarm.coordinator.training.generation.samples import WithSamples
 from swarm.coordinator.training.prefetch import BatchPrefetcher
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.scheduling.training.lifecycle import BatchSource
+from swarm.settings import Grpo
 
 
 class OpenBatchSource(BatchSource, Protocol):
@@ -14,6 +19,16 @@ class OpenBatchSource(BatchSource, Protocol):
         """End its threads, and close the data."""
 
 
-def open_batch_source(run: ResolvedRun, wake: Callable[[], None], reporter: Reporter) -> OpenBatchSource:
-    """Any thread may call `wake`, to have the source asked again. Only the coordinator's may use the `reporter`."""
-    return BatchPrefetcher(run, wake, on_batch=reporter.data)
+def open_batch_source(
+    run: ResolvedRun, inbox: Inbox, reporter: Reporter, inference: Inference, version: Callable[[], int]
+) -> OpenBatchSource:
+    """Only the coordinator's thread may use the `reporter`, and `version`, which gives the newest weights' commit."""
+    objective = run.settings.objective
+    source: OpenBatchSource
+    if isinstance(objective, Grpo):
+        source = GrpoSource(run, objective, inference, version, inbox, reporter)
+    else:
+        source = BatchPrefetcher(run, inbox.wake, on_batch=reporter.data)
+    if inference.sample_prompts:
+        return WithSamples(source, source.close, run, inference, version, inbox.wake, reporter)
+    return source

@@ -16,6 +16,7 @@ from swarm.coordinator.interfaces import EventSink, Fleet, NoEventSink
 from swarm.coordinator.service import CoordinatorService
 from swarm.coordinator.state_dir import StateDir
 from swarm.coordinator.training.batch_sources import open_batch_source
+from swarm.coordinator.training.generation.inference import Inference
 from swarm.coordinator.training.output_writer import OutputWriter
 from swarm.coordinator.training.planning import Planner, make_scheduler_config, summary
 from swarm.coordinator.training.preflight import ResolvedRun
@@ -79,6 +80,7 @@ class TrainingCoordinator:
     def __init__(
         self,
         run: ResolvedRun,
+        inference: Inference,
         fleet: Fleet,
         show: Callable[[Event], None],
         address: str | None = None,
@@ -90,6 +92,7 @@ class TrainingCoordinator:
         """`earlier_events` were shown while the run was checked, and are saved with the rest."""
         settings = run.settings
         self._run = run
+        self._inference = inference
         self._event_sink = event_sink or NoEventSink()
         self._inbox = Inbox()
         self._reporter = Reporter(show, self._record, self._event_sink.add)
@@ -104,7 +107,8 @@ class TrainingCoordinator:
         self._writer = OutputWriter(run, self)
         for event in earlier_events:
             self._record(event)
-        self._batches = open_batch_source(run, self._inbox.wake, self._reporter)
+        inference.own_invite = self.access_manager.own_invite
+        self._batches = open_batch_source(run, self._inbox, self._reporter, inference, lambda: self._scheduler.version)
 
         config = make_scheduler_config(run, fleet.maximum)
         self._scheduler = TrainingScheduler(run.output.generation, config, settings.seed).at(time.monotonic())
@@ -125,7 +129,7 @@ class TrainingCoordinator:
             on_failure=self._lifecycle.fail,
             checkpoints=checkpoints,
         )
-        self.plane.view.update(steps=run.steps)
+        self.plane.view.update(steps=run.steps, run=run.record.id)
         service = CoordinatorService(
             self._describe, self.access_manager, self.plane.view, self.plane, self._model, checkpoints
         )
@@ -209,6 +213,7 @@ class TrainingCoordinator:
         keep_workers = False
         try:
             self._batches.close()
+            self._inference.close()
             self._writer.close(is_hurried=is_aborted)
             keep_workers = self._writer.is_superseded or (self._lifecycle.workers_have_unsaved_steps and not is_aborted)
         finally:
@@ -261,6 +266,7 @@ class TrainingCoordinator:
             settings=settings_for(capabilities, settings),
             config=json.dumps(run.config),
             origin=self._model.origin,
+            colocated=self._inference.colocated,
         )
 
     # The output writer's `OutputListener`.

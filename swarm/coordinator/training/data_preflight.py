@@ -16,6 +16,7 @@ from swarm.data.files import File, find_files
 from swarm.data.formats import FileRange
 from swarm.data.held_out import SplitSource, held_out, split_sources
 from swarm.data.mixture import Mixture, Source, combined
+from swarm.data.prompts import PromptEncoder, PromptReader
 from swarm.data.reading_1.comparison import misread_rows
 from swarm.data.reading_1.rows import RowReader1
 from swarm.data.reading_1.tokenization import Encoder1
@@ -24,7 +25,7 @@ from swarm.data.shuffling import RowSource, SmallCorpusSource, open_source
 from swarm.data.splits import Selection, find_split
 from swarm.data.tokenization import Encoder
 from swarm.errors import InputError, without_secrets
-from swarm.settings import DataSource, TrainSettings
+from swarm.settings import DataSource, Grpo, TrainSettings
 from swarm.storage.output import Output, RunRecord, digest
 
 READING = 2  # How rows become batches. Any change to that needs a new version, and the old one kept for its runs.
@@ -116,12 +117,21 @@ class DataOpener:
         self._encoder = self._newest_encoder
         if reading == 1:
             self._encoder = Encoder1(tokens.tokenizer, settings.data.seq_len, vocabulary, date, self._as_chat)
+        if isinstance(settings.objective, Grpo):
+            room = settings.data.seq_len - settings.objective.max_completion_length
+            if room < 1:
+                length = f"data.seq_len, which is {settings.data.seq_len}"
+                raise InputError(f"objective.max_completion_length leaves no room for a prompt in {length}")
+            self._encoder = PromptEncoder(tokens.tokenizer, room, vocabulary, tokens.chat)
 
     def _newest_reader(self, source: DataSource) -> RowReader:
         template = self._tokens.chat.source if self._tokens.chat else ""
         return RowReader(source.columns, self._vocabulary, template, self._as_chat, source.prompt_template)
 
     def _reader(self, source: DataSource) -> Reader:
+        if isinstance(self._settings.objective, Grpo):
+            template = self._tokens.chat.source if self._tokens.chat else ""
+            return PromptReader(source.columns, template, self._as_chat, source.prompt_template)
         return RowReader1(source.columns, self._vocabulary) if self._reading == 1 else self._newest_reader(source)
 
     def open(self, files: DataFiles, notify: Notify) -> RunData:
@@ -155,7 +165,7 @@ class DataOpener:
     def _held_out(
         self, files: Sequence[File], splits: Sequence[SplitSource], mixture: Mixture, notify: Notify
     ) -> Batch | None:
-        if self._settings.eval is None:
+        if self._settings.eval is None or not self._settings.eval.has_data:
             return None
         limit = self._settings.eval.max_sequences
         if splits:
@@ -168,7 +178,7 @@ class DataOpener:
             with closing(_rows_of(files, self._reader(self._settings.data.evaluated))) as rows:
                 parts = [held_out(rows, self._encoder, limit, "eval.path")]
         batch = combined([part for part, _ in parts])
-        if not batch.targets:
+        if batch.has_nothing_to_learn:
             raise InputError("eval.fraction holds out no row with a target; raise it")
         for warning, count in batch.warnings.items():
             notify(f"warning: in the held-out data, {warning} ({count:,} rows)")

@@ -11,10 +11,10 @@ from swarm.settings import TrainSettings
 
 def describe_totals(totals: Totals, scale: float) -> str:
     text = f"{totals.rows:,} rows give {totals.sequences:,} sequences and {totals.tokens:,} tokens"
-    text += f", of which {totals.targets:,} are targets"
+    text += ", as prompts to complete" if totals.prompts else f", of which {totals.targets:,} are targets"
     if totals.truncated:
         text += f"; {totals.truncated:,} rows are truncated to data.seq_len, the longest from {totals.longest:,} tokens"
-    if totals.skipped:
+    if totals.skipped and not totals.prompts:
         text += f"; {totals.skipped:,} rows have no target and are skipped"
     if totals.leftover:
         text += f"; {totals.leftover:,} more tokens of text do not fill a sequence"

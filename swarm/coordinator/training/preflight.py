@@ -36,6 +36,7 @@ class ResolvedRun:
     files: ModelFiles
     config: dict[str, Any]
     meta_model: MetaModel
+    tokens: RunTokenizer
     has_dropout: bool
     loss: Loss
     corpus: Mixture
@@ -50,7 +51,7 @@ class ResolvedRun:
     def batches_after(self, step: int, cursor: str) -> Iterator[Batch]:
         """Yield the batches of the steps after this one, whose cursor is given."""
         unwanted = self.settings.data.skipped_batches
-        return batches_after(self.corpus, self.settings.batch_size, Place.parse(step, cursor), unwanted)
+        return batches_after(self.corpus, self.settings.batch_rows, Place.parse(step, cursor), unwanted)
 
     @property
     def scales_by_length(self) -> bool:
@@ -125,6 +126,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
             files=model,
             config=inputs.config,
             meta_model=inputs.meta_model,
+            tokens=inputs.tokens,
             has_dropout=has_dropout,
             loss=loss,
             corpus=data.corpus,
@@ -169,7 +171,7 @@ def _report_no_decay(settings: TrainSettings, meta_model: MetaModel, notify: Cal
 
 
 def _count_steps(settings: TrainSettings, corpus: Mixture, notify: Callable[[str], None]) -> int:
-    steps = settings.steps or corpus.steps_in(settings.epochs or 1, settings.batch_size)
+    steps = settings.steps or corpus.steps_in(settings.epochs or 1, settings.batch_rows)
     if settings.epochs and not corpus.is_counted:
         notify(f"{settings.epochs:g} epoch(s) are about {steps} steps, estimated from a sample of the data")
     return steps

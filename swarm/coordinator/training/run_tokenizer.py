@@ -63,6 +63,17 @@ class RunTokenizer:
             return ""
         return self.chat.end_of_turn
 
+    @property
+    def stop_ids(self) -> list[int]:
+        stops = self.chat.stop_ids if self.chat else [*self._stop_ids, getattr(self.tokenizer, "eos_token_id", None)]
+        return [token for token in dict.fromkeys(stops) if token is not None]
+
+    @property
+    def stops(self) -> list[int | str]:
+        """The tokens that end a completion, and the end of a turn if that is not one token."""
+        stop_text = self.chat.stop_text if self.chat else ""
+        return [*self.stop_ids, stop_text] if stop_text else [*self.stop_ids]
+
     def assets(self, config: dict[str, Any], has_chats: bool) -> dict[str, bytes]:
         """Return the files that an export needs beside the weights: the base's, with only the run's changes."""
         files = self._model.tokenizer_files()
@@ -74,8 +85,7 @@ class RunTokenizer:
             _write_end_token(files, self.new_end_of_turn)
         generation = {key: value for key, value in self._generation.items() if key != "_from_model_config"}
         generation.setdefault("bos_token_id", (config.get("text_config") or config).get("bos_token_id"))
-        stops = self.chat.stop_ids if self.chat else [*self._stop_ids, getattr(self.tokenizer, "eos_token_id", None)]
-        stops = [token for token in dict.fromkeys(stops) if token is not None]
+        stops = self.stop_ids
         generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
         return files | {"config.json": _dumped(config), "generation_config.json": _dumped(generation)}
 

@@ -1,7 +1,7 @@
 """What lies outside a model's blocks, run by the family's own code: the embedding, the final norm and the LM head."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -53,7 +53,7 @@ class EmbeddingAndHead:
     def __init__(
         self,
         config: Any,
-        reader: TensorReader,
+        reader: TensorReader | None,
         device: torch.device,
         dtype: torch.dtype,
         returns_tuples: bool,
@@ -61,16 +61,23 @@ class EmbeddingAndHead:
         replaced: Mapping[str, Tensor] | None = None,
         quantize: str | None = None,
         integer_products: bool = False,
+        with_head: bool = True,
     ) -> None:
-        """`replaced` has an adapter's tensors, which take the place of the stored ones. `quantize` is for the head."""
+        """`replaced` has tensors that take the place of the stored ones: all, if there is no `reader`.
+
+        `quantize` is for the head.
+        """
         meta_model = MetaModel(config)
         self._model = meta_model.model.eval().requires_grad_(False)
         self._decoder = meta_model.decoder
         self.device = device
         self._dtype = dtype
         head = self._model.get_output_embeddings()
-        head_weight = self._load(meta_model, Pretrained(meta_model, reader), with_embeddings, replaced or {})
-        head.forward = self._head = FrozenLinear.of(head_weight, head.bias, device, dtype, quantize, integer_products)
+        stored = None if reader is None else Pretrained(meta_model, reader)
+        head_weight = self._load(meta_model, stored, with_embeddings, with_head, replaced or {})
+        if head_weight is not None:
+            self._head = FrozenLinear.of(head_weight, head.bias, device, dtype, quantize, integer_products)
+            head.forward = self._head
         self._blocks = _BlocksPlaceholder(meta_model.blocks[0], returns_tuples)
         del meta_model.blocks[1:]
         meta_model.blocks[0] = self._blocks
@@ -82,7 +89,8 @@ class EmbeddingAndHead:
         # These are set if they are all that the family applies after its blocks, so that its code can be bypassed.
         self._norm: nn.Module | None = None
         self._rms_norm: tuple[Tensor, float] | None = None  # The weight and epsilon of a norm that the kernels have.
-        self._find_plain_norm()
+        if with_head:
+            self._find_plain_norm()
 
     @classmethod
     def for_served(
@@ -100,8 +108,13 @@ class EmbeddingAndHead:
         return cls(config, reader, device, dtype, served.blocks_return_tuples, with_embeddings, replaced, *lossy)
 
     def _load(
-        self, meta_model: MetaModel, weights: Pretrained, with_embeddings: bool, replaced: Mapping[str, Tensor]
-    ) -> Tensor:
+        self,
+        meta_model: MetaModel,
+        stored: Pretrained | None,
+        with_embeddings: bool,
+        with_head: bool,
+        replaced: Mapping[str, Tensor],
+    ) -> Tensor | None:
         """Load all but the head's matrix, and return that."""
         model = self._model
         head = model.get_output_embeddings()
@@ -112,10 +125,12 @@ class EmbeddingAndHead:
             is_parameter = name in meta_model.aliases
             if place == EMBEDDING and is_parameter and not with_embeddings:
                 set_tensor(model, name, zero_parameter(meta_tensor.shape, self.device, self._dtype))
-            elif place in (EMBEDDING, HEAD):
-                own = (
-                    [(name, replaced[name])] if name in replaced else weights.read([meta_model.aliases.get(name, name)])
-                )
+            elif place == EMBEDDING or (place == HEAD and with_head):
+                own: Iterable[tuple[str, Tensor]] = ()
+                if name in replaced:
+                    own = [(name, replaced[name])]
+                elif stored:
+                    own = stored.read([meta_model.aliases.get(name, name)])
                 for _, tensor in own:
                     if meta_model.module_of(name) is head and tensor.ndim == 2:
                         head_weight = tensor
@@ -123,7 +138,6 @@ class EmbeddingAndHead:
                         set_tensor(model, name, nn.Parameter(tensor.to(self.device, self._dtype), False))
                     else:
                         set_tensor(model, name, tensor.to(self.device))
-        assert head_weight is not None
         return head_weight
 
     @torch.inference_mode()

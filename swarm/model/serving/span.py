@@ -28,6 +28,8 @@ from swarm.model.serving.kv_cache import CACHE, ContiguousKVCache
 from swarm.model.side_inputs import NO_SHARED_PREFIX, input_width, shares_keys_and_values
 from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
 
+Prepared = FrozenLinear | QuantizedExperts  # A span uses these as they are. Such a linear layer adds its own bias.
+
 
 def avoid_cudnn_attention() -> None:
     """PyTorch prefers cuDNN's attention on an H100, which plans anew for each shape. In serving few shapes recur."""
@@ -108,7 +110,7 @@ class SpanModel:
 
     # Loading and dropping blocks.
 
-    def hold(self, index: int, tensors: Iterable[tuple[str, Tensor | Packed]]) -> None:
+    def hold(self, index: int, tensors: Iterable[tuple[str, Tensor | Packed | Prepared]]) -> None:
         """Load one block. It touches no other, so calls to those may run meanwhile."""
         block = self.meta_model.blocks[index]
         linear_tensors: dict[str, Any] = {}
@@ -116,8 +118,12 @@ class SpanModel:
             name = full_name.removeprefix(f"{self.meta_model.blocks_name}.{index}.")
             module_name, _, attribute = name.rpartition(".")
             module = block.get_submodule(module_name)
-            if isinstance(tensor, PackedWeight):
+            if isinstance(tensor, PackedWeight | FrozenLinear):
                 linear_tensors[name] = tensor
+            elif isinstance(tensor, QuantizedExperts):
+                module._parameters.pop(attribute, None)
+                setattr(module, attribute, tensor)
+                self._model.config._experts_implementation = "eager"
             elif isinstance(tensor, Tensor) and is_linear(module):
                 needs_transpose = is_transposed(module) and attribute == "weight"
                 linear_tensors[name] = tensor.T if needs_transpose else tensor
@@ -139,7 +145,7 @@ class SpanModel:
 
     def _load_linears(self, index: int, names: Sequence[str], tensors: dict[str, Any]) -> FrozenLinear:
         """Load linear layers as one matrix, of which each gets a view. Their own parameters stay on the meta device."""
-        has_packed = any(isinstance(tensors[f"{name}.weight"], PackedWeight) for name in names)
+        has_packed = any(not isinstance(tensors[f"{name}.weight"], Tensor) for name in names)
         if has_packed and len(names) > 1:
             return JoinedLinear([self._load_linears(index, [name], tensors) for name in names])
         weights = [tensors.pop(f"{name}.weight") for name in names]
@@ -149,7 +155,10 @@ class SpanModel:
         quantize = self._quantize if is_quantizable else None
         matrix: FrozenLinear
         views: list[FrozenLinear]
-        if has_packed:
+        if isinstance(weights[0], FrozenLinear):
+            matrix = weights[0]
+            views = [matrix]
+        elif has_packed:
             matrix = PackedLinear(weights, bias, self.device, self.dtype)
             views = [matrix]
         else:

@@ -49,11 +49,14 @@ class BatchSource(Protocol):
     def use(self, layout: Layout) -> None:
         """Split batches into the microbatches of this layout from now on."""
 
-    def after(self, progress: pb.Progress) -> StepSpec | None:
-        """Return the next step's batch, or None if it is not ready. Raise `SwarmError` if it never will be."""
+    def after(self, progress: pb.Progress) -> StepSpec | Awaited | None:
+        """Return the next step's batch or, until it is ready, what it waits for or None.
 
-    def held_out(self, progress: pb.Progress) -> StepSpec | None:
-        """Return the held-out data for an evaluation, as `after` returns a batch."""
+        Raise `SwarmError` if it never will be.
+        """
+
+    def held_out(self, progress: pb.Progress) -> StepSpec | out.Evaluated | Awaited | None:
+        """Return the held-out data as `after` returns a batch, or the result if it has evaluated the model itself."""
 
     def scored(self, work: StepSpec, log_probs: Sequence[Sequence[float]]) -> None:
         """Take the result of a scoring pass: for each microbatch, the log-probabilities of its targets."""
@@ -297,7 +300,15 @@ class RunLifecycle:
             return None
         if batch is None:
             return self._awaiting("the held-out data" if is_evaluating else f"the data of step {progress.step + 1}")
-        self._scheduler.supply(batch)
+        if isinstance(batch, Awaited):
+            return batch._replace(can_checkpoint=True)
+        if isinstance(batch, out.Evaluated):
+            self._decisions.append(batch)
+            self._observe(batch)
+        elif batch is out.NO_EVALUATION:
+            self._evaluated_step = progress.step
+        else:
+            self._scheduler.supply(batch)
         return None
 
     def _is_evaluation_due(self, step: int) -> bool:

@@ -71,6 +71,11 @@ class TrainingScheduler:
         return self._cluster.state.progress.step
 
     @property
+    def version(self) -> int:
+        """The commit that made the newest weights."""
+        return version_of(self._cluster.state)
+
+    @property
     def saved_step(self) -> int:
         return self._checkpoints.saved_step
 

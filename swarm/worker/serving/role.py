@@ -208,6 +208,9 @@ class ServingRole:
 
     # Requests.
 
+    def request_handler(self, client: Caller) -> "ServingRole":
+        return self
+
     def handle_request(self, stream: ClientStream, request: Any, payload: Payload) -> None:
         """Handle a client's request. Whatever goes wrong concerns this request only, unless the device has died."""
         try:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from swarm.wire import serving_pb2 as sv
 from swarm.wire.int8_codec import Int8Tensor, encode_int8
 from swarm.worker.serving.client_stream import ClientStream
 from swarm.worker.serving.context import ServingContext
-from swarm.worker.serving.lm_head import RemoteLMHead
 from swarm.worker.serving.refusals import RequestRefused
 from swarm.worker.serving.round_batch import RoundBatch
 from swarm.worker.serving.sessions import Session, SessionManager
@@ -30,6 +29,14 @@ _ROUND_OVERHEAD_BYTES = 256 << 10
 _TOUCH_SECONDS = 0.5  # A session is marked as in use no more often than this.
 _REMEMBERED_ROUNDS = 256
 Push = Callable[[sv.Hop, sv.Round, Tensor | Int8Tensor], None]
+
+
+class Sampler(Protocol):
+    """An LM head on this worker."""
+
+    def is_ready(self) -> bool: ...
+
+    def sample(self, hidden: Tensor, batch: SamplingBatch) -> sv.Samples: ...
 
 
 @dataclass(eq=False)
@@ -55,7 +62,7 @@ class RoundRunner:
     """Queues rounds, runs them in their order of arrival, and passes them on."""
 
     def __init__(
-        self, context: ServingContext, sessions: SessionManager, head: RemoteLMHead | None, push: Push, is_int8: bool
+        self, context: ServingContext, sessions: SessionManager, head: Sampler | None, push: Push, is_int8: bool
     ) -> None:
         """With `is_int8`, hidden states leave in 8 bits."""
         self._context = context

@@ -65,6 +65,9 @@ class ActivationBudget:
     def note_out_of_memory(self) -> None:
         self._usable_share /= 2
 
+    def free_bytes(self, partition: pb.Partition) -> float:
+        return self._free_bytes(partition)[0]
+
     def has_room(self, partition: pb.Partition, stage: int, tokens: int) -> bool:
         kept_bytes, peak_bytes = self._activation_bytes(partition, stage, tokens)
         free, _ = self._free_bytes(partition)

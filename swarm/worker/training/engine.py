@@ -25,6 +25,7 @@ from swarm.worker.device import Device, is_out_of_memory
 from swarm.worker.role import WorkerServices
 from swarm.worker.training.activation_budget import ActivationBudget, Place, Reservation
 from swarm.worker.training.context import TrainingContext
+from swarm.worker.training.current_weights import CurrentWeights
 from swarm.worker.training.device_clock import DeviceClock
 from swarm.worker.training.payloads import expect_tensor
 from swarm.worker.training.readings import read_results
@@ -106,6 +107,12 @@ class TrainingEngine:
             model = PipelineStage(self._context.config, *spans[number], tensors, self._device, options)
             self._stages[number] = _BuiltStage(model, partition, held)
         self._budget.note_stages(partition, list(spans.values()), options)
+
+    def current_weights(self) -> CurrentWeights:
+        """Lend the weights of its stages until the next pass or command. It must hold some stage."""
+        partition = next(iter(self._stages.values())).partition
+        groups = {id(group): group for stage in self._stages.values() for group in stage.groups}
+        return CurrentWeights(self._context, groups.values(), partition.precision, self._budget.free_bytes(partition))
 
     def has_room(self, route: pb.Forward) -> bool:
         tokens = len(route.tokens.ids) // _TOKEN_BYTES

@@ -148,6 +148,9 @@ class TrainingRole:
             return False
         return sender.role == FLEET or self._services.root.has_signed(message.signature, route_digest(message))
 
+    def request_handler(self, client: Caller) -> Any:
+        return None
+
     def close(self) -> None:
         self._transport.close()
         with self._lock:

@@ -63,6 +63,11 @@ class WorkerProtocol:
     def has_work(self) -> bool:
         return self._passes.has_work
 
+    @property
+    def version(self) -> int:
+        """The commit that made the weights of its stages, or 0 if it holds none."""
+        return version_of(self._state) if self._stages else 0
+
     def hello(self, error: Exception | None = None) -> None:
         """Give up everything but the weights and a finished sum, and say so. Call on every new control stream."""
         self._is_welcome = False
@@ -199,7 +204,7 @@ class WorkerProtocol:
             case pb.Save():
                 self._parameters.save(command)
             case pb.SendCopies():
-                self._copies.send(command, version_of(self._state) if self._stages else 0)
+                self._copies.send(command, self.version)
             case pb.ReceiveCopies() | pb.KeepCopies():
                 self._copies.obey(command)
             case pb.SendState():

@@ -1,0 +1,1 @@
+"""Generating text on a training worker, with the weights that it trains."""
