@@ -74,7 +74,7 @@ def _check(compare: Callable[[Any], FamilyTraits], config: Any, what: str) -> Fa
         raise InputError(f"model family {config.model_type} cannot be {what}: {cause}") from error
 
 
-def _random_model(config: Any) -> Any:
+def random_model(config: Any) -> Any:
     if sum(part.size for part in MetaModel(config).parts.values()) > _MAX_PARAMETERS:
         raise InputError("its config has sizes that the check cannot shrink")
     whole = build(config, attn_implementation="eager").eval()
@@ -93,7 +93,7 @@ def _has_dropout(whole: Any, ids: Tensor) -> bool:
 
 
 def _compare_stages(config: Any, is_packed: bool = False) -> FamilyTraits:
-    whole = _random_model(config)
+    whole = random_model(config)
     ids = torch.randint(config.vocab_size, (2, _LENGTH))
     real = torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [_LENGTH - 4]])
     labels = ids.masked_fill(~real, IGNORED)
@@ -123,7 +123,7 @@ def _try_lora(lora: Lora, config: Any) -> FamilyTraits:
     options = StageOptions(lora=Lora(r=lora.r, alpha=lora.alpha, dropout=lora.dropout, quantize=lora.quantize))
     meta_model = MetaModel(config)
     ids = torch.randint(config.vocab_size, (2, _LENGTH))
-    tensors = _random_model(config).state_dict()
+    tensors = random_model(config).state_dict()
     tensors |= random_tensors(meta_model, 0, len(meta_model.blocks), torch.device("cpu"), options)
     _run_partitioned(config, tensors, StageInputs(ids, ids, None, None), options)
     for name, factor in tensors.items():
@@ -175,7 +175,7 @@ def _is_close(actual: Tensor, expected: Tensor, mask: Tensor) -> bool:
 @torch.no_grad()
 def _compare_spans(config: Any) -> FamilyTraits:
     """Run each block alone, with left padding: in one pass, and through a cache, truncated on the way if it can be."""
-    whole = _random_model(config)
+    whole = random_model(config)
     span = SpanModel(config, torch.device("cpu"), "fp32")
     weights = whole.state_dict()
     ids = torch.randint(config.vocab_size, (2, _LENGTH))
@@ -237,7 +237,7 @@ def _agrees_in_pages(span: SpanModel, states: list[Tensor], positions: Tensor, m
 @torch.no_grad()
 def _try_quantized(kind: str, config: Any) -> FamilyTraits:
     """Some families reach into a layer's weight, which a quantized one does not have."""
-    whole = _random_model(config)
+    whole = random_model(config)
     span = SpanModel(config, torch.device("cpu"), "fp32", kind)
     state = whole.state_dict()
     blocks = len(span.meta_model.blocks)

@@ -11,6 +11,7 @@ from swarm.coordinator.file_proxy import public_name
 from swarm.errors import InputError
 from swarm.model.meta_model import MetaModel, parse_config
 from swarm.model.parity_check import check_serving_parity
+from swarm.model.serving.group_check import check_group_parity
 from swarm.model.weights import Pretrained
 from swarm.precision import serving_precision
 from swarm.settings import ServeSettings
@@ -56,6 +57,8 @@ def resolve_served_model(settings: ServeSettings, notify: Callable[[str], None])
     parity = check_serving_parity(meta_model.config, settings.quantize)
     if settings.prefill_workers and not parity.is_paged:
         raise InputError("--prefill-workers: this model's KV cache is not paged, so it cannot move between workers")
+    for parallel in settings.parallel_kinds:
+        check_group_parity(meta_model.config, parallel, settings.quantize, parity.is_paged)
     Pretrained(meta_model, files).check(files.known_shapes())
     model = sv.ServedModel(
         name=public_name(files),

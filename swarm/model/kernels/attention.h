@@ -12,6 +12,7 @@ typedef struct {
     const int64_t *lengths; /* It has each sequence's tokens, the new ones included. */
     const uint8_t *visible; /* [pages * PAGE], or null if no token is masked */
     int64_t sequences, tokens, pages, heads, kv_heads, size;
+    int64_t first_kv_head, all_kv_heads; /* On a rank of a device group, the pool has only some of the heads. */
 } Batch;
 
 /* How a batch's attention is cut into tasks, which is the same in each layer. Release it with `free`. */

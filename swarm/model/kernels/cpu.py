@@ -11,7 +11,7 @@ import torch
 
 BUILDS = "avx512", "avx2"  # The fastest comes first.
 OPENMP_THREADS, OWN_THREADS, LATEST_THREADS = range(3)  # team.h explains these.
-_INTERFACE_VERSION = 3  # rows.c has the same constant.
+_INTERFACE_VERSION = 4  # rows.c has the same constant.
 _ARGUMENT_TYPES = {
     "multiply": [c_void_p, c_int64, c_void_p, c_void_p, c_double, c_void_p, c_void_p, c_int64, c_int64],
     "compress": [c_void_p, c_int64, c_int64, *[c_void_p] * 4, c_int64],
@@ -23,7 +23,8 @@ _ARGUMENT_TYPES = {
     "gate": [c_int64, c_int64, c_void_p, c_void_p],
     "rotate": [c_int64, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p],
     "attend": [c_void_p, c_int64, c_void_p, c_double, c_int64, c_double, c_void_p, c_int64],
-    "run_blocks": [c_void_p, *[c_int64] * 3, *[c_void_p] * 6, c_int64],
+    "run_blocks": [c_void_p, *[c_int64] * 3, *[c_void_p] * 7, c_int64],
+    "sum_over_ranks": [c_void_p, c_int64, c_void_p, c_void_p, c_void_p],
     "sample": [c_void_p, c_int64, c_int64],
 }
 _ALLOCATING = "multiply", "attend", "run_blocks", "sample"  # These return 0 if they lack the memory.
@@ -60,7 +61,14 @@ class KernelBatch(ctypes.Structure):
         ("pool", c_void_p),
         *((name, c_char_p) for name in ("tables", "counts", "lengths", "visible")),
         *((name, c_int64) for name in ("sequences", "tokens", "pages", "heads", "kv_heads", "size")),
+        *((name, c_int64) for name in ("first_kv_head", "all_kv_heads")),
     )
+
+
+class KernelExchange(ctypes.Structure):
+    """A rank's way to the memory in which its group sums, laid out as in exchange.h."""
+
+    _fields_ = (("mailboxes", c_void_p), ("rank", c_int64), ("size", c_int64))
 
 
 class KernelBlock(ctypes.Structure):

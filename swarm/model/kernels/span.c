@@ -1,5 +1,6 @@
 /* A range of fused Llama blocks in one call. serving/cpu_span.py calls it. */
 #include "attention.h"
+#include "exchange.h"
 #include "matrix.h"
 #include "rows.h"
 
@@ -44,28 +45,41 @@ static void rotate_and_store(const void *context, int64_t task) {
     }
 }
 
-/* The slots after the blocks' hold the span's outputs, for the prefix cache. */
+/* The slots after the blocks' hold the span's outputs, for the prefix cache. A rank has what falls on its heads. */
 static void store_outputs(const Batch *b, const AttentionPlan *plan, int64_t layers, const float *hidden, int64_t width) {
-    int64_t slot_width = 2 * b->kv_heads * b->size;
+    int64_t own_half = b->kv_heads * b->size, whole_half = b->all_kv_heads * b->size;
+    int64_t halves = 2 * divide_up(width, 2 * whole_half);
     for (int64_t token = 0; token < b->tokens; token++) {
-        for (int64_t done = 0; done < width; done += slot_width) {
-            float *entry = cache_entry(plan, layers + done / slot_width, token);
-            int64_t count = least(slot_width, width - done);
-            memcpy(entry, hidden + token * width + done, count * sizeof(float));
-            memset(entry + count, 0, (slot_width - count) * sizeof(float)); /* Whole slots travel to other workers. */
+        for (int64_t half = 0; half < halves; half++) {
+            float *entry = cache_entry(plan, layers + half / 2, token) + half % 2 * own_half;
+            int64_t start = least(width, half * whole_half + b->first_kv_head * b->size), count = least(own_half, width - start);
+            memcpy(entry, hidden + token * width + start, count * sizeof(float));
+            memset(entry + count, 0, (own_half - count) * sizeof(float)); /* Whole slots travel to other workers. */
         }
     }
 }
 
+/* y = add + the product. With an exchange, this rank's product is one term of it, for which `term` has room. */
+static void add_product(Team team, Inputs inputs, const Exchange *exchange, float *term, const float *add, float *y) {
+    if (!exchange) {
+        multiply_inputs(team, inputs, add, y);
+        return;
+    }
+    multiply_inputs(team, inputs, NULL, term);
+    sum_over_ranks(exchange, inputs.rows * inputs.matrix->outputs, term, add, y);
+}
+
 /* Takes x through blocks [first, end) of a span of `layers` into `hidden`, which may be x. It returns whether it had
- * the memory. */
+ * the memory. `exchange` is null unless the blocks are a rank's slices. */
 EXPORT int run_blocks(const FusedBlock *blocks, int64_t first, int64_t end, int64_t layers, const Batch *b, const float *cos,
-                      const float *sin, const int64_t *rope_rows, const float *x, float *hidden, int64_t threads) {
+                      const float *sin, const int64_t *rope_rows, const float *x, float *hidden, const Exchange *exchange,
+                      int64_t threads) {
     Team team = team_of(threads, OWN_THREADS);
     int64_t tokens = b->tokens, width = blocks->qkv->inputs, query_width = blocks->out->inputs;
     int64_t input_width = most(width, query_width), qkv_width = blocks->qkv->outputs;
     AttentionPlan *plan = plan_attention(b);
-    float *inputs = allocate(tokens * (input_width + most(qkv_width + query_width, blocks->down->inputs)) * sizeof(float));
+    int64_t working_width = input_width + most(qkv_width + query_width, blocks->down->inputs);
+    float *inputs = allocate(tokens * (working_width + (exchange ? width : 0)) * sizeof(float));
     if (!plan || !inputs) {
         free(plan);
         free(inputs);
@@ -73,6 +87,7 @@ EXPORT int run_blocks(const FusedBlock *blocks, int64_t first, int64_t end, int6
     }
     /* The MLP's activations take the place of the attention's. */
     float *qkv = inputs + tokens * input_width, *attended = qkv + tokens * qkv_width, *activated = qkv;
+    float *term = inputs + tokens * working_width;
     for (int64_t layer = first; layer < end; layer++, x = hidden) {
         const FusedBlock *block = &blocks[layer];
         Inputs to_qkv = {block->qkv, tokens, inputs}, to_out = {block->out, tokens, inputs};
@@ -83,10 +98,10 @@ EXPORT int run_blocks(const FusedBlock *blocks, int64_t first, int64_t end, int6
         parallel_for(team, divide_up(tokens, TASK_TOKENS), tokens * qkv_width / 4, rotate_and_store, &step);
         run_attention(team, plan, layer, qkv, block->scale, block->window, 0, attended);
         prepare_inputs(team, to_out, attended, NULL, 0);
-        multiply_inputs(team, to_out, x, hidden);
+        add_product(team, to_out, exchange, term, x, hidden);
         prepare_inputs(team, to_gate_up, hidden, block->mlp_norm, block->epsilon);
         multiply_gated(team, to_gate_up, to_down);
-        multiply_inputs(team, to_down, hidden, hidden);
+        add_product(team, to_down, exchange, term, hidden, hidden);
     }
     if (end == layers) store_outputs(b, plan, layers, hidden, width);
     free(plan);

@@ -43,6 +43,16 @@ def _quantize(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     return (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1), pairs
 
 
+def _take_columns(values: Tensor, scales: Tensor, columns: slice) -> tuple[Tensor, Tensor]:
+    """Return some inputs of what `_quantize` returned. In int4 they must begin a group."""
+    if values.dtype == torch.int8:
+        return values[:, columns].contiguous(), scales
+    assert columns.start % GROUP == 0
+    groups = slice(columns.start // GROUP, (columns.stop + GROUP - 1) // GROUP)
+    by_group = values.unflatten(1, (-1, GROUP // 2))
+    return by_group[:, groups].flatten(1).contiguous(), scales[:, groups].contiguous()
+
+
 class FrozenLinear:
     """A linear layer with frozen weights of shape [outputs, inputs]. Its results are in `dtype`, whatever it holds."""
 
@@ -67,18 +77,23 @@ class FrozenLinear:
         dtype: torch.dtype,
         quantize: str | None = None,
         integer_products: bool = False,
+        columns: slice | None = None,
     ) -> "FrozenLinear":
         """Widening is exact, so a model that is stored in 16 bits gives its fp32 results from half of the bytes.
 
         With `integer_products`, the CPU kernels round the inputs of a quantized matrix to 8 bits, in groups of 32.
+        With `quantize` and `columns`, it keeps only those inputs, with the scales that the whole matrix gets.
         """
+        inputs = columns.stop - columns.start if columns else weight.shape[1]
         if bias is not None:
             bias = bias.to(device, dtype)
-        has_kernels = suits_kernels(device, dtype, weight.shape[1]) and len(weight) >= PANEL
+        has_kernels = suits_kernels(device, dtype, inputs) and len(weight) >= PANEL
         scales = None
         if quantize:
             slab_rows = max(1, _SLAB // weight.shape[1])
             slabs = [_quantize(slab.to(device), quantize) for slab in weight.split(slab_rows)]
+            if columns:
+                slabs = [_take_columns(*slab, columns) for slab in slabs]
             values = torch.cat([slab_values for slab_values, _ in slabs])
             scales = torch.cat([slab_scales for _, slab_scales in slabs])
         elif has_kernels and weight.dtype in (torch.bfloat16, torch.float16):
@@ -89,7 +104,7 @@ class FrozenLinear:
             values = weight.to(device, dtype).contiguous()
         if has_kernels:
             return PanelLinear(PanelMatrix.of(values, scales, bias, integer_products and bool(quantize)))
-        return FrozenLinear(values, scales, bias, weight.shape[1], dtype)
+        return FrozenLinear(values, scales, bias, inputs, dtype)
 
     def rows(self, start: int, end: int) -> "FrozenLinear":
         """Return a view of some of the outputs."""

@@ -52,8 +52,12 @@ class Region:
 class ParallelPlan:
     """The splits of a model under some degrees. It raises `InputError` if the model cannot be split so."""
 
-    def __init__(self, meta_model: MetaModel, parallel: Parallel, splits_vocabulary: bool = True) -> None:
+    def __init__(
+        self, meta_model: MetaModel, parallel: Parallel, splits_vocabulary: bool = True, alignment: int = _ALIGNMENT
+    ) -> None:
+        """An MLP is cut at multiples of `alignment`, if it is wide enough."""
         self._meta_model = meta_model
+        self._alignment = alignment
         self.parallel = parallel
         self.splits: dict[str, Split] = {}  # A tensor that is not here is whole on every rank.
         self.regions: list[Region] = []
@@ -98,7 +102,7 @@ class ParallelPlan:
             elif heads:
                 units = heads
             else:
-                units = size // math.gcd(size, _ALIGNMENT)
+                units = size // math.gcd(size, self._alignment)
                 units = units if units >= degree else size
             if heads and units < degree:
                 raise self._refusal(

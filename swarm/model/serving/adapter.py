@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,6 +46,7 @@ class LoraWeights(NamedTuple):
     b: Tensor
     entry: TensorSpec
     number: int  # Its place among the LoRAs on the same layer.
+    inputs_of: tuple[int, int] | None = None  # If A is a rank's slice, its first input and the whole layer's number.
 
     def add_to(self, y: Tensor, x: Tensor, dropout: Dropout | None) -> Tensor:
         """Return the layer's output `y` plus the LoRA's term for the input `x`, computed in fp32 as in PEFT."""
@@ -53,7 +54,9 @@ class LoraWeights(NamedTuple):
         entry = self.entry
         if dropout and entry.dropout:
             seed = derive_seed(dropout.seed, entry.block, entry.name, self.number)
-            x = x * keep_mask(x, entry.dropout, seed, dropout.row) / max(1 - entry.dropout, 1e-9)
+            first, inputs = self.inputs_of or (0, x.shape[-1])
+            mask = keep_mask(x[..., :1].expand(*x.shape[:-1], inputs), entry.dropout, seed, dropout.row)
+            x = x * mask.narrow(-1, first, x.shape[-1]) / max(1 - entry.dropout, 1e-9)
         term = functional.linear(functional.linear(x, self.a), self.b) * entry.scaling
         return (y + term).to(y.dtype)
 
@@ -68,7 +71,14 @@ def keep_mask(x: Tensor, rate: float, seed: int, first_row: int) -> Tensor:
 class Adapter:
     """An adapter's tensors as views of one flat fp32 tensor, so that one gradient covers them all."""
 
-    def __init__(self, entries: Sequence[TensorSpec], flat: Tensor) -> None:
+    def __init__(
+        self,
+        entries: Sequence[TensorSpec],
+        flat: Tensor,
+        inputs_of: Mapping[tuple[int, str], tuple[int, int]] | None = None,
+    ) -> None:
+        """`inputs_of` is for a rank's slice of an adapter, as in `LoraWeights`."""
+        inputs_of = inputs_of or {}
         self.entries = entries
         self.flat = flat
         self.loras: dict[tuple[int, str], list[LoraWeights]] = {}
@@ -85,7 +95,7 @@ class Adapter:
             kinds = (entry.kind, second_entry.kind)
             if kinds == (LORA_A, LORA_B):
                 loras = self.loras.setdefault((entry.block, entry.name), [])
-                loras.append(LoraWeights(tensor, second, entry, len(loras)))
+                loras.append(LoraWeights(tensor, second, entry, len(loras), inputs_of.get((entry.block, entry.name))))
             elif kinds == (LEFT, RIGHT):
                 self.deltas.setdefault((entry.block, entry.name), []).append((tensor, second, entry.scaling))
             elif kinds == (KEYS, VALUES) and tensor.ndim == second.ndim == 4:

@@ -37,6 +37,7 @@ class CpuBatch:
             np.array([table.length for table in page_tables], np.int64).tobytes(),
             None if visible is None else visible.tobytes(),
             *(len(page_tables), len(inputs.positions), slots.shape[1], heads, *storage.shape[3:]),
+            *(pool.own_heads.start, pool.kv_heads),
         )
         self.address = ctypes.addressof(self._struct)
 

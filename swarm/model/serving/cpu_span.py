@@ -36,7 +36,8 @@ class CpuSpan:
     def __init__(self, span: SpanModel, pool: PagePool) -> None:
         self._span = span
         self._pool = pool
-        self._has_attention = suits_cpu_attention(pool)
+        self._exchange = span.shard.axes.tensor.exchange if span.shard else None
+        self._is_usable = suits_cpu_attention(pool) and bool(self._exchange or not span.shard)
         self._ranges: dict[range, ctypes.Array[cpu.KernelBlock] | None] = {}
         self._revision = span.revision  # `_ranges` points into the blocks that the span held then.
         self._rope: RopeTables | None = None
@@ -62,9 +63,8 @@ class CpuSpan:
         for start in range(0, len(blocks), step):
             end = min(start + step, len(blocks))
             source = output if start else x
-            cpu.kernels.run_blocks(
-                described, start, end, len(blocks), batch.address, *rope, source.data_ptr(), output.data_ptr(), threads
-            )
+            addresses = (source.data_ptr(), output.data_ptr(), self._exchange)
+            cpu.kernels.run_blocks(described, start, end, len(blocks), batch.address, *rope, *addresses, threads)
             self._span.on_progress()
         return output
 
@@ -74,7 +74,7 @@ class CpuSpan:
             self._revision = span.revision
             self._ranges.clear()
         if blocks not in self._ranges:
-            is_fused = self._has_attention and blocks.start in span.fused_blocks
+            is_fused = self._is_usable and blocks.start in span.fused_blocks
             each = [block for index in blocks if is_fused and (block := _describe(span.fused_blocks[index]))]
             self._ranges[blocks] = (cpu.KernelBlock * len(each))(*each) if len(each) == len(blocks) else None
         return self._ranges[blocks]

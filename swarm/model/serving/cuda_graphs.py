@@ -54,7 +54,11 @@ class CudaGraphCache:
     All graphs read the same two buffers, and write a third. So a replay takes two copies to the device and no kernel.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, width: int) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, width: int, on_all_ranks: Callable[[bool], bool] = bool
+    ) -> None:
+        """On a device group a graph holds collectives, so each step is taken only if `on_all_ranks` says all can."""
+        self._on_all_ranks = on_all_ranks
         self._device = device
         self._stream = torch.cuda.Stream(device)  # PyTorch's own is on whichever device captured first.
         self._graphs: dict[Hashable, Any] = {}
@@ -95,13 +99,14 @@ class CudaGraphCache:
         # A sync during a capture leaves PyTorch in a poor state, and some families' own code has them.
         with _noting_syncs() as syncs:
             output = compute()[:tokens]
-        if syncs:
-            self._refuse(key, f"the blocks wait for the GPU at {syncs[0]}", is_general=not has_adapters)
-        elif output.isfinite().all():  # Otherwise the graph could not be checked.
+        if not self._on_all_ranks(not syncs):
+            place = f"at {syncs[0]}" if syncs else "on another rank"
+            self._refuse(key, f"the blocks wait for the GPU {place}", is_general=not has_adapters)
+        elif self._on_all_ranks(bool(output.isfinite().all())):  # Otherwise the graph could not be checked.
             try:
                 self._graphs[key] = self._capture(compute, output)
             except RuntimeError as error:
-                is_general = not has_adapters and not isinstance(error, torch.OutOfMemoryError)
+                is_general = self._on_all_ranks(not has_adapters and not isinstance(error, torch.OutOfMemoryError))
                 self._refuse(key, str(error), is_general)
                 compute()  # The failed replay may have written wrong keys and values.
         return output
@@ -110,12 +115,19 @@ class CudaGraphCache:
         """Return a graph that gives what the eager call just gave, or raise RuntimeError."""
         graph = torch.cuda.CUDAGraph()
         capturing = torch.cuda.graph(graph, self._memory_pool, self._stream, capture_error_mode="thread_local")
-        with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # A failed capture stays on its stream.
-            output = compute()
-            self._output[: len(output)].copy_(output)
+        try:
+            with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # A failed capture stays on its stream.
+                output = compute()
+                self._output[: len(output)].copy_(output)
+        except RuntimeError:
+            self._on_all_ranks(False)
+            raise
+        if not self._on_all_ranks(True):
+            raise RuntimeError("another rank could not capture it")
         self._output.fill_(torch.nan)
         graph.replay()
-        if not (self._output[: len(expected)] - expected).float().norm() <= 0.01 * expected.float().norm():
+        difference = (self._output[: len(expected)] - expected).float().norm()
+        if not self._on_all_ranks(bool(difference <= 0.01 * expected.float().norm())):
             raise RuntimeError("its result differs")
         return graph
 

@@ -12,6 +12,7 @@ from swarm.model.common import rope_threshold
 from swarm.model.kernels import cpu
 from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.ops import elementwise
+from swarm.model.parallel.mesh import Axis
 from swarm.model.serving.paged_attention import RaggedBatch
 
 # Each of these groups of linear layers becomes one matrix.
@@ -33,14 +34,20 @@ def can_fuse(config: Any) -> bool:
 class FusedLlamaBlock:
     """One block, for inference on a ragged batch. Each step runs a kernel where one applies, and otherwise PyTorch."""
 
-    def __init__(self, index: int, block: Any, matrices: dict[tuple[str, ...], FrozenLinear]) -> None:
+    def __init__(
+        self, index: int, block: Any, matrices: dict[tuple[str, ...], FrozenLinear], axis: Axis | None = None
+    ) -> None:
+        """With `axis`, the matrices are one rank's slices, and the attention's and the MLP's outputs are summed."""
         attention = block.self_attn
         config = attention.config
         self.index = index
         self.head_size = attention.head_dim
         self.scale = attention.scaling
-        self.query_heads = config.num_attention_heads
-        self.query_and_key_heads = config.num_attention_heads + config.num_key_value_heads
+        self._axis = axis
+        query_width = matrices[OUT].inputs
+        key_width = (matrices[QKV].outputs - query_width) // 2
+        self.query_heads = query_width // self.head_size
+        self.query_and_key_heads = (query_width + key_width) // self.head_size
         window_owner = config if config.model_type == "mistral" else attention
         self.window: int = getattr(window_owner, "sliding_window", None) or 0
         self.norms = (block.input_layernorm, block.post_attention_layernorm)
@@ -49,7 +56,12 @@ class FusedLlamaBlock:
         self.out = matrices[OUT]
         self.gate_up = matrices[GATE_UP]
         self.down = matrices[DOWN]
-        self._widths = {names: [block.get_submodule(name).out_features for name in names] for names in FUSED}
+        self._widths: dict[tuple[str, ...], list[int]] = {
+            QKV: [query_width, key_width, key_width],
+            OUT: [self.out.outputs],
+            GATE_UP: [self.down.inputs] * 2,
+            DOWN: [self.down.outputs],
+        }
         is_aligned = self.qkv.inputs % 16 == 0 and self.down.inputs % 16 == 0
         self.has_kernels = cpu.serves(self.qkv.values.device, self.qkv.dtype) and is_aligned
         self._norm_arguments = [(norm.weight.data_ptr(), norm.variance_epsilon) for norm in self.norms]
@@ -84,9 +96,11 @@ class FusedLlamaBlock:
         out: Tensor,
     ) -> Tensor:
         """Apply a fused matrix, and add the residual and each sequence's own LoRAs."""
-        y = matrix.times(x, residual, out)
+        y = matrix.times(x, None if self._axis else residual, out)
         if batch.loras:
             batch.loras.add_to(y, x, self.index, names, self._widths[names])
+        if self._axis and residual is not None:  # In 16 bits, the residual would coarsen every partial sum.
+            self._axis.sum(y).add_(residual)
         return y
 
     def _normalize(self, which: int, x: Tensor, out: Tensor) -> Tensor:

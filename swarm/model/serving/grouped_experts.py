@@ -1,6 +1,6 @@
 """Runs a family's stacked experts by the grouped GPU kernel, through the experts interface of `transformers`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,7 +12,9 @@ from swarm.model.ops import gpu_kernels, linear
 from swarm.model.ops.experts import ExpertMatrices, route
 from swarm.model.ops.gpu_kernels import random_values, relative_error
 from swarm.model.ops.matrix_form import dense_matrix
-from swarm.model.serving.span import SpanModel
+
+if TYPE_CHECKING:
+    from swarm.model.serving.span import SpanModel
 
 GROUPED = "swarm_grouped"
 _prepared: WeakKeyDictionary[nn.Module, tuple[ExpertMatrices, ExpertMatrices]] = WeakKeyDictionary()
@@ -23,6 +25,7 @@ def _up_name(module: Any) -> str:
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """In a module that `is_split`, the index after its last expert stands for another rank's, which adds nothing."""
     up, down = _prepared[module]
     up_name = _up_name(module)
     routing = route(top_k_index, up.experts)
@@ -31,6 +34,9 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     y = up.multiply(hidden_states, routing, getattr(module, f"{up_name}_bias", None), tile_rows)
     y = module.act_fn(y) if up_name == "up_proj" else module._apply_gate(y)
     y = down.multiply(y, routing, getattr(module, "down_proj_bias", None), tile_rows)
+    if getattr(module, "is_split", False):
+        y = y.masked_fill(top_k_index.reshape(-1, 1) == up.experts, 0)  # The kernel has not written these rows.
+        top_k_index = top_k_index.clamp(max=up.experts - 1)
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, top_k_index.flatten())
     return (y.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
@@ -55,16 +61,16 @@ def _error(module: Any, top_k: int, like: Tensor) -> float:
     for tokens in (3, linear.SHORT_TILE * up.experts // top_k + 1):
         x = random_values((tokens, up.inputs), like)
         weights, ids = random_values((tokens, up.experts), like).float().softmax(1).topk(top_k)
-        errors.append(
-            relative_error(_forward(module, x, ids, weights.to(x.dtype)), module(x, ids, weights.to(x.dtype)))
-        )
+        arguments = (module, x, ids, weights.to(x.dtype))
+        # The module's own `forward` may be one that waits for other ranks.
+        errors.append(relative_error(_forward(*arguments), type(module).forward(*arguments)))
     return max(errors)
 
 
 class GroupedExperts:
     """Knows for which ranges of a span's blocks the kernel may take every stack of experts."""
 
-    def __init__(self, span: SpanModel) -> None:
+    def __init__(self, span: "SpanModel") -> None:
         self._span = span
         self._ranges: dict[range, bool] = {}
         self._blocks: dict[int, bool] = {}

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from swarm.model.serving.cpu_span import CpuSpan
 from swarm.model.serving.cuda_graphs import MAX_GRAPH_TOKENS, CudaGraphCache, graph_tokens
 from swarm.model.serving.fused_llama import run_fused
 from swarm.model.serving.grouped_experts import GROUPED, GroupedExperts
-from swarm.model.serving.page_pool import PagePool
+from swarm.model.serving.page_pool import PagePool, pages_for
 from swarm.model.serving.paged_attention import RaggedBatch, StaticShape
 from swarm.model.serving.rope import RopeTables
 from swarm.model.serving.span import ForwardArgs, SpanModel
@@ -53,6 +54,13 @@ def _linear_layers(span: SpanModel) -> list[tuple[int, str]]:
     return [(index, name) for index, block in blocks for name, module in block.named_modules() if is_linear(module)]
 
 
+def kv_shape(config: Any) -> tuple[int, int]:
+    """Return the number and the size of a block's key-value heads."""
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+
+
 class ModelRunner:
     """Owns the paged KV cache, and executes the batches that the batch scheduler chooses."""
 
@@ -60,16 +68,20 @@ class ModelRunner:
         """`memory` is the size of the page pool in bytes."""
         config = span.meta_model.config
         self._span = span
-        heads = config.num_attention_heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        self.pool = PagePool(memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype)
+        kv_heads, head_size = kv_shape(config)
+        own_heads = span.shard.own_heads(kv_heads) if span.shard else range(kv_heads)
+        heads = config.num_attention_heads * len(own_heads) // kv_heads
+        self.pool = PagePool(memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype, own_heads)
+        # All ranks of a device group must pad a batch alike, and run it as often.
+        self._on_all_ranks: Callable[[bool], bool] = span.shard.axes.on_all_ranks if span.shard else bool
         self._cpu_span = CpuSpan(span, self.pool)
         self._rope: RopeTables | None = None
         self._long_rope_start = rope_threshold(config) or math.inf
         self._tile_sizes = gpu_attention.tile_sizes(self.pool.tensor, heads)
+        if not self._on_all_ranks(bool(self._tile_sizes)):
+            self._tile_sizes = None
         self._lora_tables: LoraTables | None = None
-        if lora.has_kernel(span.device, span.dtype):
+        if self._on_all_ranks(lora.has_kernel(span.device, span.dtype)):
             self._lora_tables = LoraTables(_linear_layers(span), span.device)
         self._experts = GroupedExperts(span)
         self.graphs: CudaGraphCache | None = None
@@ -80,7 +92,12 @@ class ModelRunner:
         span = self._span
         self._experts.forget()
         if span.device.type == "cuda":
-            self.graphs = CudaGraphCache(span.device, span.dtype, stream_width(span.meta_model.config))
+            width = stream_width(span.meta_model.config)
+            self.graphs = CudaGraphCache(span.device, span.dtype, width, self._on_all_ranks)
+
+    def close(self) -> None:
+        """Free the pool now, and not after a garbage collection."""
+        self.pool.tensor = torch.empty(0)
 
     def graph_bytes(self, bytes_per_token: float) -> float:
         """Return the memory that the CUDA graphs may keep, given one token's activations in one block."""
@@ -115,7 +132,7 @@ class ModelRunner:
         if self._tile_sizes:
             return StaticShape(self.graphs, tokens, 0)
         # PyTorch's attention gathers as many pages for every token as for the longest sequence.
-        pages = [len(table.pages) for table in inputs.page_tables]
+        pages = [pages_for(table.length) for table in inputs.page_tables]
         shape = StaticShape(self.graphs, tokens, next_power_of_two(max(pages)))
         needed_bytes = sum(pages) * self.pool.slot_bytes
         padded_bytes = shape.tokens * shape.pages * self.pool.slot_bytes

@@ -6,6 +6,7 @@ finds a page by a hash of all the inputs up to its end, so nothing can be found 
 """
 
 import hashlib
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -42,16 +43,28 @@ class PagePool:
     """All slots of a worker's KV cache. An unreferenced page stays in the prefix cache until its slots are needed."""
 
     def __init__(
-        self, size: float, kv_heads: int, head_size: int, hidden_size: int, device: torch.device, dtype: torch.dtype
+        self,
+        size: float,
+        kv_heads: int,
+        head_size: int,
+        hidden_size: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        own_heads: range | None = None,
     ) -> None:
-        self.kv_width = 2 * kv_heads * head_size
-        self.slot_bytes = PAGE * self.kv_width * dtype.itemsize
-        self.output_slots = (hidden_size + self.kv_width - 1) // self.kv_width
+        """A rank of a device group stores only `own_heads` of each slot. Sizes in bytes are of whole slots."""
+        self.kv_heads = kv_heads
+        self.own_heads = range(kv_heads) if own_heads is None else own_heads
+        self.kv_width = 2 * len(self.own_heads) * head_size
+        self.dtype = dtype
+        self.slot_shape = torch.Size([PAGE, 2, kv_heads, head_size])
+        self.slot_bytes = self.slot_shape.numel() * dtype.itemsize
+        self.output_slots = math.ceil(hidden_size / (2 * kv_heads * head_size))
         self.total = min(int(size // self.slot_bytes), _MAX_SLOTS)
         self.used = 0  # The slots of the pages that are referenced.
         self.device = device
         self.padding_slot = self.total  # A batch's padding writes its keys and values here.
-        self._tensor = torch.empty(self.total + 1, PAGE, 2, kv_heads, head_size, device=device, dtype=dtype)
+        self._tensor = torch.empty(self.total + 1, PAGE, 2, len(self.own_heads), head_size, device=device, dtype=dtype)
         self._tensor[self.padding_slot].zero_()
         self._copies: dict[Page, np.ndarray] = {}  # These pages have yet to be filled from these slots.
         self._free = np.arange(self.total)[::-1].copy()  # A stack, whose top is at `_free_count`.
@@ -63,8 +76,7 @@ class PagePool:
     @property
     def tensor(self) -> Tensor:
         """All slots, as [slots, PAGE, 2, key heads, head size]. Read it anew after `allocate` has copied a page."""
-        if self._copies:
-            self._finish_copies()
+        self.finish_copies()
         return self._tensor
 
     @tensor.setter
@@ -72,12 +84,23 @@ class PagePool:
         self._copies.clear()
         self._tensor = tensor
 
-    def _finish_copies(self) -> None:
+    def finish_copies(self) -> None:
         """Make all copies at once, which takes as many kernels as one would."""
-        targets = np.concatenate([page.slots for page in self._copies])
-        slots = upload(torch.from_numpy(np.stack([targets, np.concatenate(list(self._copies.values()))])), self.device)
+        if self._copies:
+            targets = np.concatenate([page.slots for page in self._copies])
+            self.copy(np.stack([targets, np.concatenate(list(self._copies.values()))]))
+            self._copies.clear()
+
+    def copy(self, targets_and_sources: np.ndarray) -> None:
+        slots = upload(torch.from_numpy(targets_and_sources), self.device)
         self._tensor[slots[0]] = self._tensor[slots[1]]
-        self._copies.clear()
+
+    def read(self, slots: np.ndarray) -> Tensor:
+        """Return what it stores of some slots."""
+        return self.tensor[upload(torch.from_numpy(slots), self.device)]
+
+    def write(self, slots: np.ndarray, values: Tensor) -> None:
+        self.tensor[slots] = values.to(self.device)
 
     def clear(self, slots: np.ndarray) -> None:
         """Zero the slots of new pages. Attention may read whole pages, and a mask does not hide a NaN."""

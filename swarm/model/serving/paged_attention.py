@@ -117,18 +117,21 @@ class RaggedBatch:
         """Store the last block's output in the pages, for the prefix cache."""
         pool = self.pool
         storage = pool.tensor
-        spare_width = -output.shape[1] % pool.kv_width
+        spare_width = -output.shape[1] % pool.slot_shape[1:].numel()
         padded = functional.pad(output, (0, spare_width)) if spare_width else output
+        own = padded.unflatten(1, (-1, *pool.slot_shape[1:]))
+        if len(pool.own_heads) < pool.kv_heads:
+            own = own.narrow(3, pool.own_heads.start, len(pool.own_heads))
         if self.paged:
             pages, offsets = self.paged.own_slots()
-            storage[pages[:, len(self.blocks) : -1], offsets[:, None]] = padded.unflatten(1, (-1, *storage.shape[2:]))
+            storage[pages[:, len(self.blocks) : -1], offsets[:, None]] = own
         else:
             rows = self.layout.pool_rows(len(self.blocks))
-            storage.numpy().reshape(-1, pool.kv_width)[rows] = padded.numpy(force=True).reshape(*rows.shape, -1)
+            storage.numpy().reshape(-1, pool.kv_width)[rows] = own.numpy(force=True).reshape(*rows.shape, -1)
 
 
 def stored_output(pool: PagePool, page_table: PageTable, start: int, end: int, hidden_size: int) -> Tensor:
     """Return what `store_output` stored for a sequence's tokens from `start` to `end`."""
-    slots = torch.from_numpy(page_table.slots[-pool.output_slots :, start // PAGE : pages_for(end)].T.copy())
-    by_token = pool.tensor[upload(slots, pool.device)].transpose(1, 2).flatten(0, 1).flatten(1)
+    slots = page_table.slots[-pool.output_slots :, start // PAGE : pages_for(end)].T.copy()
+    by_token = pool.read(slots).transpose(1, 2).flatten(0, 1).flatten(1)
     return by_token[start % PAGE :][: end - start, :hidden_size]

@@ -25,6 +25,8 @@ from swarm.model.serving.batch_loras import BatchLoras
 from swarm.model.serving.family_hooks import zero_parameter
 from swarm.model.serving.fused_llama import FUSED, FusedLlamaBlock, can_fuse
 from swarm.model.serving.kv_cache import CACHE, ContiguousKVCache
+from swarm.model.serving.span_axes import SpanAxes
+from swarm.model.serving.span_shard import SpanShard
 from swarm.model.side_inputs import NO_SHARED_PREFIX, input_width, shares_keys_and_values
 from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
 
@@ -79,8 +81,11 @@ class SpanModel:
         precision: str,
         quantize: str | None = None,
         integer_products: bool = False,
+        axes: SpanAxes | None = None,
     ) -> None:
+        """With `axes` it is one rank of a device group. It then holds and takes what its `SpanPlan` gives that rank."""
         self.meta_model = meta_model = MetaModel(config)
+        self.shard = SpanShard(meta_model, quantize, axes) if axes else None
         self.device = device
         self.dtype = DTYPES[precision]
         self.fused_blocks: dict[int, FusedLlamaBlock] = {}
@@ -136,7 +141,8 @@ class SpanModel:
                 set_tensor(block, name, tensor.to(self.device))
         if can_fuse(self.meta_model.config):
             matrices = {names: self._load_linears(index, names, linear_tensors) for names in FUSED}
-            self.fused_blocks[index] = FusedLlamaBlock(index, block, matrices)
+            axis = self.shard.axes.tensor if self.shard else None
+            self.fused_blocks[index] = FusedLlamaBlock(index, block, matrices, axis)
             self.revision += 1
         else:
             for name, module in block.named_modules():
@@ -151,8 +157,9 @@ class SpanModel:
         weights = [tensors.pop(f"{name}.weight") for name in names]
         biases = [tensors.pop(f"{name}.bias") for name in names if f"{name}.bias" in tensors]
         bias = torch.cat(biases) if biases else None
-        is_quantizable = self.meta_model.is_quantizable(f"{self.meta_model.blocks_name}.{index}.{names[0]}.weight")
-        quantize = self._quantize if is_quantizable else None
+        first_name = f"{self.meta_model.blocks_name}.{index}.{names[0]}.weight"
+        quantize = self._quantize if self.meta_model.is_quantizable(first_name) else None
+        columns = self.shard.columns_to_keep(first_name) if self.shard else None
         matrix: FrozenLinear
         views: list[FrozenLinear]
         if isinstance(weights[0], FrozenLinear):
@@ -163,7 +170,7 @@ class SpanModel:
             views = [matrix]
         else:
             matrix = FrozenLinear.of(
-                torch.cat(weights), bias, self.device, self.dtype, quantize, self._integer_products
+                torch.cat(weights), bias, self.device, self.dtype, quantize, self._integer_products, columns
             )
             views = matrix.split([len(weight) for weight in weights])
         for name, view in zip(names, views, strict=True):
@@ -218,15 +225,21 @@ class SpanModel:
                 if lora.a.shape != (rank, inputs) or lora.b.shape != (outputs, rank):
                     raise BadCall(f"the LoRA on {name} of block {block} has the wrong shape")
         for (block, name), terms in adapter.deltas.items():
-            *experts, rows, columns = blocks[block].get_parameter(name).shape
+            *experts, rows, columns = self._whole_shape(block, name)
             for left, right, _ in terms:
                 rank = left.shape[-1]
                 if left.shape != (*experts, rows, rank) or right.shape != (*experts, rank, columns):
                     raise BadCall(f"the LoRA on {name} of block {block} has the wrong shape")
         for block, tensors in adapter.parameters.items():
             for name, tensor in tensors.items():
-                if tensor.shape != blocks[block].get_parameter(name).shape:
+                if tensor.shape != self._whole_shape(block, name):
                     raise BadCall(f"the adapter's {name} of block {block} has the wrong shape")
+
+    def _whole_shape(self, block: int, name: str) -> torch.Size:
+        shape = self.meta_model.blocks[block].get_parameter(name).shape  # A rank may hold only a slice.
+        return self.meta_model.parts[block_part(block)].shapes.get(
+            f"{self.meta_model.blocks_name}.{block}.{name}", shape
+        )
 
     def _base_parameter(self, block: nn.Module, name: str) -> Tensor:
         """Return a parameter's values in the layout of the family's own module."""

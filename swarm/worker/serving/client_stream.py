@@ -191,14 +191,17 @@ class ClientStream:
             raise problem
         self.answer(sv.Refusal(id=id, cause=sv.Refusal.TOO_LARGE, text=str(problem)))
 
+    def _pong(self, ping: sv.Ping) -> None:
+        group = self._services.group
+        if not (group and group.has_silent_rank):  # The whole worker is then as silent as that rank.
+            busy_seconds = self._busy_seconds()
+            self.answer(sv.Pong(number=ping.number, busy_seconds=busy_seconds, run=self._handler.run, stream=self.id))
+
     def _accept(self, request: Any, payload: Payload) -> None:
         if isinstance(request, sv.Ping) and request.id:
             self._handler.touch(self, request.id)
         elif isinstance(request, sv.Ping):
-            busy_seconds = self._busy_seconds()
-            self.answer(
-                sv.Pong(number=request.number, busy_seconds=busy_seconds, run=self._handler.run, stream=self.id)
-            )
+            self._pong(request)
         else:
             size = _backlog_bytes(request, payload)
             self._add_to_backlog(size)

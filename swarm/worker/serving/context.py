@@ -14,6 +14,8 @@ from swarm.wire.serving_codec import MAX_ROWS, decode_positions
 from swarm.worker.device import require_working
 from swarm.worker.serving.active_users import ActiveUsers
 from swarm.worker.serving.adapter_cache import AdapterCache
+from swarm.worker.serving.group.group_runner import GroupRunner
+from swarm.worker.serving.group.group_span import GroupSpan
 from swarm.worker.serving.memory_budget import MemoryBudget
 from swarm.worker.serving.profiler import SpanProfile
 from swarm.worker.serving.refusals import RequestRefused, to_refusal
@@ -26,12 +28,16 @@ class ServingContext:
 
     profile: SpanProfile  # It is measured when the first span has loaded.
 
-    def __init__(self, span: SpanModel, memory: float, paged_share: float) -> None:
-        """`memory` is what the weights leave, and `paged_share` is the part of that for the paged KV cache."""
+    def __init__(self, span: SpanModel | GroupSpan, memory: float, paged_share: float) -> None:
+        """`memory` is what the weights leave of a device, and `paged_share` is the part for the paged KV cache."""
         config = span.meta_model.config
         self.span = span
         self.budget = MemoryBudget(memory * (1 - paged_share), time.monotonic)
-        self.runner = ModelRunner(span, memory * paged_share) if paged_share else None
+        self.runner: ModelRunner | GroupRunner | None = None
+        if paged_share and isinstance(span, GroupSpan):
+            self.runner = GroupRunner(span, memory * paged_share)
+        elif paged_share and isinstance(span, SpanModel):
+            self.runner = ModelRunner(span, memory * paged_share)
         self.adapters = AdapterCache(self.budget, span.device)
         self.users = ActiveUsers()
         self.max_positions: int = getattr(config, "max_position_embeddings", None) or _UNLIMITED_POSITIONS
@@ -70,6 +76,14 @@ class ServingContext:
             self.span.check_adapter(adapter, blocks.start, blocks.stop)
             if any(len(tensor) != rows for pair in adapter.prefix.values() for tensor in pair):
                 raise BadCall("a prefix must have a row for each of the request's")
+
+    def check_base_dropout(self) -> None:
+        """Ranks with different heads would draw the same masks for them, or different ones for what they share."""
+        if isinstance(self.span, GroupSpan) and self.span.plan.parallel.tensor > 1:
+            text = (
+                "a worker with tensor parallelism cannot apply the base model's dropout; call eval() on the base model"
+            )
+            raise RequestRefused(sv.Refusal.FAILED, text)
 
     def read_positions(self, message: sv.PositionsAndMask, hidden: Tensor, past: int) -> tuple[Tensor, Tensor | None]:
         """Return a request's positions and mask, and count its tokens."""

@@ -213,6 +213,8 @@ class ForwardBackward:
         blocks = context.check_span(request.span)
         context.check_hidden(hidden)
         context.check_adapter(adapter, blocks, len(hidden))
+        if request.with_base_dropout:
+            context.check_base_dropout()
         prefix_length = adapter.prefix_length if adapter else 0
         positions, mask = context.read_positions(request.positions_and_mask, hidden, prefix_length)
         dropout = Dropout(request.dropout_seed, request.first_row) if request.HasField("dropout_seed") else None

@@ -63,7 +63,7 @@ class PageTransfers:
         count = max(1, _MESSAGE_BYTES // (pool.slots_for(len(session.blocks), 1) * pool.slot_bytes))
         pages = table.pages[first : min(total, first + count)]
         try:
-            values = pool.tensor[np.stack([page.slots for page in pages])].flatten(1).cpu()
+            values = pool.read(np.stack([page.slots for page in pages])).flatten(1).cpu()
         except Exception as error:
             session.stream.refuse(self._context.refusal_for(error, "sending pages"), session.id)
             return
@@ -99,9 +99,9 @@ class PageTransfers:
         pool = self._context.runner.pool
         slots = pool.slots_for(len(session.blocks), 1)
         (values,) = tensors
-        values = values.view(len(values), slots, *pool.tensor.shape[1:])
+        values = values.view(len(values), slots, *pool.slot_shape)
         data = message.digests
-        if len(data) != len(values) * PAGE * _DIGEST_BYTES or values.dtype != pool.tensor.dtype:
+        if len(data) != len(values) * PAGE * _DIGEST_BYTES or values.dtype != pool.dtype:
             raise BadCall("the pages do not match their hashes, or the KV cache's type")
         digests = [data[at : at + _DIGEST_BYTES] for at in range(0, len(data), _DIGEST_BYTES)]
         shared = table.reuse_prefix(digests) // PAGE
@@ -110,6 +110,6 @@ class PageTransfers:
             self._sessions.make_room_to_grow(session, (len(values) - shared) * slots)
             table.extend(digests[shared * PAGE :])
             targets = np.stack([page.slots for page in table.pages[message.first + shared :]])
-            pool.tensor[targets] = values[shared:].to(pool.tensor.device)
+            pool.write(targets, values[shared:])
             table.publish(start + shared * PAGE)
         return table.length == message.total * PAGE

@@ -14,6 +14,8 @@ from swarm.model.serving.model_runner import ModelRunner
 from swarm.model.serving.page_pool import PageTable, pages_for
 from swarm.model.serving.span import ForwardArgs, SpanModel
 from swarm.model.side_inputs import stream_width
+from swarm.worker.serving.group.group_runner import GroupRunner
+from swarm.worker.serving.group.group_span import GroupSpan
 
 _TIMING_SECONDS = 0.25
 _MIN_RUNS = 4
@@ -22,6 +24,8 @@ _SLOWDOWN_HALF_LIFE = 30.0  # An observed slowdown fades, so that a worker that 
 _MAX_COMPARABLE_TOKENS = 512  # With more cached tokens, the cost of attention would pass for slowness.
 _MIN_TOKEN_SHARE = 0.003  # Noise may hide a further token's cost, which is at least this share of the first's.
 _MASK_BYTES = 4  # For each pair of tokens.
+Span = SpanModel | GroupSpan
+Runner = ModelRunner | GroupRunner
 
 
 class ActivationBytes(NamedTuple):
@@ -34,13 +38,13 @@ class ActivationBytes(NamedTuple):
 class SpanProfile:
     """Estimates of time and memory, for routing, batching and admission. Creating one takes the measurements."""
 
-    def __init__(
-        self, span: SpanModel, runner: ModelRunner | None, blocks: range, max_positions: int, has_dropout: bool
-    ) -> None:
+    def __init__(self, span: Span, runner: Runner | None, blocks: range, max_positions: int, has_dropout: bool) -> None:
+        # A device group's memory is measured on its leader, and must suit its widest rank.
+        imbalance = span.plan.imbalance if isinstance(span, GroupSpan) else 1.0
         with torch.inference_mode():
             cache = span.new_cache(None)
             span.run(_random_call(span, blocks, 1), cache)
-            self.cache_bytes = cache.nbytes / len(blocks)  # The KV cache of one token in one block.
+            self.cache_bytes = imbalance * cache.nbytes / len(blocks)  # The KV cache of one token in one block.
             self.state_bytes = cache.state_bytes / len(blocks)  # The recurrent state of one row in one block.
             seconds = _TIMING_SECONDS * min(1, len(blocks) / 8)
             prompt_tokens = min(_PROMPT_TOKENS, max_positions)
@@ -51,11 +55,11 @@ class SpanProfile:
             self.token_seconds = max(added_seconds, _MIN_TOKEN_SHARE * self._decode_seconds)
         tokens = min(2 * _PROMPT_TOKENS, max_positions)
         calls = [_random_call(span, range(index, index + 1), tokens) for index in _unlike_blocks(span, blocks)]
-        self._activations = _most_activations(span, calls)
+        self._activations = _most_activations(span, calls, imbalance)
         self._dropout_activations = self._activations
         if has_dropout:
             calls = [dataclasses.replace(call, with_base_dropout=True) for call in calls]
-            self._dropout_activations = _most_activations(span, calls)
+            self._dropout_activations = _most_activations(span, calls, imbalance)
         self._token_bytes = stream_width(span.meta_model.config) * span.dtype.itemsize
         self._slowdown = (1.0, 0.0)  # A factor, and when it was observed. They are one value, as other threads read it.
 
@@ -86,18 +90,18 @@ class SpanProfile:
         return rows * tokens * self._token_bytes
 
 
-def _random_call(span: SpanModel, blocks: range, tokens: int) -> ForwardArgs:
+def _random_call(span: Span, blocks: range, tokens: int) -> ForwardArgs:
     hidden = torch.randn(1, tokens, stream_width(span.meta_model.config), device=span.device, dtype=span.dtype)
     return ForwardArgs(blocks.start, blocks.stop, hidden, torch.arange(tokens, device=span.device)[None])
 
 
 @torch.inference_mode()
-def warm_up(span: SpanModel, runner: ModelRunner | None, blocks: range) -> None:
+def warm_up(span: Span, runner: Runner | None, blocks: range) -> None:
     """Have the GPU kernels that new blocks need compiled and checked, before any client waits for those blocks."""
     _run_once(span, runner, blocks, 1)
 
 
-def _run_once(span: SpanModel, runner: ModelRunner | None, blocks: range, tokens: int) -> None:
+def _run_once(span: Span, runner: Runner | None, blocks: range, tokens: int) -> None:
     """Run random tokens as a session would: paged if the pool can hold them."""
     call = _random_call(span, blocks, tokens)
     if runner is None or runner.pool.slots_for(len(blocks), pages_for(tokens)) > runner.pool.total - runner.pool.used:
@@ -109,7 +113,7 @@ def _run_once(span: SpanModel, runner: ModelRunner | None, blocks: range, tokens
     page_table.cut(0)
 
 
-def _seconds_per_block(span: SpanModel, runner: ModelRunner | None, blocks: range, tokens: int, budget: float) -> float:
+def _seconds_per_block(span: Span, runner: Runner | None, blocks: range, tokens: int, budget: float) -> float:
     """Time runs for `budget` seconds. It takes a mean, because a busy machine is slow only on average."""
     times: list[float] = []
     while len(times) < _MIN_RUNS or sum(times) - max(times) < budget:
@@ -121,7 +125,7 @@ def _seconds_per_block(span: SpanModel, runner: ModelRunner | None, blocks: rang
     return statistics.mean(times) / len(blocks)
 
 
-def _unlike_blocks(span: SpanModel, blocks: range) -> list[int]:
+def _unlike_blocks(span: Span, blocks: range) -> list[int]:
     """Return the blocks to measure: one of each kind in a hybrid, and otherwise the first."""
     config = span.meta_model.config
     if not is_recurrent(config):
@@ -130,12 +134,13 @@ def _unlike_blocks(span: SpanModel, blocks: range) -> list[int]:
     return list({kinds[index]: index for index in blocks}.values())
 
 
-def _most_activations(span: SpanModel, calls: list[ForwardArgs]) -> ActivationBytes:
+def _most_activations(span: Span, calls: list[ForwardArgs], factor: float) -> ActivationBytes:
     measured = [_measure_activations(span, call) for call in calls]
-    return ActivationBytes(max(each.per_token for each in measured), max(each.per_pair for each in measured))
+    per_token = max(each.per_token for each in measured)
+    return ActivationBytes(factor * per_token, factor * max(each.per_pair for each in measured))
 
 
-def _measure_activations(span: SpanModel, call: ForwardArgs) -> ActivationBytes:
+def _measure_activations(span: Span, call: ForwardArgs) -> ActivationBytes:
     """Fit the two terms to the activations at two lengths."""
 
     def bytes_per_token(length: int) -> float:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from swarm.errors import InputError
 from swarm.logs import log_exception
 from swarm.model.meta_model import block_part, parse_config
 from swarm.model.recurrent import is_recurrent
+from swarm.model.serving.group_check import check_group_parity
 from swarm.model.serving.span import SpanModel, avoid_cudnn_attention
 from swarm.model.side_inputs import stream_width
 from swarm.model.weights import Pretrained
@@ -27,6 +29,8 @@ from swarm.worker.serving.batch_scheduler import BatchScheduler, StepRequest
 from swarm.worker.serving.client_stream import ClientStream, request_id
 from swarm.worker.serving.context import ServingContext
 from swarm.worker.serving.finetune import ForwardBackward
+from swarm.worker.serving.group.group_span import GroupSpan
+from swarm.worker.serving.group.span_rank import SpanOptions
 from swarm.worker.serving.lm_head import RemoteLMHead
 from swarm.worker.serving.page_transfer import PageTransfers, largest_message
 from swarm.worker.serving.profiler import SpanProfile, warm_up
@@ -62,16 +66,16 @@ class ServingRole:
 
         device.require(served.precision)
         avoid_cudnn_attention()
-        config = parse_config(spec.config)
-        span = SpanModel(config, device.torch, served.precision, served.quantize or None, served.integer_products)
+        self._error = ""
+        span = self._new_span(spec, device)
         span.on_progress = services.note_progress
         blocks = len(span.meta_model.blocks)
         block_bytes = int(max(span.block_bytes(index) for index in range(blocks)))
         fitting = _blocks_that_fit(block_bytes, device.memory)
         machine.capacity = min(fitting, blocks, machine.capacity or blocks)
-        self._error = ""
-        if not fitting:
-            self._error = f"a block takes {block_bytes >> 20:,} MiB, and it has {device.memory >> 20:,} MiB"
+        if not fitting and not self._error:
+            where = " on each device" if services.group else ""
+            self._error = f"a block takes {block_bytes >> 20:,} MiB{where}, and it has {device.memory >> 20:,} MiB"
 
         free_memory = device.memory - machine.capacity * block_bytes
         paged_share = self._settings.cache_share if served.is_paged else 0.0
@@ -94,6 +98,19 @@ class ServingRole:
         self._assigned = range(0)
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loaded: set[int] = set()  # Only the loader's thread uses this.
+
+    def _new_span(self, spec: pb.RunSpec, device: Device) -> SpanModel | GroupSpan:
+        """A group that cannot serve the model sets `_error`, and gets a span that is never loaded."""
+        served = spec.served
+        config = parse_config(spec.config)
+        options = SpanOptions(spec.config, served.precision, served.quantize or None, served.integer_products)
+        if group := self._services.group:
+            try:
+                check_group_parity(config, group.parallel, options.quantize, served.is_paged)
+                return GroupSpan(group, options)
+            except InputError as error:
+                self._error = str(error)
+        return SpanModel(config, device.torch, *options[1:])
 
     @property
     def has_work(self) -> bool:
@@ -136,8 +153,10 @@ class ServingRole:
 
     def close(self) -> None:
         self._move_to(range(0))
-        if self.context.runner:  # The next role needs the memory now, and not after a garbage collection.
-            self.context.runner.pool.tensor = torch.empty(0)
+        if self.context.runner:  # The next role needs the memory now.
+            self.context.runner.close()
+        if isinstance(self.context.span, GroupSpan):
+            self._loader.submit(self.context.span.close)
 
     # Loading the span.
 
