@@ -36,12 +36,13 @@ def show_data(run_file: Path, overrides: Sequence[str], rows: int, counts_all: b
     inputs = RunInputs(settings, notices.append)
     data = inputs.open_data()
     with closing(data.corpus) as mixture:
-        examples = itertools.chain.from_iterable(batch.examples for batch in mixture.batches(settings.batch_rows))
-        epoch = math.ceil(sum(source.corpus.sequences for source in mixture.sources))
+        batches = mixture.batches(map(settings.batch_rows, itertools.count(1)))
+        examples = itertools.chain.from_iterable(batch.examples for batch in batches)
+        epoch = math.ceil(mixture.sequences)
         for example in itertools.islice(examples, min(rows, epoch)):
             fields = _row_fields(example, inputs.tokens.tokenizer)
             reporter.emit("row", source=mixture.sources[example.source].name, **fields)
-        steps = settings.steps or mixture.steps_in(settings.epochs or 1, settings.batch_rows)
+        steps = settings.steps or settings.steps_for((settings.epochs or 1) * mixture.sequences)
         for (name, corpus, _), share in zip(mixture.sources, mixture.shares, strict=True):
             totals = corpus.totals(math.inf if counts_all else COUNTED_WEIGHT / len(mixture.sources))
             scale = corpus.scale(totals)
@@ -54,7 +55,7 @@ def show_data(run_file: Path, overrides: Sequence[str], rows: int, counts_all: b
                 **{count: getattr(totals, count) for count in counts},
                 bad=len(totals.bad),
                 steps=steps,
-                epochs=float(steps * settings.batch_rows * share / (totals.sequences * scale)),
+                epochs=float(settings.examples_in(steps) * share / (totals.sequences * scale)),
                 ignored_columns=dict(totals.ignored_columns),
                 warnings=dict(totals.warnings),
             )

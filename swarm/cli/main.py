@@ -1,5 +1,6 @@
 """The `swarm` command. Each subcommand imports what it needs, so that help and mistakes answer at once."""
 
+import functools
 import gc
 import io
 import json
@@ -211,7 +212,7 @@ def serve(
     ] = None,
     threads: Threads = None,
     memory: Memory = None,
-    revision: Annotated[str | None, typer.Option(help="A revision on the hub or, for a run's output, a step.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A hub revision or, of a run's output, a step or best.")] = None,
     check_rate: Annotated[
         float | None, typer.Option(min=0, max=1, help="The share of volunteers' work that is checked.")
     ] = None,
@@ -498,6 +499,7 @@ def export(
     output: Annotated[str, typer.Argument(help="A run's output.")],
     dest: Annotated[str, typer.Argument(help="A new or empty folder, or an earlier export.")],
     step: Annotated[int | None, typer.Option(help="The step to export; by default the newest checkpoint.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="Export the checkpoint with the lowest held-out loss.")] = False,
     precision: Annotated[Precision, typer.Option(help="The number format of the exported weights.")] = Precision.fp32,
     merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA run's adapter into the model's weights.")] = False,
     base: Annotated[
@@ -505,9 +507,12 @@ def export(
     ] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder, or a LoRA run's as a PEFT folder."""
+    if best and step is not None:
+        raise InputError("give either --step or --best")
     from swarm.storage.export import export
 
-    exported = export(output, dest, step, precision, lambda text: print(text, file=sys.stderr), merge, base)
+    warn = functools.partial(print, file=sys.stderr)
+    exported = export(output, dest, "best" if best else step, precision, warn, merge, base)
     print(f"exported step {exported} to {dest}")
 
 

@@ -1,10 +1,11 @@
 """A run's batches, drawn from one corpus or from several in fixed proportions."""
 
 import hashlib
+import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -38,22 +39,22 @@ class Mixture:
         """Whether every row was tokenized before the run, so that an epoch's length is exact."""
         return all(source.corpus.sample.is_whole for source in self.sources)
 
-    def steps_in(self, epochs: float, batch_size: int) -> int:
-        """Return the steps that some epochs take. An epoch has as many sequences as the sources have together."""
-        sequences = sum(source.corpus.sequences for source in self.sources)
-        return max(1, math.ceil(epochs * sequences / batch_size))
+    @property
+    def sequences(self) -> float:
+        """The sequences of one epoch, which has as many as the sources have together."""
+        return sum(source.corpus.sequences for source in self.sources)
 
-    def batches(self, size: int, cursor: str = "") -> Iterator[Batch]:
-        """Yield batches without end."""
+    def batches(self, size: int | Iterable[int], cursor: str = "") -> Iterator[Batch]:
+        """Yield batches of one size without end, or one of each size."""
+        sizes = itertools.repeat(size) if isinstance(size, int) else size
         if len(self.sources) == 1:
-            stream = self.sources[0].corpus.stream(cursor)
-            while True:
-                yield stream.take(size)
+            yield from map(self.sources[0].corpus.stream(cursor).take, sizes)
+            return
         count = len(self.sources)
         state: dict[str, Any] = json.loads(cursor) if cursor else {"drawn": [0] * count, "cursors": [""] * count}
         streams = [source.corpus.stream(at) for source, at in zip(self.sources, state["cursors"], strict=True)]
-        while True:
-            counts = self._draw(state["drawn"], size)
+        for own_size in sizes:
+            counts = self._draw(state["drawn"], own_size)
             parts = [stream.take(count) for stream, count in zip(streams, counts, strict=True)]
             state["cursors"] = [part.cursor for part in parts]
             yield combined(parts, json.dumps(state))

@@ -1,7 +1,8 @@
 """`data.skip_batches`. A batch's number is the step that would train on it if none were skipped."""
 
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from swarm.data.batches import Batch
@@ -68,13 +69,16 @@ class Place:
             )
 
 
-def batches_after(mixture: Mixture, size: int, place: Place, unwanted: Sequence[range]) -> Iterator[Batch]:
-    """Yield the batches of the steps after a place, without end."""
+def batches_after(
+    mixture: Mixture, size_of: Callable[[int], int], place: Place, unwanted: Sequence[range]
+) -> Iterator[Batch]:
+    """Yield the batches of the steps after a place, without end. `size_of` takes a batch's number."""
     place.check(unwanted)
     step = place.step
     skipped = place.skipped
     problems: tuple[str, ...] = ()  # The bad rows near a skipped batch are still reported.
-    for number, batch in enumerate(mixture.batches(size, place.cursor), place.last_batch + 1):
+    sizes = map(size_of, itertools.count(place.last_batch + 1))
+    for number, batch in enumerate(mixture.batches(sizes, place.cursor), place.last_batch + 1):
         problems += batch.problems
         if any(number in numbers for numbers in unwanted):
             skipped = merged([*skipped, range(number, number + 1)])

@@ -18,12 +18,13 @@ class TrainResult:
 
     output: str
     step: int  # The last step, which a checkpoint holds.
-    is_done: bool  # If not, it was stopped, and the same call resumes it.
+    is_done: bool  # It took its last step, or stopped early. Otherwise the same call resumes it.
+    best_step: int | None  # With `checkpoint.keep_best`, the step with the lowest held-out loss.
     history: list[Event] = field(repr=False)  # The `step` event of each step.
     evaluations: list[Event] = field(repr=False)  # The `eval` events.
 
     @classmethod
-    def of(cls, output: str, events: Iterable[Event]) -> "TrainResult":
+    def of(cls, output: str, events: Iterable[Event], best_step: int | None = None) -> "TrainResult":
         """Fold a run's events, which end with `done` or `stopped`. A step that was taken again counts once."""
         kept: dict[str, list[Event]] = {"step": [], "eval": []}
         ending: Event = {}
@@ -37,7 +38,7 @@ class TrainResult:
                         earlier.pop()
                 kept.get(kind, []).append(event)
                 ending = event
-        return cls(output, ending["step"], ending["event"] == "done", kept["step"], kept["eval"])
+        return cls(output, ending["step"], ending["event"] == "done", best_step, kept["step"], kept["eval"])
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -46,12 +47,17 @@ class TrainResult:
         for prefix, events in (("", self.history), ("eval_", self.evaluations)):
             last = events[-1] if events else {}
             metrics |= {prefix + name: value for name, value in last.items() if name not in ("event", "time")}
+        for evaluation in self.evaluations:
+            if evaluation["step"] == self.best_step:
+                metrics.update(best_step=self.best_step, best_eval_loss=evaluation["loss"])
         return metrics
 
     def export(
         self,
         destination: str | os.PathLike[str],
         step: int | None = None,
+        *,
+        best: bool = False,
         precision: str = "fp32",
         merge: bool = False,
         base: str | os.PathLike[str] | None = None,
@@ -61,7 +67,17 @@ class TrainResult:
 
         if precision not in _PRECISIONS:
             raise InputError(f"precision is one of {', '.join(_PRECISIONS)}, not {precision!r}")
+        if best and step is not None:
+            raise InputError("give either step or best")
         folder = os.fspath(destination)
         chosen = self.step if step is None else step
-        export(self.output, folder, chosen, precision, warnings.warn, merge, os.fspath(base) if base else None)
+        export(
+            self.output,
+            folder,
+            "best" if best else chosen,
+            precision,
+            warnings.warn,
+            merge,
+            os.fspath(base) if base else None,
+        )
         return folder

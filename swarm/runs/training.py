@@ -97,4 +97,6 @@ def train(
         generation = output.generation
         signals.enter_context(fatal_signals_put_off(loop.stop))
         loop.train(training)
-        return TrainResult.of(output.folder.url, [*EventLogReader(output).news(generation), *events])
+        best = output.checkpoints.best()
+        earlier = EventLogReader(output).news(generation)
+        return TrainResult.of(output.folder.url, [*earlier, *events], best[0].step if best else None)

@@ -79,6 +79,7 @@ class StepSpec:
     scalars: Scalars = field(default_factory=dict)  # These figures are known before the step.
     is_scoring: bool = False  # The pass only returns each target's log-probability, in `Scored`.
     without_adapter: bool = False  # It scores with the LoRA switched off.
+    plateau: pb.Plateau | None = None  # The commit is to carry this count for early stopping.
 
     @property
     def is_forward_only(self) -> bool:
@@ -107,6 +108,7 @@ class RestorePoint:
     folder: str = ""
     shards: tuple[pb.Shard, ...] = ()
     is_chosen: bool = False  # The user asked for this one, so newer weights that workers still have do not count.
+    best_loss: float = math.inf  # The held-out loss of the best checkpoint.
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,6 +207,14 @@ class Publish:
 
 
 @dataclass(frozen=True)
+class MarkBest:
+    """This step's checkpoint has the lowest held-out loss so far: record that, then call the lifecycle's `marked`."""
+
+    step: int
+    loss: float
+
+
+@dataclass(frozen=True)
 class RollBack:
     """Some weights are lost, so the run returns to its newest backup or checkpoint."""
 
@@ -277,6 +287,7 @@ Decision = (
     | Evaluated
     | Scored
     | Publish
+    | MarkBest
     | RollBack
     | FindRestorePoint
     | Damaged

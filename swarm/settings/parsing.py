@@ -15,6 +15,7 @@ from swarm.errors import InputError
 from swarm.settings.data import Data
 from swarm.settings.optimizer import Optimizer
 from swarm.settings.parallel import Parallel
+from swarm.settings.recipes import EarlyStopping
 from swarm.settings.run import Checkpoint, Compression, Logging, Lora, Offload, TrainSettings
 from swarm.settings.section import (
     Section,
@@ -157,6 +158,7 @@ def _unknown_key(path: list[str], unknown: UnknownKey) -> str:
         "logging": Logging,
         "lora": Lora,
         "offload": Offload,
+        "early_stopping": EarlyStopping,
         "compression": Compression,
     }
     # This maps a bare key to the dotted one to suggest. Later entries win.

@@ -1,5 +1,6 @@
 """A training run's settings."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,6 +14,7 @@ from pydantic import (
 from swarm.settings.data import Data, Eval
 from swarm.settings.objective import AnyObjective, Grpo, Objective
 from swarm.settings.optimizer import Optimizer
+from swarm.settings.recipes import EarlyStopping, Growth
 from swarm.settings.section import Count, Fraction, Name, OneAsList, Positive, Section, TrueMeansDefaults
 from swarm.settings.workers import WorkerSettings
 
@@ -83,6 +85,7 @@ class Checkpoint(Section):
     minutes: Positive | None = None
     keep: Count = 3
     keep_every: Count | None = None
+    keep_best: bool | None = None
     resume_from: Annotated[int, Field(ge=0)] | None = None
 
     @property
@@ -123,6 +126,8 @@ class TrainSettings(WorkerSettings):
     epochs: Positive | None = None
     batch_size: Annotated[int, Field(gt=0, le=1 << 20)] = 32
     microbatch_size: Count | Literal["auto"] = 4
+    growth: Growth = Growth()
+    early_stopping: Annotated[EarlyStopping | None, TrueMeansDefaults] = None
     packing: Annotated[Packing | None, TrueMeansDefaults] = None
     optimizer: Optimizer = Optimizer()
     lora: Annotated[Lora | None, TrueMeansDefaults] = None
@@ -209,15 +214,48 @@ class TrainSettings(WorkerSettings):
         return isinstance(self.objective, Grpo) or bool(self.eval and self.eval.prompts)
 
     @property
-    def batch_rows(self) -> int:
-        """The examples that a step takes from the data. With grpo each is a prompt, which gets several completions."""
-        objective = self.objective
-        return self.batch_size // objective.num_generations if isinstance(objective, Grpo) else self.batch_size
-
-    @property
     def example_tokens(self) -> int:
         """The most tokens in one of the examples that `batch_size` and `microbatch_size` count."""
         return self.objective.sequences_per_example * (self.data.seq_len or 0)
+
+    @model_validator(mode="after")
+    def _recipes_fit(self) -> Self:
+        has_held_out = self.eval and (self.eval.path or self.eval.fraction)
+        if (self.early_stopping or self.keeps_best) and not has_held_out:
+            key = "early_stopping" if self.early_stopping else "checkpoint.keep_best"
+            raise ValueError(f"{key} goes by the held-out loss, so it needs eval.path or eval.fraction")
+        if self.growth.batch_size and self.growth.batch_size.start > self.batch_size:
+            raise ValueError(f"growth.batch_size.start is above batch_size, {self.batch_size}, which it grows to")
+        if self.growth.seq_len and self.objective.name != "sft":
+            raise ValueError(f"growth.seq_len cuts plain text, and so is for sft, not {self.objective.name}")
+        return self
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.early_stopping) if self.checkpoint.keep_best is None else self.checkpoint.keep_best
+
+    def batch_rows(self, number: int) -> int:
+        """Return the examples that a batch, counted from 1, takes from the data.
+
+        With grpo each is a prompt, which gets several completions.
+        """
+        ramp = self.growth.batch_size
+        size = ramp.at(number, self.batch_size) if ramp else self.batch_size
+        return max(1, size // self.objective.num_generations) if isinstance(self.objective, Grpo) else size
+
+    def examples_in(self, steps: int) -> int:
+        """Return how many examples the first steps take."""
+        growing = min(steps, self.growth.batch_size.steps if self.growth.batch_size else 0)
+        return sum(map(self.batch_rows, range(1, growing + 1))) + (steps - growing) * self.batch_rows(growing + 1)
+
+    def steps_for(self, examples: float) -> int:
+        """Return how many steps it takes to train on this many examples."""
+        growing = self.growth.batch_size.steps if self.growth.batch_size else 0
+        for step in range(1, growing + 1):
+            examples -= self.batch_rows(step)
+            if examples <= 0:
+                return step
+        return growing + max(1, math.ceil(examples / self.batch_rows(growing + 1)))
 
     @property
     def has_new_tokens(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from swarm.scheduling import decisions as out
 from swarm.scheduling.decisions import HEARTBEAT_SECONDS, SchedulerConfig, StepSpec
+from swarm.scheduling.training.held_out import HeldOutRules
 from swarm.scheduling.training.lifecycle import LifecycleConfig, RunLifecycle
 from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.planning.links import WorkerLinks
@@ -81,10 +82,11 @@ class World:
         eval_every: int | None = None,
         protocol: type[WorkerProtocol] = WorkerProtocol,
         scheduler: type[TrainingScheduler] = TrainingScheduler,
+        held_out: HeldOutRules | None = None,
     ) -> None:
         self.job = job
         self._config = config
-        self._lifecycle_config = LifecycleConfig(steps, eval_every)
+        self._lifecycle_config = LifecycleConfig(steps, eval_every, held_out=held_out or HeldOutRules())
         self._protocol_type = protocol
         self._scheduler_type = scheduler
         self.inputs = SimulatedInputs(job, config.local_steps)
@@ -100,6 +102,7 @@ class World:
         self.outcome: out.Finished | out.Failed | None = None
         self._severed: dict[tuple[str, str], float] = {}
         self._checkpoint: out.Publish | None = None
+        self.best: out.MarkBest | None = None
         self._generation = 0
         self._started = 0
         self._loss = sum(map(loss_of, range(job.microbatches))) / job.tokens
@@ -225,6 +228,8 @@ class World:
                     raise Violation(f"the loss of step {decision.step} does not count each microbatch once")
                 case out.Publish():
                     self.clock.after(_STORE_SECONDS, self._publish, lifecycle, decision)
+                case out.MarkBest():
+                    self._mark_best(lifecycle, decision)
                 case out.FindRestorePoint(new_generation):
                     seconds = _STORE_SECONDS if new_generation else _START_SECONDS
                     self.clock.after(seconds, self._find_restore_point, lifecycle, new_generation)
@@ -238,8 +243,15 @@ class World:
             self._generation += 1
         point = out.RestorePoint(self._generation)
         if saved := self._checkpoint:
-            point = out.RestorePoint(self._generation, saved.progress, "store", tuple(saved.shards))
+            best_loss = self.best.loss if self.best else math.inf
+            point = out.RestorePoint(self._generation, saved.progress, "store", tuple(saved.shards), False, best_loss)
         self._tell(lambda _: lifecycle.found(point))
+
+    def _mark_best(self, lifecycle: RunLifecycle, mark: out.MarkBest) -> None:
+        if self._checkpoint is None or self._checkpoint.progress.step != mark.step:
+            raise Violation(f"step {mark.step} is the best, and has no checkpoint")
+        self.best = mark
+        self.clock.after(_STORE_SECONDS, self._tell, lambda _: lifecycle.marked(mark))
 
     def _publish(self, lifecycle: RunLifecycle, publish: out.Publish) -> None:
         if lifecycle is not self.lifecycle:

@@ -29,6 +29,8 @@ def verified_revision(name: str, revision: str, warn: Callable[[str], None]) -> 
         return revision
     output = Output(name)
     output.record()
+    if revision == "best":
+        revision = str(output.checkpoints.best_step())
     for checkpoint, manifest in output.checkpoints.newest_first(warn):
         try:
             if revision in ("main", str(checkpoint), str(checkpoint.step)):

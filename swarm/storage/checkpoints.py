@@ -15,6 +15,7 @@ from swarm.storage.safetensors_io import BadTensorFile, HashingFile, read_tensor
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+_BEST = "best.json"
 SLOT_SEPARATOR = "@"  # Optimizer state is stored as `<tensor name>@<state key>`.
 _NAME = re.compile(r"step-(\d+)-g(\d+)-(\d+)")
 
@@ -43,6 +44,13 @@ class Manifest(pydantic.BaseModel):
 
     def checksum(self) -> str:
         return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()
+
+
+class BestMark(pydantic.BaseModel):
+    """A checkpoint has this beside its manifest if its held-out loss was the lowest so far. The newest is the best."""
+
+    loss: pydantic.FiniteFloat
+    fingerprint: str  # That of the held-out data and the objective.
 
 
 class CheckpointId(NamedTuple):
@@ -207,16 +215,45 @@ class Checkpoints:
                 self.damaged.add(error.folder)
                 warn(str(error))
 
+    def mark_best(self, step: int, mark: BestMark) -> CheckpointId | None:
+        """Mark the newest checkpoint, if it is of this step, and return its name."""
+        name, _ = next(self.newest_first(lambda _: None), (None, None))
+        if name is None or name.step != step:
+            return None
+        self.folder(name).write(_BEST, mark.model_dump_json().encode())
+        return name
+
+    def _best_mark(self, name: CheckpointId) -> BestMark | None:
+        try:
+            return BestMark.model_validate_json(self.folder(name).read(_BEST))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def best(self) -> tuple[CheckpointId, BestMark] | None:
+        """Return the checkpoint with the lowest held-out loss, if the run has kept one."""
+        for name in self._names():
+            if not self.is_abandoned(name) and (mark := self._best_mark(name)) and self.is_present(name):
+                return name, mark
+        return None
+
+    def best_step(self) -> int:
+        if best := self.best():
+            return best[0].step
+        raise InputError("the run has no best checkpoint: that needs checkpoint.keep_best, and an evaluation")
+
     def sweep(self, newest: CheckpointId, keep: int, keep_every: int | None) -> None:
         """After publishing `newest`, remove what is older and no longer wanted. Nothing later is ever touched."""
         kept = {newest}
         steps = {newest.step}
+        best = self.best()
         for name, _ in self.newest_first(lambda _: None):
             is_milestone = keep_every and name.step % keep_every == 0
             is_chosen = self.rewind and self.rewind.is_requested and self.rewind.step == name.step
             if name < newest and name.step not in steps and (len(steps) < keep or is_milestone or is_chosen):
                 kept.add(name)
                 steps.add(name.step)
+        if best:
+            kept.add(best[0])
         for name in self._names():
             if name < newest and name not in kept:
                 self.folder(name).remove(MANIFEST)  # It goes first, so that a half-removed folder is no checkpoint.

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from typing import Literal
 
 from swarm.errors import DamagedCheckpoint, InputError
 from swarm.model.common import DTYPES
@@ -26,13 +27,13 @@ FilePlan = list[dict[str, int]]  # For each output file, the bytes of each of it
 def export(
     source: str,
     destination: str,
-    step: int | None,
+    step: int | Literal["best"] | None,
     precision: str,
     warn: Callable[[str], None],
     merge: bool = False,
     base: str | None = None,
 ) -> int:
-    """Export a step's checkpoint, or the newest, and return its step.
+    """Export a step's checkpoint, the best or the newest, and return its step.
 
     `merge` is for a LoRA run. `base` is where the run's base model is now, if it has moved.
     """
@@ -42,6 +43,8 @@ def export(
     record = output.record()
     if record is None:
         raise InputError(f"{source} holds no run")
+    if step == "best":
+        step = output.checkpoints.best_step()
     is_lora = bool(record.identity.get("lora"))
     present = target.sizes()
     if (present and _MARKER not in present) or target.fs.isfile(target.path):

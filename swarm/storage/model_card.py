@@ -17,7 +17,7 @@ MODEL_CARD = "README.md"
 _TEMPLATE_ENDINGS = ".jinja", ".jinja2", ".j2", ".txt"  # A relative path may have the form of a name on the hub.
 _SHOWN_KEYS = (
     *("init", "config", "added_tokens", "steps", "epochs", "batch_size", "seed", "precision", "packing"),
-    *("optimizer", "lora", "local_steps", "compression"),
+    *("optimizer", "lora", "local_steps", "compression", "growth", "early_stopping"),
 )
 
 

@@ -159,6 +159,8 @@ class TerminalSummary:
                 text = f"rows so far: {event['truncated']} truncated to data.seq_len, {event['skipped']} skipped"
             case "checkpoint":
                 text = f"checkpoint of step {event['step']}: {event['path']}"
+            case "best":
+                text = f"step {event['step']} has the lowest held-out loss so far, and its checkpoint is kept"
             case "restore":
                 text = f"continuing after step {event['step']}"
             case "done":

@@ -122,6 +122,8 @@ class RunSummary:
             case "checkpoint":
                 facts["checkpoint"] = event["step"]
                 self._mark(event, "checkpoint", f"checkpoint of step {event['step']}")
+            case "best":
+                self._log.append({"time": event["time"], "kind": "notice", "text": f"step {event['step']} is the best"})
             case "restore":
                 for curve in (*self._curves.values(), *self._scalar_curves.values()):
                     curve.truncate(event["step"])

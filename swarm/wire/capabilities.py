@@ -85,6 +85,8 @@ NO_DECAY = Capability(
     keys=("optimizer.no_decay",),
     is_required=lambda settings: isinstance(settings, TrainSettings) and bool(settings.optimizer.no_decay),
 )
+# Only the coordinator reads these keys. A worker without it passes `Progress.plateau` on all the same.
+RECIPES = Capability("recipes", keys=("growth", "early_stopping", "checkpoint.keep_best"))
 # Only the coordinator reads these keys.
 SCHEDULES = Capability(
     "schedules",
@@ -102,6 +104,7 @@ CAPABILITIES = [
     COLOCATED,
     MUON,
     NO_DECAY,
+    RECIPES,
     SCHEDULES,
     OBJECTIVES,
     DEVICE_GROUPS,

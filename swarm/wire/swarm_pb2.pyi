@@ -172,20 +172,34 @@ class Partition(_message.Message):
     def __init__(self, bounds: _Optional[_Iterable[int]] = ..., tied: bool = ..., precision: _Optional[str] = ..., shards: _Optional[_Iterable[int]] = ..., offload: _Optional[str] = ..., recompute: bool = ..., is_packed: bool = ..., microbatch_size: _Optional[int] = ..., casts_each_use: bool = ..., is_interleaved: bool = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("step", "updates", "loss_scale", "clean_steps", "cursor", "has_diverged")
+    __slots__ = ("step", "updates", "loss_scale", "clean_steps", "cursor", "has_diverged", "plateau")
     STEP_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     LOSS_SCALE_FIELD_NUMBER: _ClassVar[int]
     CLEAN_STEPS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     HAS_DIVERGED_FIELD_NUMBER: _ClassVar[int]
+    PLATEAU_FIELD_NUMBER: _ClassVar[int]
     step: int
     updates: int
     loss_scale: float
     clean_steps: int
     cursor: str
     has_diverged: bool
-    def __init__(self, step: _Optional[int] = ..., updates: _Optional[int] = ..., loss_scale: _Optional[float] = ..., clean_steps: _Optional[int] = ..., cursor: _Optional[str] = ..., has_diverged: bool = ...) -> None: ...
+    plateau: Plateau
+    def __init__(self, step: _Optional[int] = ..., updates: _Optional[int] = ..., loss_scale: _Optional[float] = ..., clean_steps: _Optional[int] = ..., cursor: _Optional[str] = ..., has_diverged: bool = ..., plateau: _Optional[_Union[Plateau, _Mapping]] = ...) -> None: ...
+
+class Plateau(_message.Message):
+    __slots__ = ("step", "loss", "evaluations", "fingerprint")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    EVALUATIONS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    loss: float
+    evaluations: int
+    fingerprint: str
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., evaluations: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale", "kind", "copies", "origin")

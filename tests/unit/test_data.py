@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import math
 import random
 
 import fsspec
@@ -160,7 +161,7 @@ def test_ids_keep_their_order_and_wrap_around(tmp_path):
     rows = [{"input_ids": [n, n + 1], "labels": [-100, n + 1 if n else -100]} for n in range(5)]
     source = corpus(write(tmp_path, "a.jsonl", as_jsonl(rows)), seed=None, tokenizer=None)
     assert [[ids[0] for ids, _ in batch] for batch in take(source, 3, 3)] == [[0, 1, 2], [3, 4, 0], [1, 2, 3]]
-    assert source.steps_in(epochs=2, batch_size=3) == 4
+    assert math.ceil(2 * source.sequences / 3) == 4
 
 
 def test_saved_padding_is_dropped(tmp_path):
@@ -214,7 +215,7 @@ def test_each_epoch_has_every_row_once_and_a_cursor_resumes_anywhere(tmp_path, r
     cursors = [batch.cursor for batch in itertools.islice(source.batches(20), 97)]
     for step in [49, *random.Random(0).sample(range(97), 8)]:
         assert take(corpus(tmp_path, seed), 3, 20, cursors[step]) == taken[step + 1 : step + 4]
-    assert source.steps_in(1, 20) == 50
+    assert math.ceil(source.sequences / 20) == 50
 
 
 def test_a_large_corpus_skips_later_bad_rows_up_to_the_limit(tmp_path, large):

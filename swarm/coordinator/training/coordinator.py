@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from swarm.data.totals import all_warnings
 from swarm.errors import SwarmError, describe
 from swarm.model.training.lora import trained_parts
 from swarm.scheduling import decisions as out
+from swarm.scheduling.training.held_out import HeldOutRules
 from swarm.scheduling.training.lifecycle import LifecycleConfig, RunLifecycle
 from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.planning.links import WorkerLinks
@@ -48,6 +50,15 @@ def _shard_sizes(run: ResolvedRun) -> dict[str, int]:
 def _as_message(risk: out.StageRisk) -> pb.StageRisk:
     first, end = risk.blocks
     return pb.StageRisk(blocks={"first": first, "end": end}, fallback=risk.fallback, steps=risk.steps)
+
+
+def _lifecycle_config(run: ResolvedRun, fleet: Fleet) -> LifecycleConfig:
+    settings = run.settings
+    rules = HeldOutRules(settings.keeps_best, fingerprint=run.held_out_fingerprint)
+    if settings.early_stopping:
+        rules = replace(rules, patience=settings.early_stopping.patience, min_delta=settings.early_stopping.min_delta)
+    eval_every = settings.eval.every if settings.eval else None
+    return LifecycleConfig(run.steps, eval_every, fleet.minimum, settings.timeouts.start, rules)
 
 
 def _interrupt() -> None:
@@ -112,8 +123,7 @@ class TrainingCoordinator:
 
         config = make_scheduler_config(run, fleet.maximum)
         self._scheduler = TrainingScheduler(run.output.generation, config, settings.seed).at(time.monotonic())
-        eval_every = settings.eval.every if settings.eval else None
-        lifecycle_config = LifecycleConfig(run.steps, eval_every, fleet.minimum, settings.timeouts.start)
+        lifecycle_config = _lifecycle_config(run, fleet)
         self._lifecycle = RunLifecycle(self._scheduler, _PlannedLayouts(run), self._batches, lifecycle_config)
 
         checkpoints = CheckpointProxy(run.output.checkpoints, _shard_sizes(run))
@@ -136,7 +146,7 @@ class TrainingCoordinator:
         service.add_to_server()
 
     def train(self, is_held: Callable[[], bool] = lambda: False) -> bool:
-        """Run until the end or until `stop`. Return whether the run reached its last step.
+        """Run until the end or until `stop`. Return whether the run is done.
 
         While `is_held` says so, no further step or evaluation begins. `wake` has it asked again.
         """
@@ -186,6 +196,9 @@ class TrainingCoordinator:
                 self._writer.find_restore_point(new_generation)
             case out.Publish():
                 self._writer.publish(decision)
+            case out.MarkBest(step, loss):
+                self._writer.mark_best(decision)
+                self._reporter.emit("best", step=step, loss=loss)
             case out.Damaged(shard):
                 self._writer.inspect(shard)
             case out.Fenced():
@@ -198,7 +211,7 @@ class TrainingCoordinator:
         if self._scheduler.step > saved_step:
             raise SwarmError(f"stopped, but the workers were gone before the steps after {saved_step} were saved")
         self._writer.confirm_saved()
-        is_done = self._scheduler.step >= self._run.steps
+        is_done = self._lifecycle.is_done
         self._reporter.emit("done" if is_done else "stopped", step=saved_step)
         return is_done
 
@@ -217,7 +230,7 @@ class TrainingCoordinator:
             self._writer.close(is_hurried=is_aborted)
             keep_workers = self._writer.is_superseded or (self._lifecycle.workers_have_unsaved_steps and not is_aborted)
         finally:
-            self.plane.close("the run is over", keep_workers, keep_volunteers=self._scheduler.step < self._run.steps)
+            self.plane.close("the run is over", keep_workers, keep_volunteers=not self._lifecycle.is_done)
 
     def _record(self, event: Event) -> None:
         self._writer.record({key: value for key, value in event.items() if key not in SECRET_FIELDS})
@@ -279,6 +292,9 @@ class TrainingCoordinator:
 
     def found(self, restore_point: out.RestorePoint) -> None:
         self._inbox.post(self._lifecycle.found, restore_point)
+
+    def marked(self, mark: out.MarkBest) -> None:
+        self._inbox.post(self._lifecycle.marked, mark)
 
     def published(self, publish: out.Publish, folder: str, error: str) -> None:
         if not error:

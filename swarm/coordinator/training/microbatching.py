@@ -8,6 +8,7 @@ import numpy as np
 
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.data.batches import Batch, Microbatch
+from swarm.data.cutting import cut
 from swarm.data.example import Example
 from swarm.errors import InputError
 from swarm.scheduling.decisions import StepSpec
@@ -24,14 +25,26 @@ def microbatch_size(run: ResolvedRun, layout: Layout) -> int:
     return layout.partition.microbatch_size or run.settings.microbatch_sizes[0]
 
 
-def _split(run: ResolvedRun, batch: Batch, size: int, longest: int, sequences_each: int) -> list[Microbatch]:
+def _split(
+    run: ResolvedRun, batch: Batch, size: int, longest: int, sequences_each: int, seq_len: int | None = None
+) -> list[Microbatch]:
     packing = run.settings.packing
     if not packing:
         return batch.split(size, longest if run.scales_by_length else None)
-    room = size * sequences_each * (run.settings.data.seq_len or 0)  # Workers have room for this many tokens.
+    room = size * sequences_each * (seq_len or run.settings.data.seq_len or 0)  # Workers have room for these tokens.
     if packing.tokens:
         return batch.pack(min(packing.tokens, room), 1)
     return batch.pack(room, math.ceil(len(batch.examples) / size))  # This makes as many as padding would have.
+
+
+def _split_shortened(run: ResolvedRun, batch: Batch, size: int, longest: int, length: int) -> list[Microbatch]:
+    """Cut text to `length`. A microbatch takes more of the pieces, so that it has about as many tokens as ever."""
+    pieces, whole = cut(batch.examples, length)
+    microbatches = _split(run, Batch(whole), size, longest, 1) if whole else []
+    if pieces:
+        rows = size * ((run.settings.data.seq_len or 0) // length)
+        microbatches += _split(run, Batch(pieces), rows, min(longest, length), 1, length)
+    return microbatches
 
 
 def _message(microbatch: Microbatch, per_step: Sequence[pb.NamedTensor] = ()) -> pb.Tokens:
@@ -63,7 +76,13 @@ def prepare_batch(run: ResolvedRun, batch: Batch, step: int | None, size: int) -
     """
     longest = max(len(sequence.ids) for sequence in batch.sequences)
     sequences_each = run.settings.objective.sequences_per_example
-    by_source = {source: _split(run, part, size, longest, sequences_each) for source, part in batch.by_source().items()}
+    parts = batch.by_source().items()
+    ramp = run.settings.growth.seq_len
+    if ramp and step is not None and step <= ramp.steps:
+        length = ramp.at(step, run.settings.data.seq_len or 0)
+        by_source = {source: _split_shortened(run, part, size, longest, length) for source, part in parts}
+    else:
+        by_source = {source: _split(run, part, size, longest, sequences_each) for source, part in parts}
     # The sources are spread evenly, so that every pipeline gets its share of each.
     places = sorted(
         ((index + 0.5) / len(own), source, index) for source, own in by_source.items() for index in range(len(own))

@@ -2,19 +2,20 @@
 
 import functools
 import json
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from swarm.coordinator.training.output_watcher import OutputWatcher, WatchListener
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.errors import InputError, SwarmError, without_secrets
 from swarm.logs import log_exception
-from swarm.scheduling.decisions import Publish, RestorePoint
-from swarm.storage.checkpoints import CheckpointId, Manifest, ShardFile
+from swarm.scheduling.decisions import MarkBest, Publish, RestorePoint
+from swarm.storage.checkpoints import BestMark, CheckpointId, Manifest, ShardFile
 from swarm.storage.deadline import within
 from swarm.storage.output import Superseded
 from swarm.storage.store_errors import explain_store_error
@@ -25,11 +26,12 @@ _REMOTE_POLL_SECONDS = 10.0
 _CLOSE_SECONDS = 30.0
 _HURRIED_CLOSE_SECONDS = 2.0
 _MAX_FALSE_ALARMS = 3
+T = TypeVar("T")
 
 
 def _stored_progress(progress: pb.Progress) -> dict[str, Any]:
     """The keys belong to the checkpoint format, and stay as they are when the message's fields are renamed."""
-    return {
+    stored: dict[str, Any] = {
         "step": progress.step,
         "updates": progress.updates,
         "loss_scale": progress.loss_scale,
@@ -37,6 +39,15 @@ def _stored_progress(progress: pb.Progress) -> dict[str, Any]:
         "cursor": progress.cursor,
         "is_apart": progress.has_diverged,
     }
+    if progress.HasField("plateau"):
+        plateau = progress.plateau
+        stored["plateau"] = {
+            "step": plateau.step,
+            "loss": plateau.loss,
+            "evaluations": plateau.evaluations,
+            "fingerprint": plateau.fingerprint,
+        }
+    return stored
 
 
 def _read_progress(stored: Mapping[str, Any]) -> pb.Progress:
@@ -47,6 +58,7 @@ def _read_progress(stored: Mapping[str, Any]) -> pb.Progress:
         clean_steps=stored["clean_steps"],
         cursor=stored["cursor"],
         has_diverged=stored["is_apart"],
+        plateau=stored.get("plateau"),
     )
 
 
@@ -56,6 +68,8 @@ class OutputListener(WatchListener, Protocol):
     def published(self, publish: Publish, folder: str, error: str) -> None: ...
 
     def found(self, restore_point: RestorePoint) -> None: ...
+
+    def marked(self, mark: MarkBest) -> None: ...
 
 
 class OutputWriter:
@@ -94,6 +108,9 @@ class OutputWriter:
 
     def publish(self, publish: Publish) -> None:
         self._tasks.put(functools.partial(self._publish, publish))
+
+    def mark_best(self, mark: MarkBest) -> None:
+        self._tasks.put(functools.partial(self._mark_best, mark))
 
     def find_restore_point(self, new_generation: bool) -> None:
         self._tasks.put(functools.partial(self._find_restore_point, new_generation))
@@ -171,37 +188,68 @@ class OutputWriter:
         self._false_alarms.clear()
         self._watcher.count_on(name)
         self._listener.published(publish, checkpoints.folder(name).url, "")
+        self._sweep(name)
+
+    def _sweep(self, newest: CheckpointId) -> None:
+        wanted = self._run.settings.checkpoint
         try:
             # After the manifest: a coordinator that starts later than this look finds the new checkpoint.
             within(self._patience, self._output.check_ownership)
-            within(self._patience, checkpoints.sweep, name, settings.checkpoint.keep, settings.checkpoint.keep_every)
+            within(self._patience, self._output.checkpoints.sweep, newest, wanted.keep, wanted.keep_every)
         except Superseded:
             raise
         except Exception as error:
             cause = explain_store_error(error, "removing old checkpoints")
             self._listener.notice(f"old checkpoints stay until after the next one: {cause}")
 
-    def _find_restore_point(self, new_generation: bool) -> None:
-        output = self._output
+    def _until_answered(self, call: Callable[[], T], doing: str, purpose: str, failure: str) -> T:
+        """Repeat a call that the run cannot go on without, while the store is out of reach."""
         deadline = time.monotonic() + self._run.settings.timeouts.wait
-        wanted = output.generation + 1 if new_generation else output.generation
-        self._watcher.count_on(None)
         while True:
             try:
-                if output.generation < wanted:
-                    within(self._patience, output.next_generation)
-                newest = within(
-                    self._patience, lambda: next(output.checkpoints.newest_first(self._listener.notice), None)
-                )
-                break
+                return call()
             except (Superseded, InputError):
                 raise
             except Exception as error:
-                cause = explain_store_error(error, "listing the checkpoints")
+                cause = explain_store_error(error, doing)
                 if time.monotonic() > deadline:
-                    raise SwarmError(f"the checkpoints cannot be read: {cause}") from error
-                self._listener.notice(f"waiting for the output, to read its checkpoints: {cause}")
+                    raise SwarmError(f"{failure}: {cause}") from error
+                self._listener.notice(f"waiting for the output, to {purpose}: {cause}")
                 time.sleep(_REMOTE_POLL_SECONDS)
+
+    def _mark_best(self, mark: MarkBest) -> None:
+        stored = BestMark(loss=mark.loss, fingerprint=self._run.held_out_fingerprint)
+
+        def write() -> CheckpointId | None:
+            within(self._patience, self._output.check_ownership)
+            return within(self._patience, self._output.checkpoints.mark_best, mark.step, stored)
+
+        failure = "the best checkpoint cannot be marked"
+        name = self._until_answered(write, "marking the best checkpoint", "mark the best checkpoint", failure)
+        if name is None:
+            self._listener.notice(f"warning: the checkpoint of step {mark.step}, the best so far, was deleted")
+        self._listener.marked(mark)
+        if name:
+            self._sweep(name)  # The last best one was kept for this.
+
+    def _best_loss(self) -> float:
+        """A loss on other held-out data, or under another objective, is none to beat."""
+        best = self._output.checkpoints.best() if self._run.settings.keeps_best else None
+        return best[1].loss if best and best[1].fingerprint == self._run.held_out_fingerprint else math.inf
+
+    def _find_restore_point(self, new_generation: bool) -> None:
+        output = self._output
+        wanted = output.generation + 1 if new_generation else output.generation
+        self._watcher.count_on(None)
+
+        def look() -> tuple[tuple[CheckpointId, Manifest] | None, float]:
+            if output.generation < wanted:
+                within(self._patience, output.next_generation)
+            found = within(self._patience, lambda: next(output.checkpoints.newest_first(self._listener.notice), None))
+            return found, within(self._patience, self._best_loss)
+
+        failure = "the checkpoints cannot be read"
+        newest, best_loss = self._until_answered(look, "listing the checkpoints", "read its checkpoints", failure)
         if newest is None and output.checkpoints.damaged:
             raise InputError(f"every checkpoint in {output.folder.url} is damaged; remove them to start again")
         rewind = output.checkpoints.rewind
@@ -213,4 +261,5 @@ class OutputWriter:
         shards = tuple(pb.Shard(part=shard.part, size=shard.size, sha256=shard.sha256) for shard in manifest.shards)
         folder = output.checkpoints.folder(name).url
         self._watcher.count_on(name)
-        self._listener.found(RestorePoint(wanted, _read_progress(manifest.progress), folder, shards, is_chosen))
+        progress = _read_progress(manifest.progress)
+        self._listener.found(RestorePoint(wanted, progress, folder, shards, is_chosen, best_loss))

@@ -1,10 +1,14 @@
 """Everything that is checked and fixed before a worker starts."""
 
 import datetime
+import hashlib
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
+
+import numpy as np
 
 from swarm.coordinator.training.data_changes import checked_inventory, explain_other_data, first_inventory
 from swarm.coordinator.training.data_preflight import DataOpener, RunData, find_data, reading_of
@@ -52,6 +56,15 @@ class ResolvedRun:
         """Yield the batches of the steps after this one, whose cursor is given."""
         unwanted = self.settings.data.skipped_batches
         return batches_after(self.corpus, self.settings.batch_rows, Place.parse(step, cursor), unwanted)
+
+    @cached_property
+    def held_out_fingerprint(self) -> str:
+        """A digest of what a held-out loss is measured on, and how."""
+        objective = self.settings.objective.model_dump_json(exclude_defaults=True, exclude={"reward_timeout"})
+        fingerprint = hashlib.sha256(f"{self.settings.objective.name} {objective}".encode())
+        for sequence in self.held_out.sequences if self.held_out else ():
+            fingerprint.update(np.asarray([sequence.ids, sequence.labels], "<i4").tobytes())
+        return fingerprint.hexdigest()[:16]
 
     @property
     def scales_by_length(self) -> bool:
@@ -120,6 +133,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
                 identity=identity,
             )
         _report_data(data.corpus, notify)
+        _check_growth(settings, data.corpus, notify)
         _report_no_decay(settings, inputs.meta_model, notify)
         return ResolvedRun(
             settings=settings,
@@ -170,8 +184,19 @@ def _report_no_decay(settings: TrainSettings, meta_model: MetaModel, notify: Cal
             notify(f"warning: optimizer.no_decay: no trained tensor has {entry!r} in its name; one is {names[-1]}")
 
 
+def _check_growth(settings: TrainSettings, mixture: Mixture, notify: Callable[[str], None]) -> None:
+    ramp = settings.growth.seq_len
+    if ramp is None:
+        return
+    if ramp.start > (settings.data.seq_len or 0):
+        raise InputError(f"growth.seq_len.start is above data.seq_len, {settings.data.seq_len}, which it grows to")
+    samples = [source.corpus.sample for source in mixture.sources]
+    if any(sample.targets < sample.tokens - sample.sequences for sample in samples):
+        notify("warning: growth.seq_len cuts only plain text; chats, and other rows with a prompt, stay whole")
+
+
 def _count_steps(settings: TrainSettings, corpus: Mixture, notify: Callable[[str], None]) -> int:
-    steps = settings.steps or corpus.steps_in(settings.epochs or 1, settings.batch_rows)
+    steps = settings.steps or settings.steps_for((settings.epochs or 1) * corpus.sequences)
     if settings.epochs and not corpus.is_counted:
         notify(f"{settings.epochs:g} epoch(s) are about {steps} steps, estimated from a sample of the data")
     return steps
@@ -198,6 +223,8 @@ def _identity(settings: TrainSettings, model: ModelFiles, config: dict[str, Any]
         identity["objective.name"] = settings.objective.name
     if settings.added_tokens:
         identity["added_tokens"] = settings.added_tokens
+    for key, ramp in settings.growth.model_dump(exclude_none=True).items():
+        identity[f"growth.{key}"] = ramp
     return identity
 
 

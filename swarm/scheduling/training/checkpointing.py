@@ -123,6 +123,13 @@ class CheckpointScheduler:
         if self._due_step is None and self._current is None and not self.is_current:
             self._due_step = self._cluster.state.progress.step
 
+    def request(self) -> bool:
+        """Make a checkpoint of the newest commit due, and return whether that changed anything."""
+        if self.is_current or self._current or self._due_step is not None:
+            return False
+        self._due_step = self._cluster.state.progress.step
+        return True
+
     def make_final(self) -> None:
         """From now on, only a few more failures are put up with."""
         self._tries_left = _FINAL_TRIES

@@ -4,14 +4,16 @@ Like the scheduler that it drives, it has no clock, thread or store, so the simu
 """
 
 import enum
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from swarm.errors import InputError, SwarmError
 from swarm.scheduling import decisions as out
 from swarm.scheduling.decisions import Decision, RestorePoint, StepSpec
 from swarm.scheduling.training.cluster_state import version_of
+from swarm.scheduling.training.held_out import HeldOutJudge, HeldOutRules
 from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.planning.links import WorkerLinks
 from swarm.scheduling.training.scheduler import TrainingScheduler
@@ -70,6 +72,7 @@ class LifecycleConfig:
     eval_every: int | None = None
     least_workers: int = 0  # The run waits for this many of the fleet's workers,
     start_seconds: float = 300.0  # but no longer than this.
+    held_out: HeldOutRules = field(default_factory=HeldOutRules)
 
 
 class Phase(enum.Enum):
@@ -100,6 +103,8 @@ class RunLifecycle:
         self._refusal: tuple[set[str], InputError] | None = None  # These workers are too small for this reason.
         self._owes_restored = False  # `Restored` waits until the load has succeeded.
         self._evaluated_step: int | None = None
+        self._judge = HeldOutJudge(config.held_out)
+        self._supplied_at = pb.Progress()  # The newest work began here.
         self._is_stopping = False
         self.is_over = False
         self.error: SwarmError | None = None
@@ -107,6 +112,11 @@ class RunLifecycle:
     @property
     def _has_weights(self) -> bool:
         return self._phase in (Phase.TRAINING, Phase.REPARTITIONING)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the run has no step left to take, as it has reached its last or stops early."""
+        return self._scheduler.step >= self._config.steps or self._judge.is_out_of_patience
 
     @property
     def workers_have_unsaved_steps(self) -> bool:
@@ -129,6 +139,11 @@ class RunLifecycle:
         """Answer `FindRestorePoint`."""
         self._restore_point = restore_point
         self._scheduler.found_checkpoint(restore_point.progress.step)
+        self._judge.restart(restore_point.best_loss)
+
+    def marked(self, mark: out.MarkBest) -> None:
+        """Answer `MarkBest`."""
+        self._judge.marked(mark)
 
     def stop(self) -> None:
         """End the run after a checkpoint of its last commit."""
@@ -158,14 +173,17 @@ class RunLifecycle:
             self._decisions.append(decision)
             if not isinstance(decision, out.Send):
                 self._observe(decision)
+        if mark := self._judge.take_mark(self._scheduler.saved_step):
+            self._decisions.append(mark)
         decisions = self._decisions
         self._decisions = []
         return decisions
 
     def _observe(self, decision: Decision) -> None:
         match decision:
-            case out.Evaluated(step):
+            case out.Evaluated(step, loss):
                 self._evaluated_step = step
+                self._judge_evaluation(loss)
             case out.Scored(work, log_probs):
                 self._batches.scored(work, log_probs)
             case out.Planned() if self._has_weights:
@@ -181,7 +199,18 @@ class RunLifecycle:
                 if not can_checkpoint:
                     self.is_over = True
 
+    def _judge_evaluation(self, loss: float) -> None:
+        self._judge.evaluated(self._supplied_at, loss)
+        plateau = self._judge.plateau
+        if plateau and self._judge.is_out_of_patience and self._supplied_at.step < self._config.steps:
+            since = f" since step {plateau.step}" if plateau.step else ""
+            reason = f"the held-out loss has not improved in {plateau.evaluations} evaluation(s){since}"
+            self._decisions.append(out.Notice(f"stopping early: {reason}"))
+
     def _return_to_checkpoint(self) -> None:
+        if self._config.held_out.are_any:
+            self._judge.restart(math.inf)
+            self._evaluated_step = None
         if self._phase is Phase.REPARTITIONING:
             self._layout = None
         self._phase = Phase.RESTORING
@@ -290,7 +319,10 @@ class RunLifecycle:
             self._decisions.append(out.Restored(progress.step))
             return None  # The next event brings the batch, whose notices must follow this.
         is_evaluating = self._is_evaluation_due(progress.step)
-        if progress.step >= self._config.steps and not is_evaluating:
+        if self._judge.unstored:
+            self._scheduler.save()
+            return self._awaiting(f"the checkpoint of step {progress.step}, the best so far, to be written")
+        if self.is_done and not is_evaluating:
             self._scheduler.finish()
             return None
         try:
@@ -302,11 +334,14 @@ class RunLifecycle:
             return self._awaiting("the held-out data" if is_evaluating else f"the data of step {progress.step + 1}")
         if isinstance(batch, Awaited):
             return batch._replace(can_checkpoint=True)
+        self._supplied_at = progress
         if isinstance(batch, out.Evaluated):
             self._decisions.append(batch)
             self._observe(batch)
         elif batch is out.NO_EVALUATION:
             self._evaluated_step = progress.step
+        elif self._judge.plateau and not batch.is_forward_only:
+            self._scheduler.supply(replace(batch, plateau=self._judge.plateau))
         else:
             self._scheduler.supply(batch)
         return None
@@ -314,8 +349,8 @@ class RunLifecycle:
     def _is_evaluation_due(self, step: int) -> bool:
         is_last = step >= self._config.steps
         if self._evaluated_step is None:
-            # A resumed run repeats only its last evaluation, which may have been interrupted.
-            self._evaluated_step = 0 if is_last else step
+            # A resumed run repeats only its last evaluation, which may have been interrupted, or one to be judged.
+            self._evaluated_step = 0 if is_last or self._config.held_out.are_any else step
         every = self._config.eval_every
         if not every or step in (0, self._evaluated_step):
             return False

@@ -175,6 +175,11 @@ class TrainingScheduler:
         self._driver.begin(SYNC if must_synchronise else work)
         self._driver.advance()
 
+    def save(self) -> None:
+        """Checkpoint the last commit. Call it until `saved_step` has come that far."""
+        if self._checkpoints.request():
+            self._review()
+
     def finish(self) -> None:
         """Abandon the step in progress and checkpoint the last commit."""
         if not self._driver.is_syncing:

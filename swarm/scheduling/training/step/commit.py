@@ -199,6 +199,8 @@ class ReduceAttempt:
 
         progress.step += 1
         progress.cursor = work.cursor
+        if work.plateau:
+            progress.plateau.CopyFrom(work.plateau)
         progress.has_diverged = bool(self._step.pipelines)
         update.kind = pb.Update.LOCAL if self._step.pipelines else pb.Update.STEP
         if not is_finite or not work.targets:
