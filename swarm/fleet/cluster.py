@@ -46,7 +46,8 @@ def quiet_environment(home: str) -> dict[str, str]:
 def _cluster_address() -> str:
     if address := os.environ.get("RAY_ADDRESS"):
         return address
-    is_on_head = (Path.home() / BOOTSTRAP).exists()
+    path = Path.home() / BOOTSTRAP
+    is_on_head = path.exists() and path.read_bytes().strip() != b"{}"  # An empty one only keeps Ray from probing.
     return "auto" if is_on_head else "local"
 
 

@@ -85,8 +85,8 @@ class EventLoop:
                 self._on_error(error)
         if self._run_error and not isinstance(self._run_error, KeyboardInterrupt):
             raise self._run_error from self._error
-        if error := self._error or self._run_error:
-            raise error
+        if first := self._error or self._run_error:
+            raise first
         return self._is_done
 
     def _train(self, run: "TrainingRun") -> None:

@@ -46,7 +46,7 @@ def _each_row(rows: Any, name: str) -> Iterator[Any]:
         if dataset.format["type"] not in (None, "custom"):  # Tensors would only be turned back into lists.
             dataset = dataset.with_format(None, dataset.format["columns"], dataset.format["output_all_columns"])
         return ({column: _without_nulls(cell) for column, cell in row.items()} for row in dataset)
-    return iter(rows)  # type: ignore[call-overload, no-any-return]
+    return iter(rows)  # type: ignore[call-overload]
 
 
 def _as_json(value: Any) -> Any:
