@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from swarm.errors import without_secrets
+from swarm.model.scalar_names import EXPERT_LOAD
 from swarm.scheduling import decisions as out
 
 if TYPE_CHECKING:  # A volunteer makes events too, and reads no data.
@@ -14,6 +15,8 @@ if TYPE_CHECKING:  # A volunteer makes events too, and reads no data.
 Event = dict[str, Any]
 SECRET_FIELDS = "join", "connect", "http_token"
 _BAD_ROWS_SHOWN = 10
+_LOAD_DIGITS = 6
+_SAVED_LOAD_EVERY = 100  # A large model's loads take 50 kB a step.
 
 
 def make_event(kind: str, /, **fields: Any) -> Event:
@@ -38,7 +41,24 @@ def _finite(value: Any) -> Any:
 
 
 def _scalars_field(scalars: out.Scalars) -> dict[str, Any]:
-    return {"scalars": {name: _finite(value) for name, value in scalars.items()}} if scalars else {}
+    """The experts' loads are many, so they have a field of their own, and one scalar sums them up."""
+    named = {name: _finite(value) for name, value in scalars.items() if not name.startswith(EXPERT_LOAD)}
+    loads = {
+        name.removeprefix(EXPERT_LOAD): [round(share, _LOAD_DIGITS) for share in shares]
+        for name, shares in scalars.items()
+        if name.startswith(EXPERT_LOAD) and isinstance(shares, list) and all(map(math.isfinite, shares))
+    }
+    if loads:
+        named["expert_imbalance"] = max(max(shares) * len(shares) for shares in loads.values())
+    return ({"scalars": named} if named else {}) | ({"expert_load": loads} if loads else {})
+
+
+def as_saved(event: Event) -> Event:
+    """Return an event as the output folder's log keeps it."""
+    has_load = "expert_load" in event and event["step"] % _SAVED_LOAD_EVERY == 0
+    return {
+        key: value for key, value in event.items() if key not in SECRET_FIELDS and (has_load or key != "expert_load")
+    }
 
 
 def plain_scalars(event: Event) -> dict[str, float]:

@@ -34,6 +34,13 @@ def upload_together(tensors: Mapping[str, Tensor], device: torch.device) -> dict
     return {name: section.view(tensors[name].shape) for name, section in zip(tensors, sections, strict=True)}
 
 
+def upload_by_type(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Upload host tensors in one copy for the whole numbers, and one for any others."""
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    others = {name: tensor for name, tensor in tensors.items() if name not in floats}
+    return upload_together(others, device) | upload_together(floats, device)
+
+
 def is_parameter(tensor: Tensor) -> bool:
     """Whether a tensor is a parameter, or a view of one."""
     base = tensor if tensor._base is None else tensor._base

@@ -63,11 +63,6 @@ def parse_config(values: dict[str, Any] | str) -> Any:
         setattr(config, SETTINGS_KEY, quantization)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"model family {family} is not a text-only decoder")
-    if getattr(config, "output_router_logits", False):
-        raise InputError(
-            "output_router_logits adds a balance loss over the whole batch, which microbatches cannot compute "
-            "exactly: set config.output_router_logits to false"
-        )
     if getattr(config, "layerdrop", 0):
         raise InputError("layerdrop skips blocks at random: set config.layerdrop to 0")
     return config

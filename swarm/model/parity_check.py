@@ -30,6 +30,8 @@ from swarm.settings import Lora
 _MAX_PARAMETERS = 100_000_000
 _LENGTH = 12
 _TOLERANCE = 1e-3  # A share of a tensor's gradient norm. A wrong partition is off by far more.
+# It runs a microbatch forward and backward through a model with these tensors, and returns the loss.
+RunStages = Callable[[Any, dict[str, Any], StageInputs, StageOptions], float]
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ def check_training_parity(config: Any, is_packed: bool = False, lora: Lora | Non
     return traits
 
 
+def check_stages_with(run: RunStages, config: Any, is_packed: bool, key_heads: int, what: str) -> FamilyTraits:
+    """Raise `InputError` unless another way to run the stages trains the family as `transformers` does."""
+    return _check(functools.partial(_compare_stages, is_packed=is_packed, run=run), config, what, key_heads)
+
+
 def check_serving_parity(config: Any, quantize: str | None = None) -> FamilyTraits:
     """Raise `InputError` unless spans with a KV cache compute the family as `transformers` does."""
     if quantize or hasattr(config, SETTINGS_KEY):
@@ -64,11 +71,11 @@ def check_serving_parity(config: Any, quantize: str | None = None) -> FamilyTrai
     return _check(_compare_spans, config, "served")
 
 
-def _check(compare: Callable[[Any], FamilyTraits], config: Any, what: str) -> FamilyTraits:
+def _check(compare: Callable[[Any], FamilyTraits], config: Any, what: str, key_heads: int = 0) -> FamilyTraits:
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            return compare(shrink(config))
+            return compare(shrink(config, key_heads))
     except Exception as error:
         cause = log_exception(error, "checking the model's family")
         raise InputError(f"model family {config.model_type} cannot be {what}: {cause}") from error
@@ -92,7 +99,7 @@ def _has_dropout(whole: Any, ids: Tensor) -> bool:
     return not torch.equal(first, second)
 
 
-def _compare_stages(config: Any, is_packed: bool = False) -> FamilyTraits:
+def _compare_stages(config: Any, is_packed: bool = False, run: RunStages | None = None) -> FamilyTraits:
     whole = random_model(config)
     ids = torch.randint(config.vocab_size, (2, _LENGTH))
     real = torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [_LENGTH - 4]])
@@ -107,7 +114,8 @@ def _compare_stages(config: Any, is_packed: bool = False) -> FamilyTraits:
     if is_packed:
         labels[:, 0] = IGNORED
         inputs = StageInputs(ids[real][None], labels[real][None], None, None, real.sum(1).tolist())
-    loss = _run_partitioned(config, whole.state_dict() | parameters, inputs, StageOptions(is_packed=is_packed))
+    run = run or _run_partitioned
+    loss = run(config, whole.state_dict() | parameters, inputs, StageOptions(is_packed=is_packed))
     if not abs(loss - expected.item()) <= 1e-4 * expected.item():
         raise InputError(f"the loss of a small copy is {expected.item():.4f} whole and {loss:.4f} cut")
     wanted = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in whole.named_parameters()}

@@ -87,6 +87,8 @@ class PrometheusCollector(Collector):
             yield family
         if scalars := figures.get("scalars"):
             yield _scalars(scalars)
+        if loads := self._summary.expert_load:
+            yield _expert_load(loads)
         if is_serving:
             yield from _usage_by_key(figures.get("keys", ()))
 
@@ -97,6 +99,15 @@ def _scalars(by_split: Mapping[str, Mapping[str, float]]) -> Metric:
     for split, scalars in by_split.items():
         for name, value in scalars.items():
             family.add_metric([split, name], value)
+    return family
+
+
+def _expert_load(by_block: Mapping[str, Sequence[float]]) -> Metric:
+    text = "The share of a block's routed tokens that went to an expert in the last step."
+    family = GaugeMetricFamily("swarm_expert_load", text, labels=["block", "expert"])
+    for block, shares in by_block.items():
+        for expert, share in enumerate(shares):
+            family.add_metric([block, str(expert)], share)
     return family
 
 

@@ -96,6 +96,7 @@ class RunSummary:
         self._downtime = _Downtime()
         self._active: set[str] = set()
         self._vitals: Event = {}
+        self.expert_load: dict[str, list[float]] = {}  # Each block has its experts' shares of the last step.
         self._facts: dict[str, Any] = {"state": "starting", "step": 0, "steps": 0, "loss": None, "grad_norm": None}
 
     def add(self, event: Event) -> None:
@@ -155,6 +156,7 @@ class RunSummary:
         self._downtime.stepped(step, event["time"])
         self._facts.update(state="training", step=step, loss=event["loss"], grad_norm=event["grad_norm"])
         self._scalars(event, "train")
+        self.expert_load = event.get("expert_load", self.expert_load)
 
     def _scalars(self, event: Event, kind: str) -> None:
         scalars = plain_scalars(event)

@@ -22,6 +22,7 @@ def engine_of(settings, stages=(0, 1), activation_bytes=0, kind="cpu", **partiti
         pb.Profile(block_activation_bytes=[activation_bytes] * 4, tokens=1),
         SimpleNamespace(
             report=print,
+            group=None,
             note_progress=lambda: None,
             note_saved_chunk=lambda: None,
             note_device_work=lambda _: None,

@@ -27,6 +27,7 @@ from swarm.worker.serving import finetune
 from swarm.worker.serving.role import ServingRole
 from swarm.worker.training import role
 from swarm.worker.training.engine import TrainingEngine
+from swarm.worker.training.group.engine import GroupEngine
 from swarm.worker.training.role import TrainingRole
 from swarm.worker.worker import Worker, WorkerOptions
 from tests.support.device_groups import forked_group
@@ -42,7 +43,8 @@ class Fault:
     """At the `nth` call of `where` in a worker, do `what`; in the first worker to get there, or with `always` in all.
 
     `where` is a method of the engine or its parameters, `send:<message type>` or `receive:Round`.
-    `what` is kill, freeze, term, error, bug, hang, drop or overflow.
+    `what` is kill, freeze, term, error, bug, hang, drop or overflow, or for a device group's last rank kill-rank or
+    freeze-rank.
     """
 
     where: str
@@ -55,7 +57,7 @@ class Fault:
         return Path(folder, f"fired-{self.where}-{self.what}-{self.nth}")
 
 
-class FaultyEngine(TrainingEngine):
+class Faulty:
     def __init__(self, *arguments, worker):
         super().__init__(*arguments)
         self.strikes = worker.strikes
@@ -68,6 +70,14 @@ class FaultyEngine(TrainingEngine):
         if self.strikes(name, self._stages) == "overflow":
             next(iter(self.parameters.groups.values())).accumulator[0] = torch.inf
         return result
+
+
+class FaultyEngine(Faulty, TrainingEngine):
+    pass
+
+
+class FaultyGroupEngine(Faulty, GroupEngine):
+    pass
 
 
 class FaultyTrainer(ColocatedRole):
@@ -129,9 +139,11 @@ class FaultyWorker(Worker):
         self._folder = folder
         self._calls = {}
         self.registration.wrong_port = unreachable and int(unreachable.rpartition(":")[2])
-        self.training_type = type(
-            "Faulty", (FaultyTrainer,), {"engine_type": functools.partial(FaultyEngine, worker=self)}
-        )
+        engines = {
+            "engine_type": functools.partial(FaultyEngine, worker=self),
+            "group_engine_type": functools.partial(FaultyGroupEngine, worker=self),
+        }
+        self.training_type = type("Faulty", (FaultyTrainer,), engines)
         self.serving_type = functools.partial(faulty_server, worker=self)
 
     def strikes(self, where, stages):
@@ -145,6 +157,8 @@ class FaultyWorker(Worker):
                 signals = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
                 if fault.what in signals:
                     signal.pthread_kill(threading.get_ident(), signals[fault.what])
+                elif fault.what in ("kill-rank", "freeze-rank"):
+                    self.group.processes[-1].send_signal(signals[fault.what.removesuffix("-rank")])
                 elif fault.what == "error":
                     raise torch.OutOfMemoryError("injected: out of memory")
                 elif fault.what == "bug":

@@ -32,7 +32,7 @@ def test_full_size_configs_pass_the_parity_check(family):
         ("t5", {}, "t5 is not a text-only decoder"),
         ("bert", {}, "bert cannot be cut"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "gemma3_text cannot be cut"),
-        ("mixtral", {"output_router_logits": True}, "output_router_logits"),
+        ("llama", {"output_router_logits": True}, "llama has none"),
         ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantized as hqq"),
     ],
 )

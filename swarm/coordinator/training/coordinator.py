@@ -10,7 +10,7 @@ from typing import Any
 
 from swarm.coordinator.access import AccessManager
 from swarm.coordinator.control_plane import ControlPlane
-from swarm.coordinator.events import SECRET_FIELDS, Event, Reporter
+from swarm.coordinator.events import Event, Reporter, as_saved
 from swarm.coordinator.file_proxy import CheckpointProxy, ModelFileProxy, public_name
 from swarm.coordinator.inbox import Inbox
 from swarm.coordinator.interfaces import EventSink, Fleet, NoEventSink
@@ -233,7 +233,7 @@ class TrainingCoordinator:
             self.plane.close("the run is over", keep_workers, keep_volunteers=not self._lifecycle.is_done)
 
     def _record(self, event: Event) -> None:
-        self._writer.record({key: value for key, value in event.items() if key not in SECRET_FIELDS})
+        self._writer.record(as_saved(event))
 
     def _publish_risks(self) -> list[out.StageRisk]:
         risks = self._scheduler.risks

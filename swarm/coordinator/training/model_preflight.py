@@ -12,6 +12,7 @@ from swarm.model.meta_model import STORED_VOCABULARY_KEY, MetaModel, parse_confi
 from swarm.model.multimodal import FAMILY_KEY, LAYOUTS
 from swarm.model.parity_check import check_training_parity
 from swarm.model.training.lora import ALL_LINEAR, targets_for_peft, trained_parts
+from swarm.model.training.parallel.support import check_parallel_training
 from swarm.model.weights import Pretrained
 from swarm.settings import TrainSettings
 from swarm.storage.model_config import completed_config
@@ -156,6 +157,8 @@ def check_model(model: ModelFiles, settings: TrainSettings, meta_model: MetaMode
     has_dropout = has_dropout and not settings.objective.disables_dropout
     if has_dropout and settings.microbatch_size == "auto":
         raise InputError("dropout is drawn for each microbatch, so its size must not change with the workers: give one")
+    for parallel in settings.parallel_kinds:
+        check_parallel_training(settings, meta_model, parallel)
     if settings.init == "pretrained":
         Pretrained(meta_model, model).check(model.known_shapes())
     return has_dropout

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ Backward = Callable[[list[Tensor], list[Tensor] | None, Tensor], Tensor]
 def head_chunk_tokens(vocabulary: int, device: torch.device) -> float:
     """Return how many tokens the head sees at a time."""
     return MAX_LOGITS.get(device.type, MAX_DEVICE_LOGITS) / vocabulary
+
+
+class WholeHead(Protocol):
+    """What a loss over all of a microbatch's targets needs of the head."""
+
+    def all_quantities(self, loss: Loss) -> Quantities: ...
+
+    def backward_all(self, gradients: Mapping[str, Tensor], loss: Loss) -> None: ...
 
 
 class HeadPass:

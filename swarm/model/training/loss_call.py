@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from swarm.model.labels import IGNORED
 from swarm.model.losses.base import CrossEntropy, Loss, Scalar, Targets
-from swarm.model.training.head import HeadPass
+from swarm.model.training.head import HeadPass, WholeHead
 from swarm.model.training.vocabulary import Quantities
 
 
@@ -68,7 +68,7 @@ class LossCall:
     def run(self, head: HeadPass, uploaded: Mapping[str, Tensor], weight: float) -> Tensor:
         """Return the summed loss. With gradients enabled, run the head backward from `weight` times it."""
         if not self.loss.is_sum_over_targets:
-            return self._run_whole(head, uploaded, weight)
+            return self.run_whole(head, uploaded, weight)
         total = torch.zeros((), device=uploaded["targets"].device)
         for chunk, rows in enumerate(head.chunks):
             if self._is_cross_entropy:
@@ -80,7 +80,8 @@ class LossCall:
                 head.backward(chunk, [loss * weight])
         return total
 
-    def _run_whole(self, head: HeadPass, uploaded: Mapping[str, Tensor], weight: float) -> Tensor:
+    def run_whole(self, head: WholeHead, uploaded: Mapping[str, Tensor], weight: float) -> Tensor:
+        """Do as `run` does, with one call of the loss for all targets."""
         quantities = head.all_quantities(self.loss)
         for quantity in quantities.values():
             quantity.requires_grad_(torch.is_grad_enabled())

@@ -7,7 +7,7 @@ the range do nothing, the first held block is handed the stage's input, and the 
 import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from swarm.model.common import DTYPES, is_parameter, seed_device, upload_together
+from swarm.model.common import DTYPES, is_parameter, seed_device, upload_by_type
 from swarm.model.layers.frozen_linear import QuantizedExperts
 from swarm.model.layers.fusion import fuse_block
 from swarm.model.layers.grad_accum_linear import (
@@ -38,6 +38,7 @@ from swarm.model.training.head import HeadPass, head_chunk_tokens
 from swarm.model.training.lora import AdapterSwitch, adapt, set_frozen
 from swarm.model.training.loss_call import LossCall, NamedTensors, find_targets
 from swarm.model.training.new_tokens import use_token_rows
+from swarm.model.training.routers import Routers, router_tensors
 from swarm.model.training.vocabulary import Vocabulary
 from swarm.model.weights import derive_seed, rebuild_buffers, set_tensor
 from swarm.settings import Lora
@@ -56,6 +57,10 @@ class StageInputs:
     loss: Loss = field(default_factory=CrossEntropy)
     named: NamedTensors = field(default_factory=NamedTensors)  # They are on the host too.
     without_adapter: bool = False  # The LoRA is switched off.
+    loss_weight: float = (
+        0.0  # The step's loss has this much of the microbatch's. It is 0 unless the pass is for training.
+    )
+    keeps_on_host: bool = False  # The activations of `forward` wait for the backward pass in the host's memory.
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,7 @@ class PipelineStage:
         if options.recompute:
             for block in meta_model.blocks[first:end]:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        self._routers = Routers(meta_model, first, end)
         for block in meta_model.blocks[:first]:
             block.forward = self._skip_block
         for index in range(first, end):
@@ -198,16 +204,21 @@ class PipelineStage:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)
 
-    def _upload(self, inputs: StageInputs, for_loss: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """Send what a pass needs to the device, in one copy for the whole numbers and one for any others."""
+    def _upload(self, inputs: StageInputs, others: Mapping[str, Tensor]) -> dict[str, Tensor]:
         tensors = {}
         if inputs.hidden is None:
             tensors["ids"] = inputs.ids
         if inputs.lengths:
             tensors.update(packing_tensors(inputs.lengths))
-        tensors.update(for_loss or {})
-        floats = {name: tensors.pop(name) for name in list(tensors) if tensors[name].is_floating_point()}
-        return upload_together(tensors, self._device) | upload_together(floats, self._device)
+        tensors.update(others)
+        return upload_by_type(tensors, self._device)
+
+    def router_tensors(self, inputs: StageInputs) -> dict[str, Tensor]:
+        """Return what a pass must upload for the routers, which is nothing unless it trains a mixture of experts."""
+        if not (self._routers.are_present and inputs.loss_weight):
+            return {}
+        lengths = inputs.lengths or inputs.row_lengths
+        return router_tensors(inputs.labels, lengths, bool(inputs.lengths), inputs.loss.mean_over == "targets")
 
     def _run_decoder(self, inputs: StageInputs, uploaded: Mapping[str, Tensor]) -> Any:
         training = inputs.dropout_key is not None
@@ -228,6 +239,8 @@ class PipelineStage:
             arguments["input_ids"] = uploaded["ids"]
         else:  # Only its shape matters, as the first held block is handed the stage's input.
             arguments["inputs_embeds"] = torch.empty((*inputs.ids.shape, self._input_width), device=self._device)
+        if "router_sequence" in uploaded:
+            self._routers.begin(uploaded, inputs.loss_weight, self.scalars)
         try:
             with self._autocast():
                 return self._decoder(use_cache=False, **arguments)
@@ -237,10 +250,12 @@ class PipelineStage:
             self._inputs = None
             self._output = None
             self._adapter.is_on = True
+            self._routers.end()
 
     def forward(self, inputs: StageInputs) -> Tensor:
         """Return the stage's hidden states, with their graph if gradients are enabled."""
-        result = self._run_decoder(inputs, self._upload(inputs))
+        with keeping_on_host(self._device) if inputs.keeps_on_host else nullcontext():
+            result = self._run_decoder(inputs, self._upload(inputs, self.router_tensors(inputs)))
         return result.last_hidden_state if self.is_last else result
 
     def backward(
@@ -273,7 +288,7 @@ class PipelineStage:
         `backward`, but the head never defers, as that would keep the gradient of all its logits.
         """
         call = LossCall(inputs.loss, inputs.labels, inputs.lengths, inputs.named)
-        uploaded = self._upload(inputs, call.host_tensors())
+        uploaded = self._upload(inputs, call.host_tensors() | self.router_tensors(inputs))
         states, head = self._run_to_head(inputs, uploaded, call.candidates(uploaded), add)
         total = call.run(head, uploaded, weight)
         self.scalars.update(call.scalars)

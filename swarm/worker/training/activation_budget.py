@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from swarm.model.common import DTYPES
 from swarm.model.side_inputs import stream_width
 from swarm.model.training.lora import frozen_bytes
+from swarm.model.training.parallel.shards import gathered_bytes
 from swarm.model.training.profiler import copied_bytes, estimate_costs
 from swarm.model.training.stage import StageOptions
 from swarm.scheduling.training.planning.cost_model import parameter_bytes
+from swarm.settings import Parallel
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import Device
 from swarm.worker.training.context import TrainingContext
@@ -42,13 +44,22 @@ def _fits(kept_bytes: float, peak_bytes: float, free_bytes: float) -> bool:
 class ActivationBudget:
     """Shares out the memory that the parameters leave."""
 
-    def __init__(self, context: TrainingContext, device: Device, profile: pb.Profile, store: ParameterStore) -> None:
+    def __init__(
+        self,
+        context: TrainingContext,
+        device: Device,
+        profile: pb.Profile,
+        store: ParameterStore,
+        parallel: Parallel | None = None,
+    ) -> None:
+        """With `parallel` it is the budget of one rank, which has its share of everything."""
+        self._parallel = parallel or Parallel()
         self._context = context
         self._device = device
         self._store = store
         self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
         self._usable_share = 1.0
-        self._frozen_bytes = 0
+        self._fixed_bytes = 0.0
         self._copied_bytes: list[int] = []
         sizes = profile if profile.tokens else estimate_costs(context.meta_model, 1, StageOptions())
         self._token_bytes = [size / sizes.tokens for size in sizes.block_activation_bytes]
@@ -57,9 +68,10 @@ class ActivationBudget:
     def note_stages(self, partition: pb.Partition, spans: list[tuple[int, int]], options: StageOptions) -> None:
         meta_model = self._context.meta_model
         parts = [meta_model.parts[name] for span in spans for name in meta_model.parts_of(*span)]
-        self._frozen_bytes = sum(
-            frozen_bytes(meta_model, part, DTYPES[partition.precision], options.lora) for part in parts
-        )
+        dtype = DTYPES[partition.precision]
+        frozen = sum(frozen_bytes(meta_model, part, dtype, options.lora) for part in parts)
+        gathered = gathered_bytes(meta_model, self._parallel, parts, dtype, is_trained=not options.lora)
+        self._fixed_bytes = frozen / self._parallel.devices + gathered
         self._copied_bytes = copied_bytes(meta_model, options)
 
     def note_out_of_memory(self) -> None:
@@ -99,15 +111,22 @@ class ActivationBudget:
         if not profile.tokens:
             return 0.0
         first, end = partition.bounds[stage : stage + 2]
-        return sum(profile.block_seconds[first:end]) * profile.forward_share * tokens / profile.tokens
+        return (
+            sum(profile.block_seconds[first:end])
+            * profile.forward_share
+            * tokens
+            / profile.tokens
+            / self._parallel.devices
+        )
 
     def _activation_bytes(self, partition: pb.Partition, stage: int, tokens: int) -> tuple[float, float]:
         """Return the bytes that a microbatch keeps, and the most that a backward pass needs."""
         span = range(*partition.bounds[stage : stage + 2])
-        blocks = [tokens * self._token_bytes[index] + self._copied_bytes[index] for index in span]
+        own_tokens = tokens / self._parallel.devices
+        blocks = [own_tokens * self._token_bytes[index] + self._copied_bytes[index] for index in span]
         if not partition.recompute:
             return sum(blocks), sum(blocks)
-        inputs = 4 * tokens * stream_width(self._context.config) * len(blocks)
+        inputs = 4 * own_tokens * stream_width(self._context.config) * len(blocks)
         return inputs, inputs + max(blocks)
 
     def _free_bytes(self, partition: pb.Partition) -> tuple[float, float]:
@@ -116,12 +135,13 @@ class ActivationBudget:
         each = parameter_bytes(
             self._context.settings, partition.precision, partition.offload, is_cpu, partition.casts_each_use
         )
-        free = float(self._device.memory - self._frozen_bytes)
+        free = float(self._device.memory - self._fixed_bytes)
         host_free = float(self._device.host_memory)
         for group in self._store.groups.values():
             share = len(group.kept) / group.placement.shards if group.placement.shards else 1
-            free -= group.size * each.on_device(share)
-            host_free -= group.size * each.host
+            size = group.size / self._parallel.devices
+            free -= size * each.on_device(share)
+            host_free -= size * each.host
         reservations = list(self._reservations)
         free = free * self._usable_share - sum(each.device_bytes for each in reservations)
         return free, host_free - sum(each.host_bytes for each in reservations)

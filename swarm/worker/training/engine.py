@@ -1,8 +1,8 @@
 """The forward and backward passes of a worker's stages."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from swarm.model.layers.compiler import COMPILER, should_compile
 from swarm.model.layers.grad_accum_linear import DeferredGradient
 from swarm.model.side_inputs import stream_width
 from swarm.model.training.loss_call import NamedTensors
-from swarm.model.training.stage import PipelineStage, StageInputs, StageOptions, keeping_on_host
+from swarm.model.training.stage import PipelineStage, StageInputs, StageOptions
 from swarm.scheduling.training.planning.layout import groups_of
 from swarm.scheduling.training.worker.interfaces import Later, Measurement, PassResult
 from swarm.wire import swarm_pb2 as pb
@@ -73,13 +73,17 @@ class _SavedActivations:
 class TrainingEngine:
     """The real `Engine` of `swarm.scheduling.training.worker.interfaces`."""
 
+    store_type = ParameterStore
+
     def __init__(self, context: TrainingContext, device: Device, profile: pb.Profile, services: WorkerServices) -> None:
         self._context = context
         self._device = device.torch
         self._stages: dict[int, _BuiltStage] = {}
-        self.parameters = ParameterStore(context, device.torch, services)
+        self.parameters = self.store_type(context, device.torch, services)
         self.copies = PartCopies(context, services)
-        self._budget = ActivationBudget(context, device, profile, self.parameters)
+        self._budget = ActivationBudget(
+            context, device, profile, self.parameters, services.group and services.group.parallel
+        )
         self._clock = DeviceClock(device.torch, services.note_device_work)
         COMPILER.note_progress = services.note_progress
         self.tokens = 0  # This many have passed through its stages.
@@ -103,10 +107,12 @@ class TrainingEngine:
         spans = {number: (partition.bounds[number], partition.bounds[number + 1]) for number in stages}
         for number in spans.keys() - self._stages.keys():
             held = [self.parameters.groups[group] for group in groups_of(partition, [number])]
-            tensors = {name: tensor for group in held for name, tensor in (group.constants | group.parameters).items()}
-            model = PipelineStage(self._context.config, *spans[number], tensors, self._device, options)
-            self._stages[number] = _BuiltStage(model, partition, held)
+            self._stages[number] = _BuiltStage(self._new_stage(spans[number], held, options), partition, held)
         self._budget.note_stages(partition, list(spans.values()), options)
+
+    def _new_stage(self, span: tuple[int, int], held: list[FlatParams], options: StageOptions) -> PipelineStage:
+        tensors = {name: tensor for group in held for name, tensor in (group.constants | group.parameters).items()}
+        return PipelineStage(self._context.config, *span, tensors, self._device, options)
 
     def current_weights(self) -> CurrentWeights:
         """Lend the weights of its stages until the next pass or command. It must hold some stage."""
@@ -124,9 +130,8 @@ class TrainingEngine:
         model = self._stages[route.stage].current_model()
         reservation = self._reserve(route, inputs) if keep else Reservation(Place.NOWHERE)
         has_graph = reservation.place is not Place.NOWHERE
-        offloading = keeping_on_host(self._device) if reservation.place is Place.HOST else nullcontext()
-        with self._computing(has_graph) as stop, offloading:
-            output = model.forward(inputs)
+        with self._computing(has_graph) as stop:
+            output = model.forward(replace(inputs, keeps_on_host=reservation.place is Place.HOST))
             results = read_results(model.take_scalars())
             measure = _measuring(stop(), has_compiled, results)
         payload = output.detach()
@@ -220,7 +225,8 @@ class TrainingEngine:
                 hidden = hidden.float()
         self.tokens += ids.numel()
         settings = self._context.settings
-        has_dropout = route.first_backward < len(route.hops) and not settings.objective.disables_dropout
+        is_training = route.first_backward < len(route.hops)
+        has_dropout = is_training and not settings.objective.disables_dropout
         tokens = route.tokens
         is_last = route.stage == len(route.hops) - 1
         return StageInputs(
@@ -237,6 +243,7 @@ class TrainingEngine:
                 per_step=decode_named(tokens.per_step),
             ),
             without_adapter=route.without_adapter,
+            loss_weight=route.loss_weight if is_training else 0.0,
         )
 
     @contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from swarm.logs import log_exception
 from swarm.model.side_inputs import stream_width
+from swarm.model.training.parallel.support import check_parallel_training
 from swarm.scheduling.decisions import BUCKET_SIZE, GPU_BUCKET_SIZE
 from swarm.scheduling.training.worker.copies import COPY_MESSAGES
 from swarm.scheduling.training.worker.link_probe import LinkProber
@@ -22,6 +23,7 @@ from swarm.worker.device import Device, profile
 from swarm.worker.role import Holding, WorkerServices
 from swarm.worker.training.context import TrainingContext
 from swarm.worker.training.engine import TrainingEngine
+from swarm.worker.training.group.engine import GroupEngine
 from swarm.worker.training.probes import DeviceProbes
 from swarm.worker.training.reports import OrderedTransport
 
@@ -37,6 +39,7 @@ class TrainingRole:
 
     push_backlog = 2
     engine_type: Any = TrainingEngine
+    group_engine_type: Any = GroupEngine
 
     def __init__(self, spec: pb.RunSpec, machine: pb.Machine, device: Device, services: WorkerServices) -> None:
         self._machine = machine
@@ -44,8 +47,11 @@ class TrainingRole:
         self._services = services
         self._context = TrainingContext(spec)
         self._require_precision()
+        if services.group and machine.is_volunteer:  # The fleet's groups were checked before the run began.
+            check_parallel_training(self._context.settings, self._context.meta_model, services.group.parallel)
         machine.profile.CopyFrom(profile(self._context.settings, self._context.config, device))
-        self.engine: TrainingEngine = self.engine_type(self._context, device, machine.profile, services)
+        engine_type = self.group_engine_type if services.group else self.engine_type
+        self.engine: TrainingEngine = engine_type(self._context, device, machine.profile, services)
         explain = functools.partial(log_exception, doing="training")
         self._transport = OrderedTransport(services, device.torch.type == "cuda", on_error=self._fail_soon)
         self._protocol = WorkerProtocol(machine, self.engine, self._transport, explain)

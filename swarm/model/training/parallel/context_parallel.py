@@ -23,7 +23,7 @@ def parallelize_context(model: Any, blocks: list[nn.Module], axis: Axis) -> None
     """Call it once the model has its attention function."""
     inner = model.config._attn_implementation
     if inner not in AttentionInterface():
-        raise InputError("its attention cannot be replaced")
+        raise InputError("it has an attention of its own, which only packing replaces")
     name = f"{inner}_context"
     AttentionInterface.register(name, functools.partial(_attend, AttentionInterface()[inner]))
     if inner in AttentionMaskInterface():

@@ -5,13 +5,14 @@ of it, as in ZeRO. A rank's values keep their order, so any range of a flat tens
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from swarm.model.meta_model import EMBEDDING, HEAD, TIED, MetaModel, Part
 from swarm.model.parallel.mesh import all_but, coordinates, ranks_along
 from swarm.model.parallel.plan import ParallelPlan, Split
 from swarm.model.training.lora import A, B
@@ -97,3 +98,24 @@ def _split_of(plan: ParallelPlan, name: str) -> Split | None:
             split = plan.splits.get(name.removesuffix(factor) + ".weight")
             return split if split and split.dimension == dimension else None
     return plan.splits.get(name)
+
+
+def gathered_bytes(
+    meta_model: MetaModel, parallel: Parallel, parts: Sequence[Part], dtype: torch.dtype, is_trained: bool
+) -> int:
+    """Return the most that a rank holds of these parts beyond its shards: gathered weights and unreduced gradients."""
+    if parallel.devices == 1:
+        return 0
+    plan = ParallelPlan(meta_model, parallel)
+    blocks = []
+    others = 0
+    for part in parts:
+        shards = [shard_of(plan, name, shape, parallel.devices - 1) for name, shape in part.shapes.items()]
+        size = sum(shard.compute_shape.numel() for shard in shards if shard.is_gathered)
+        if part.name in (EMBEDDING, HEAD, TIED):
+            others += size
+        else:
+            blocks.append(size)
+    in_use = sum(sorted(blocks)[-2:])
+    weights = dtype.itemsize * (in_use if parallel.shards_weights else sum(blocks)) + 4 * others
+    return weights + (4 * (in_use + others) if is_trained else 0)

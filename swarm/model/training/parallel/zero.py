@@ -142,6 +142,11 @@ class ShardedWeights:
             for bucket in buckets:
                 bucket.free_weights()
 
+    def close(self) -> None:
+        """Let go of the shards, as the model's hooks keep this object until a full collection."""
+        self.forget_weights()
+        self._buckets.clear()
+
     @contextmanager
     def running(self, has_backward: bool, add: bool) -> Iterator[None]:
         """Surround a pass. Only with `add` do its gradients reach the accumulators."""

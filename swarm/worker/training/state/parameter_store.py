@@ -138,11 +138,11 @@ class ParameterStore:
             recipe = _Recipe.of(partition, number, names)
             placement = StatePlacement(self._device, partition.offload, folder, recipe.shards, narrow)
             parts = [self._trained[name] for name in names if name in self._trained]
-            self.groups[number] = self._new_group(parts, placement, partition.precision)
+            self.groups[number] = self._new_group(parts, placement)
             self._made_as[self.groups[number]] = recipe
             self._checkpointer.load_constants(self.groups[number], names, partition.precision, constants or {})
 
-    def _new_group(self, parts: Sequence[Part], placement: StatePlacement, precision: str) -> FlatParams:
+    def _new_group(self, parts: Sequence[Part], placement: StatePlacement) -> FlatParams:
         return FlatParams(parts, self._context.settings, placement)
 
     def _part_names(self, partition: pb.Partition, group: int) -> list[str]:
