@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.text import Text
 
 from swarm.coordinator.events import Event, Reporter
-from swarm.model.labels import IGNORED
-from swarm.settings import load_settings
+from swarm.model.labels import DESIRABLE, IGNORED
+from swarm.settings import Objective, load_settings
 from swarm.terminal.display import printable
 
 if TYPE_CHECKING:
@@ -40,8 +40,9 @@ def show_data(run_file: Path, overrides: Sequence[str], rows: int, counts_all: b
         examples = itertools.chain.from_iterable(batch.examples for batch in batches)
         epoch = math.ceil(mixture.sequences)
         for example in itertools.islice(examples, min(rows, epoch)):
-            fields = _row_fields(example, inputs.tokens.tokenizer)
-            reporter.emit("row", source=mixture.sources[example.source].name, **fields)
+            for sequence in example.sequences:
+                fields = _row_fields(sequence, inputs.tokens.tokenizer) | _answer_field(sequence, settings.objective)
+                reporter.emit("row", source=mixture.sources[example.source].name, **fields)
         steps = settings.steps or settings.steps_for((settings.epochs or 1) * mixture.sequences)
         for (name, corpus, _), share in zip(mixture.sources, mixture.shares, strict=True):
             totals = corpus.totals(math.inf if counts_all else COUNTED_WEIGHT / len(mixture.sources))
@@ -50,7 +51,7 @@ def show_data(run_file: Path, overrides: Sequence[str], rows: int, counts_all: b
             reporter.emit(
                 "totals",
                 source=name,
-                text=describe_totals(totals, scale),
+                text=describe_totals(totals, scale, settings.objective),
                 is_whole=totals.is_whole,
                 **{count: getattr(totals, count) for count in counts},
                 bad=len(totals.bad),
@@ -64,7 +65,7 @@ def show_data(run_file: Path, overrides: Sequence[str], rows: int, counts_all: b
             for problem in totals.bad[:_BAD_ROWS_SHOWN]:
                 reporter.notice(f"warning: one of {len(totals.bad):,} bad rows that would be skipped is {problem}")
     if data.held_out:
-        notices.append(f"held out: {len(data.held_out.examples):,} sequences with {data.held_out.targets:,} targets")
+        notices.append(f"held out: {len(data.held_out.sequences):,} sequences with {data.held_out.targets:,} targets")
     for notice in notices:
         reporter.notice(notice)
 
@@ -86,6 +87,13 @@ def _row_fields(example: "Example", tokenizer: Any) -> dict[str, Any]:
     return {"where": example.where, "segments": segments, "input_ids": ids, "labels": labels}
 
 
+def _answer_field(sequence: "Example", objective: Objective) -> dict[str, str]:
+    if DESIRABLE not in sequence.per_sequence:
+        return {}
+    good, bad = ("chosen", "rejected") if objective.row_kind == "pairs" else ("good", "bad")
+    return {"answer": good if sequence.per_sequence[DESIRABLE] else bad}
+
+
 def _numbers(ids: list[int]) -> str:
     return " ".join(map(str, ids))
 
@@ -99,7 +107,8 @@ def _text_printer() -> Callable[[Event], None]:
 
     def show(event: Event) -> None:
         if event["event"] == "row":
-            title = f"{event['where'] or event['source']}: {len(event['input_ids']):,} tokens, with targets in ⟦ ⟧"
+            where = ", ".join(filter(None, [event["where"] or event["source"], event.get("answer")]))
+            title = f"{where}: {len(event['input_ids']):,} tokens, with targets in ⟦ ⟧"
             console.print(Text(printable(title), "bold"))
             console.print(Text.assemble(*map(_segment, event["segments"])), end="\n\n")
         elif event["event"] == "totals":

@@ -342,6 +342,12 @@ def join(
     idle_time: Annotated[
         str | None, typer.Option(metavar="TIME", help="How long they must have left it alone; by default 5m.")
     ] = None,
+    allow_loss: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MODULE:NAME", help="Let a run use this loss, which you have installed. It may be repeated."
+        ),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -365,6 +371,7 @@ def join(
         cache=str(cache) if cache else None,
         cache_size=bytes_in(cache_size, "--cache-size"),
         verbose=verbose,
+        allowed_losses=allow_loss or (),
     )
     try:
         join(invite, options, Availability(Hours(hours or ()), idle_seconds), as_json)

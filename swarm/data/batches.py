@@ -28,8 +28,9 @@ class Microbatch:
 
     @property
     def per_target(self) -> dict[str, np.ndarray]:
+        """Where some have fewer values for each target, ids are padded with 0 and other numbers with -inf."""
         rows = _sequences_of(self.examples)
-        return {name: np.concatenate([row.per_target[name] for row in rows]) for name in rows[0].per_target}
+        return {name: _joined([row.per_target[name] for row in rows]) for name in rows[0].per_target}
 
     @property
     def per_sequence(self) -> dict[str, np.ndarray]:
@@ -96,6 +97,14 @@ class Batch:
 
 def _sequences_of(examples: list[Example]) -> list[Example]:
     return [sequence for example in examples for sequence in example.sequences]
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    if arrays[0].ndim == 2:
+        width = max(array.shape[1] for array in arrays)
+        padding = -np.inf if arrays[0].dtype.kind == "f" else 0
+        arrays = [np.pad(each, ((0, 0), (0, width - each.shape[1])), constant_values=padding) for each in arrays]
+    return np.concatenate(arrays)
 
 
 def _padded(examples: list[Example], length: int | None) -> Microbatch:

@@ -1,6 +1,6 @@
 """What a batch is made of."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ class Example(NamedTuple):
     labels: np.ndarray
     where: str = ""  # The row that it is, if it is one row.
     source: int = 0  # Its source's place in data.mix.
-    # The loss gets these named values. All sequences of a batch have the same names, of the same shapes.
+    # The loss gets these named values. All sequences of a batch have the same names.
     per_target: Mapping[str, np.ndarray] = {}  # Each has a row for each of this sequence's targets.
     per_sequence: Mapping[str, Any] = {}  # Each is a number or an array.
     companions: tuple["Example", ...] = ()  # These sequences follow it, as a rejected answer follows the chosen one.
@@ -41,6 +41,11 @@ class Example(NamedTuple):
     def tokens(self) -> int:
         """The number of tokens in all its sequences."""
         return sum(len(sequence.ids) for sequence in self.sequences)
+
+    def with_per_sequence(self, values_of: Callable[["Example"], Mapping[str, Any]]) -> "Example":
+        """Return the example with further values for each of its sequences, which are asked for in order."""
+        first, *rest = (each._replace(per_sequence={**each.per_sequence, **values_of(each)}) for each in self.sequences)
+        return first._replace(companions=tuple(rest))
 
     def truncated(self, length: int) -> "Example":
         """Return the example with at most `length` tokens in each sequence."""

@@ -1,6 +1,5 @@
 """Rows in a standard form, whatever the file's format and the columns' names."""
 
-import functools
 import json
 import string
 from collections.abc import Callable, Iterator, Mapping
@@ -8,26 +7,27 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
-from swarm.data.cells import as_list, as_object, as_text, brief, is_empty, is_null, normalized
+from swarm.data.cells import Cells, as_list, as_object, as_text, brief, is_empty, is_null, normalized
 from swarm.data.chat.conversation import WeightedTurn, are_listed_in, read_tools, read_turns
 from swarm.data.chat.template import RESERVED_OPTIONS
 from swarm.data.formats import FileRange, Passage, Position, read_entries
+from swarm.data.loss_columns import LossColumns, stored_bytes
 from swarm.errors import BadRow
 from swarm.model.labels import IGNORED
 
 Record = dict[str, Any]
 SKIPPED = {"skipped": True}  # The record of a row that is not to be trained on.
 
-_MESSAGES = "messages", "conversations", "conversation"
-_ANSWERS = "output", "response"  # These are Alpaca's and Dolly's names.
+MESSAGES = "messages", "conversations", "conversation"
+ANSWERS = "output", "response"  # These are Alpaca's and Dolly's names.
 _CONTEXTS = "input", "context"
 _TOOLS = "tools", "functions"
 _MASKS = "completion_mask", "assistant_masks", "loss_mask"
-_VERDICTS = "label", "kto_tag"
-_PREFERRED = "chosen", "preferred_output"
+VERDICTS = "label", "kto_tag"
+PREFERRED = "chosen", "preferred_output"
 _KNOWN = {
     *("input_ids", "labels", "attention_mask", "prompt", "completion", "text", "instruction", "history", "system"),
-    *("chat_template_kwargs", *_MESSAGES, *_ANSWERS, *_CONTEXTS, *_TOOLS, *_MASKS, *_VERDICTS, *_PREFERRED),
+    *("chat_template_kwargs", *MESSAGES, *ANSWERS, *_CONTEXTS, *_TOOLS, *_MASKS, *VERDICTS, *PREFERRED),
 }
 _KINDS = ("input_ids",), ("messages",), ("prompt", "completion"), ("text",), ("instruction", "output")
 _PARAGRAPH = "\n\n"
@@ -46,12 +46,17 @@ class Row(NamedTuple):
         """The row's approximate size in bytes, which is the same for every way of storing it."""
         if isinstance(self.record, BadRow):
             return 64
-        if "input_ids" in self.record:
-            return 32 + 4 * len(self.record["input_ids"])
-        if "messages" in self.record:
-            contents = sum(32 + len(message["content"]) for message in self.record["messages"])
-            return contents + self.record.get("other_bytes", 0)
-        return 32 + sum(len(value) for value in self.record.values() if isinstance(value, str))
+        return _weight(self.record) + stored_bytes(self.record)
+
+
+def _weight(record: Record) -> int:
+    if "input_ids" in record:
+        return 32 + 4 * len(record["input_ids"])
+    if "messages" in record:
+        return sum(32 + len(message["content"]) for message in record["messages"]) + record.get("other_bytes", 0)
+    if "answers" in record:
+        return sum(map(_weight, record["answers"]))
+    return 32 + sum(len(value) for value in record.values() if isinstance(value, str))
 
 
 class Reader(Protocol):
@@ -59,55 +64,10 @@ class Reader(Protocol):
         """Yield rows with the position after each. Rows of empty text are passed over, like blank lines."""
 
 
-class _Cells:
-    """A row's cells by their normalized names. Those that are never taken are the row's ignored columns."""
-
-    def __init__(self, row: dict[str, Any], columns: Mapping[str, str], is_table: bool) -> None:
-        self.is_table = is_table  # Its lists are JSON text.
-        self.stored = _normalized_names(tuple(row))
-        self.unused = dict(zip(self.stored, row.values(), strict=True))
-        if len(self.unused) < len(row):
-            raise BadRow("two columns have the same name but for case or spaces")
-        self._cells = self.unused.copy()
-        self._columns = columns
-        if columns:
-            for stored in columns.values():  # A mapped column has no other meaning.
-                self._cells.pop(stored, None)
-            self._cells |= {name: self.unused.get(stored) for name, stored in columns.items()}
-        self.warnings: list[str] = []
-
-    def peek(self, *names: str) -> Any:
-        """Return the first of these cells that is not null."""
-        for name in names:
-            if name in self._cells and not is_null(cell := self._cells[name]):
-                return cell
-        return None
-
-    def take(self, *names: str) -> Any:
-        """Return the first of these cells that is not empty, or else one that is."""
-        for name in names:
-            if name in self._cells and not is_empty(cell := self._cells[name]):
-                self.unused.pop(self._columns.get(name, name), None)
-                return cell
-        return self.peek(*names)
-
-    def hide(self, stored: str) -> None:
-        """Count a column as used, and give it no other meaning."""
-        self.unused.pop(stored, None)
-        self._cells.pop(stored, None)
-
-    def take_text(self, *names: str) -> str:
-        cell = self.take(*names)
-        return "" if cell is None else as_text(cell, names[0])
-
-
-@functools.lru_cache(256)
-def _normalized_names(names: tuple[str, ...]) -> list[str]:
-    return [normalized(name) for name in names]
-
-
 class RowReader:
     """Reads a file's rows, and brings each into the standard form of its kind: ids, a chat, a prompt or text."""
+
+    more_columns: tuple[str, ...] = ()  # A subclass reads these too.
 
     def __init__(
         self,
@@ -116,6 +76,7 @@ class RowReader:
         chat_template: str = "",
         prompts_as_chat: bool = False,
         prompt_template: str | None = None,
+        loss_columns: LossColumns | None = None,
     ) -> None:
         """`chat_template` is the source of the model's, if it has one."""
         self._columns = {name: normalized(stored) for name, stored in columns.items()}
@@ -125,13 +86,15 @@ class RowReader:
         parts = string.Formatter().parse(prompt_template or "")
         self._prompt_parts = [(text, field and normalized(field)) for text, field, _, _ in parts]
         self._wanted = {*_KNOWN, *self._columns.values(), *(field for _, field in self._prompt_parts)}
+        self._loss_columns = loss_columns if loss_columns and loss_columns.names else None
+        self._wanted.update(self.more_columns, map(normalized, loss_columns.names if loss_columns else ()))
         self._kinds = [kind for kind in _KINDS if any(name in columns for name in kind)] or list(_KINDS)
         readers: dict[str, tuple[Any, ...]] = {
             "input_ids": (self._tokens, ("input_ids",)),
-            "messages": (self._messages, _MESSAGES),
+            "messages": (self._messages, MESSAGES),
             "prompt": (self._prompt_and_completion, ("prompt",), ("completion",)),
             "text": (_document, ("text",)),
-            "instruction": (self._instruction, ("instruction",), _ANSWERS),
+            "instruction": (self._instruction, ("instruction",), ANSWERS),
         }
         self._readers = [readers[kind[0]] for kind in self._kinds]  # Each has the names that its cells may have.
 
@@ -151,27 +114,37 @@ class RowReader:
         if isinstance(value, BadRow):
             raise value
         if isinstance(value, Passage):
+            if type(self) is not RowReader or self._loss_columns:
+                raise BadRow("the objective needs rows with columns; plain text fits objective sft")
             return Row(value._asdict(), where)
         if not isinstance(value, dict):
             raise BadRow(f"a row must be an object with named columns, not {brief(value)}")
-        cells = _Cells(value, self._columns, is_table)
+        cells = Cells(value, self._columns, is_table)
+        record = self._record(cells)
+        if self._loss_columns and record != SKIPPED:
+            record = record | self._loss_columns.read(cells, self._vocabulary)
+            if "text" in record:
+                raise BadRow("rows of text are packed together, so they cannot have columns for the loss")
+        ignored = tuple(name for name, cell in cells.unused.items() if not is_empty(cell)) if cells.unused else ()
+        return Row(record, where, tuple(cells.warnings), ignored)
+
+    def _record(self, cells: Cells) -> Record:
+        """Return a row's standard form. The readers of other objectives replace this."""
         read = self._reader_of(cells)
         if read is None:
             _refuse_preferences(cells)
             alternatives = [" and ".join(self._columns.get(name, name) for name in kind) for kind in self._kinds]
-            present = ", ".join(f"{name!r} (null)" if is_null(cell) else repr(name) for name, cell in value.items())
             raise BadRow(
-                f"it needs {', or '.join(alternatives)}, but has {present[:300] or 'nothing'}; "
+                f"it needs {', or '.join(alternatives)}, but has {cells.present}; "
                 f"data.columns maps other names, and data.prompt_template joins several"
             )
         record = read(cells)
         if ("messages" in record or "prompt" in record) and _is_labelled_bad(cells):
             cells.warnings.append("rows whose label is false are skipped")
-            record = SKIPPED
-        ignored = tuple(name for name, cell in cells.unused.items() if not is_empty(cell)) if cells.unused else ()
-        return Row(record, where, tuple(cells.warnings), ignored)
+            return SKIPPED
+        return record
 
-    def _reader_of(self, cells: _Cells) -> Callable[[_Cells], Record] | None:
+    def _reader_of(self, cells: Cells) -> Callable[[Cells], Record] | None:
         """Return the method for the first kind of row that has all of its cells, and a value in one of them."""
         if self._prompt_parts:
             return self._templated_pair
@@ -186,13 +159,16 @@ class RowReader:
 
     # Prompts.
 
-    def _instruction(self, cells: _Cells) -> Record:
-        prompt = _with_context(cells.take_text("instruction"), cells)
-        if self._chat_template:
-            return self._pair(cells, prompt, cells.take_text(*_ANSWERS), as_chat=True)
-        return self._pair(cells, prompt + _PARAGRAPH, cells.take_text(*_ANSWERS), as_chat=False)
+    def _instruction(self, cells: Cells) -> Record:
+        prompt, as_chat = self._instruction_prompt(cells)
+        return self._pair(cells, prompt, cells.take_text(*ANSWERS), as_chat)
 
-    def _templated_pair(self, cells: _Cells) -> Record:
+    def _instruction_prompt(self, cells: Cells) -> tuple[str, bool]:
+        """Return the prompt, and whether it is a chat's."""
+        prompt = _with_context(cells.take_text("instruction"), cells)
+        return (prompt, True) if self._chat_template else (prompt + _PARAGRAPH, False)
+
+    def _templated_prompt(self, cells: Cells) -> str:
         stored = dict(cells.unused)
         prompt = ""
         for text, field in self._prompt_parts:
@@ -202,19 +178,27 @@ class RowReader:
             if field and not is_null(stored[field]):
                 prompt += as_text(stored[field], field)
                 cells.hide(field)
-        names = ("completion",) if "completion" in self._columns else ("completion", *_ANSWERS)
+        return prompt
+
+    def _templated_pair(self, cells: Cells) -> Record:
+        prompt = self._templated_prompt(cells)
+        names = ("completion",) if "completion" in self._columns else ("completion", *ANSWERS)
         if cells.peek(*names) is None:
+            _refuse_preferences(cells)
             wanted = self._columns.get("completion", " or ".join(names))
             raise BadRow(f"data.prompt_template needs {wanted} as the answer; data.columns maps another to completion")
         return self._pair(cells, prompt, cells.take_text(*names), self._prompts_as_chat)
 
-    def _prompt_and_completion(self, cells: _Cells) -> Record:
-        prompt, completion = (_turns_or_text(cells, name) for name in ("prompt", "completion"))
-        if isinstance(prompt, str) and self._columns.get("prompt") == "instruction":
-            prompt = _with_context(prompt, cells)
-        return self._pair(cells, prompt, completion, self._prompts_as_chat)
+    def _prompt_and_completion(self, cells: Cells) -> Record:
+        return self._pair(cells, self._stated_prompt(cells), turns_or_text(cells, "completion"), self._prompts_as_chat)
 
-    def _pair(self, cells: _Cells, prompt: Any, completion: Any, as_chat: bool) -> Record:
+    def _stated_prompt(self, cells: Cells) -> Any:
+        prompt = turns_or_text(cells, "prompt")
+        if isinstance(prompt, str) and self._columns.get("prompt") == "instruction":
+            return _with_context(prompt, cells)
+        return prompt
+
+    def _pair(self, cells: Cells, prompt: Any, completion: Any, as_chat: bool) -> Record:
         """Return the record of a prompt and its completion, each of which is text or a list of turns."""
         if isinstance(completion, str) and not completion.strip():
             cells.warnings.append("rows with an empty completion are skipped")
@@ -237,10 +221,10 @@ class RowReader:
 
     # Chats.
 
-    def _messages(self, cells: _Cells) -> Record:
-        return self._chat(cells, cells.take(*_MESSAGES), first_target=0)
+    def _messages(self, cells: Cells) -> Record:
+        return self._chat(cells, cells.take(*MESSAGES), first_target=0)
 
-    def _chat(self, cells: _Cells, stored_turns: Any, first_target: int) -> Record:
+    def _chat(self, cells: Cells, stored_turns: Any, first_target: int) -> Record:
         tools = None if is_empty(cell := cells.take(*_TOOLS)) else read_tools(cell)
         weighted = read_turns(stored_turns, self._chat_template, tools)
         if weighted[-1].turn["role"] != "assistant":
@@ -270,7 +254,7 @@ class RowReader:
 
     # Token ids.
 
-    def _tokens(self, cells: _Cells) -> Record:
+    def _tokens(self, cells: Cells) -> Record:
         ids = self._integers(cells.take("input_ids"), "input_ids", set())
         if ids and not cells.unused:
             return {"input_ids": ids, "labels": None}
@@ -302,7 +286,7 @@ class RowReader:
         return values
 
 
-def _mask(cells: _Cells, name: str, length: int) -> list[Any] | None:
+def _mask(cells: Cells, name: str, length: int) -> list[Any] | None:
     if is_empty(cell := cells.take(name)):
         return None
     mask = as_list(cell, name)
@@ -313,12 +297,14 @@ def _mask(cells: _Cells, name: str, length: int) -> list[Any] | None:
     return mask
 
 
-def _document(cells: _Cells) -> Record:
+def _document(cells: Cells) -> Record:
     return {"text": cells.take_text("text"), "opens": True, "closes": True}
 
 
-def _turns_or_text(cells: _Cells, name: str) -> Any:
-    cell = cells.take(name)
+def turns_or_text(cells: Cells, name: str, *other_names: str) -> Any:
+    cell = cells.take(name, *other_names)
+    if cells.is_table and name in ("chosen", "rejected") and cell.startswith(('{"role"', '{"from"')):
+        cell = as_object(cell, name)
     if isinstance(cell, dict):
         return [cell]
     if cells.is_table and cell.startswith(("[{'role'", "[{'content'", '[{"')):
@@ -331,11 +317,11 @@ def _turns_or_text(cells: _Cells, name: str) -> Any:
     return cell if isinstance(cell, list) else as_text(cell, name)
 
 
-def _with_context(instruction: str, cells: _Cells) -> str:
+def _with_context(instruction: str, cells: Cells) -> str:
     return _PARAGRAPH.join(filter(None, [instruction, cells.take_text(*_CONTEXTS)]))
 
 
-def _history(cells: _Cells) -> list[Any]:
+def _history(cells: Cells) -> list[Any]:
     """Return the earlier turns in `history`, which Alpaca has as pairs. If it holds anything else, it is not used."""
     try:
         entries = as_list(cells.peek("history") or [], "history")
@@ -353,7 +339,7 @@ def _history(cells: _Cells) -> list[Any]:
     return turns
 
 
-def _template_options(cells: _Cells) -> dict[str, Any] | None:
+def _template_options(cells: Cells) -> dict[str, Any] | None:
     if is_empty(cell := cells.take("chat_template_kwargs")):
         return None
     options = as_object(cell, "chat_template_kwargs")
@@ -362,17 +348,20 @@ def _template_options(cells: _Cells) -> dict[str, Any] | None:
     return options or None
 
 
-def _is_labelled_bad(cells: _Cells) -> bool:
+def _is_labelled_bad(cells: Cells) -> bool:
     """Only true and false are verdicts on the answer, as a number may well be a class."""
-    verdict = str(cells.peek(*_VERDICTS)).casefold()
+    verdict = str(cells.peek(*VERDICTS)).casefold()
     if verdict in ("true", "false"):
-        cells.take(*_VERDICTS)
+        cells.take(*VERDICTS)
     return verdict == "false"
 
 
-def _refuse_preferences(cells: _Cells) -> None:
-    better = next((name for name in _PREFERRED if name in cells.unused and not is_empty(cells.unused[name])), None)
+def _refuse_preferences(cells: Cells) -> None:
+    better = next((name for name in PREFERRED if name in cells.unused and not is_empty(cells.unused[name])), None)
     if better:
-        prompt = next((name for name in ("prompt", *_MESSAGES, "instruction", "question") if name in cells.stored), "")
+        prompt = next((name for name in ("prompt", *MESSAGES, "instruction", "question") if name in cells.stored), "")
         mapping = f"prompt: {prompt}, completion: {better}" if prompt else f"messages: {better}"
-        raise BadRow(f"it is preference data; data.columns: {{{mapping}}} trains on the better answers alone")
+        raise BadRow(
+            f"it is preference data, which fits objective dpo; "
+            f"or data.columns: {{{mapping}}} trains on the better answers alone"
+        )

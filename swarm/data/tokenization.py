@@ -14,6 +14,7 @@ from swarm.data.chat.conversation import Conversation
 from swarm.data.chat.targets import RenderedChat, render_for_training
 from swarm.data.chat.template import ChatFormat
 from swarm.data.example import Example
+from swarm.data.loss_columns import with_values
 from swarm.data.rows import Record, Row
 from swarm.errors import BadRow, InputError
 from swarm.model.labels import IGNORED
@@ -38,6 +39,7 @@ class Encoded:
     bad: list[str] = field(default_factory=list)
     leftover: Example | None = None  # The last of the text, which is too short to fill one more sequence.
     longest: int = 0  # The tokens of the longest row, before it was truncated.
+    desirable: int = 0  # This many of KTO's examples are labelled good.
     # These three count rows.
     chats: int = 0
     warnings: Counter[str] = field(default_factory=Counter)
@@ -169,21 +171,33 @@ class Encoder:
     def _add_examples(self, rows: list[tuple[Record, str]], result: Encoded) -> None:
         for (record, where), tokenized in zip(rows, self._examples([row[0] for row in rows], result), strict=True):
             try:
-                if isinstance(tokenized, BadRow):
-                    raise tokenized
-                ids = self._array(tokenized.ids[: self.seq_len])
+                example = self._sequence(tokenized, record, where)
             except BadRow as problem:
                 result.bad.append(f"{where}: {problem}")
                 continue
-            labels = ids if tokenized.labels is tokenized.ids else np.array(tokenized.labels[: self.seq_len], np.int32)
-            example = Example(ids, labels, where)
-            result.truncated += len(tokenized.ids) > self.seq_len
-            result.longest = max(result.longest, len(tokenized.ids))
-            result.chats += "messages" in record
-            if "input_ids" in record or example.targets:  # Whoever prepared ids counts on each row's place.
+            assert isinstance(tokenized, Tokenized)
+            self._count(record, len(tokenized.ids), result)
+            # Whoever prepared ids counts on each row's place. An empty column has no shape to go with the others'.
+            if ("input_ids" in record and not example.per_target) or example.targets:
                 result.examples.append(example)
             else:
                 result.without_targets += 1
+
+    def _sequence(self, tokenized: Tokenized | BadRow, record: Record, where: str) -> Example:
+        """Return a row's sequence, truncated, with any values that the row has for the loss."""
+        if isinstance(tokenized, BadRow):
+            raise tokenized
+        has_values = "per_target" in record
+        length = None if has_values else self.seq_len
+        ids = self._array(tokenized.ids[:length])
+        labels = ids if tokenized.labels is tokenized.ids else np.array(tokenized.labels[:length], np.int32)
+        example = Example(ids, labels, where)
+        return with_values(example, record).truncated(self.seq_len) if has_values else example
+
+    def _count(self, record: Record, tokens: int, result: Encoded) -> None:
+        result.truncated += tokens > self.seq_len
+        result.longest = max(result.longest, tokens)
+        result.chats += "messages" in record
 
     def _examples(self, records: list[Record], result: Encoded) -> list[Tokenized | BadRow]:
         """Tokenize rows in their order. Those of one kind go to the tokenizer together."""

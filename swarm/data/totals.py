@@ -32,12 +32,13 @@ class Totals:
     is_whole: bool = False  # Otherwise these are the totals of a sample.
     weight: int = 0
     rows: int = 0
-    sequences: int = 0
+    sequences: int = 0  # These are examples, so a pair counts as one.
     tokens: int = 0
     targets: int = 0
     prompts: int = 0  # These sequences have no targets until the model completes them.
     longest: int = 0  # The tokens of the longest row, before it was truncated.
     leftover: int = 0  # The tokens of text that did not fill a window's last sequence.
+    desirable: int = 0  # This many of KTO's sequences are labelled good.
     # The rest count rows.
     chats: int = 0
     truncated: int = 0
@@ -55,6 +56,7 @@ class Totals:
         self.prompts += sum(example.prompt_row is not None for example in encoded.examples)
         self.longest = max(self.longest, encoded.longest)
         self.leftover += len(encoded.leftover.ids) if encoded.leftover else 0
+        self.desirable += encoded.desirable
         self.chats += encoded.chats
         self.truncated += encoded.truncated
         self.skipped += encoded.without_targets

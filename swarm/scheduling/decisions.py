@@ -79,6 +79,7 @@ class StepSpec:
     scalars: Scalars = field(default_factory=dict)  # These figures are known before the step.
     is_scoring: bool = False  # The pass only returns each target's log-probability, in `Scored`.
     without_adapter: bool = False  # It scores with the LoRA switched off.
+    needs_starting_model: bool = False  # It scores with the weights that the run began with.
     plateau: pb.Plateau | None = None  # The commit is to carry this count for early stopping.
 
     @property

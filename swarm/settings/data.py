@@ -13,7 +13,7 @@ from pydantic import (
 from swarm.settings.generation import Temperature
 from swarm.settings.section import Count, Name, OneAsList, Paths, Section
 
-Column = Literal["text", "messages", "prompt", "completion", "input_ids", "labels"]
+Column = Literal["text", "messages", "prompt", "completion", "input_ids", "labels", "chosen", "rejected", "label"]
 
 
 def _batch_range(text: str) -> range:
@@ -43,8 +43,10 @@ class _Rows(Section):
 
     @model_validator(mode="after")
     def _one_prompt(self) -> Self:
-        if self.prompt_template and self.columns.keys() - {"completion"}:
-            raise ValueError("prompt_template makes the prompt, so columns can map only completion")
+        if self.prompt_template and self.columns.keys() - {"completion", "chosen", "rejected", "label"}:
+            raise ValueError(
+                "prompt_template makes the prompt, so columns can map only completion, or a preference's columns"
+            )
         return self
 
 

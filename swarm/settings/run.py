@@ -169,6 +169,13 @@ class TrainSettings(WorkerSettings):
             raise ValueError("fp8 is for training all weights; with lora, use bf16 and lora.quantize")
         if self.precision == "fp8" and self.device == "cpu":
             raise ValueError("fp8 needs GPUs of compute capability 8.9 or later, so device cannot be cpu")
+        if self.objective.name == "kto" and self.local_steps:
+            raise ValueError("kto's KL term is of one model over the whole batch, so it cannot go with local_steps")
+        if self.objective.name == "kto" and self.batch_size < 2:
+            raise ValueError("kto pairs each prompt with another row's answer, so batch_size must be at least 2")
+        mapped = {name for source in self.data.sources.values() for name in source.columns}
+        if self.objective.row_kind == "supervised" and (wrong := mapped & {"chosen", "rejected", "label"}):
+            raise ValueError(f"data.columns maps {min(wrong)}, which is for objective dpo or kto")
         if self.local_steps and self.optimizer.shard:
             raise ValueError("with local_steps each replica has optimizer state of its own, so none can be sharded")
         if self.packing and self.packing.tokens and self.microbatch_size == "auto":

@@ -19,6 +19,10 @@ _SHOWN_KEYS = (
     *("init", "config", "added_tokens", "steps", "epochs", "batch_size", "seed", "precision", "packing"),
     *("optimizer", "lora", "local_steps", "compression", "growth", "early_stopping"),
 )
+_OBJECTIVE_KEYS = (
+    *("name", "loss", "beta", "loss_type", "desirable_weight", "undesirable_weight"),
+    *("temperature", "cross_entropy_weight"),
+)
 
 
 def _public(name: str) -> str:
@@ -85,11 +89,17 @@ def model_card(
     else:
         what = f"{base}, fine-tuned" + (" with a LoRA that is merged in," if settings.get("lora") else "")
     shown = _without_unset({"data": _data(settings.get("data", {}))} | {key: settings.get(key) for key in _SHOWN_KEYS})
+    loss = "The loss is cross-entropy on the next token."
+    objective = settings.get("objective") or {"name": "sft"}
+    if objective["name"] != "sft" or objective.get("loss"):
+        loss = f"The objective is {objective.get('loss') or objective['name']}."
+        # Other keys may name files or hosts.
+        shown["objective"] = {key: value for key, value in objective.items() if key in _OBJECTIVE_KEYS and value}
     shown_lines = yaml.safe_dump(shown, sort_keys=False, allow_unicode=True).splitlines()
     return (
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n"
         f"# Model card\n\n"
-        f"{what} for {step:,} steps in a run that began on {record.date}. The loss is cross-entropy on the next token. "
+        f"{what} for {step:,} steps in a run that began on {record.date}. {loss} "
         f"It was exported by swarm {version('swarm')}.\n\n"
         f"{_indented(_loading_code(base_model, is_adapter))}\n"
         f"## Training settings\n\n{_indented(shown_lines)}"

@@ -11,6 +11,7 @@ from typing import Any
 import pydantic
 
 from swarm.errors import InputError, SwarmError, describe
+from swarm.storage import reference_store
 from swarm.storage.checkpoints import FORMAT, Checkpoints, Rewind
 from swarm.storage.deadline import within
 from swarm.storage.folder import Folder
@@ -141,7 +142,7 @@ class Output:
         present = self._read_record()
         gives_way = present and present != record and present == self._seen and not self.has_progress()
         if gives_way or self.folder.sizes().get(RECORD) == 0:
-            for name in ("assets", _REWIND, RECORD):
+            for name in ("assets", reference_store.FOLDER, _REWIND, RECORD):
                 self.folder.remove(name)
             present = None
         if present is None:

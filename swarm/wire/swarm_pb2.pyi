@@ -40,13 +40,14 @@ class Capabilities(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RunSpec(_message.Message):
-    __slots__ = ("run", "settings", "config", "served", "origin", "capabilities", "colocated")
+    __slots__ = ("run", "settings", "config", "served", "origin", "capabilities", "loss_digest", "colocated")
     RUN_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     SERVED_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     COLOCATED_FIELD_NUMBER: _ClassVar[int]
     run: str
     settings: str
@@ -54,8 +55,9 @@ class RunSpec(_message.Message):
     served: _serving_pb2.ServedModel
     origin: ModelSource
     capabilities: _containers.RepeatedScalarFieldContainer[str]
+    loss_digest: str
     colocated: _serving_pb2.ServedModel
-    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ..., served: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ..., origin: _Optional[_Union[ModelSource, _Mapping]] = ..., capabilities: _Optional[_Iterable[str]] = ..., colocated: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., settings: _Optional[str] = ..., config: _Optional[str] = ..., served: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ..., origin: _Optional[_Union[ModelSource, _Mapping]] = ..., capabilities: _Optional[_Iterable[str]] = ..., loss_digest: _Optional[str] = ..., colocated: _Optional[_Union[_serving_pb2.ServedModel, _Mapping]] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("id", "hub", "revision", "url")

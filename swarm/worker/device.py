@@ -168,7 +168,7 @@ def profile(settings: TrainSettings, config: Any, device: Device) -> pb.Profile:
     device.require(precision)
     options = StageOptions(precision, lora=settings.lora, is_compiled=should_compile(settings.compile, device.torch))
     found = pb.Profile()
-    rows, *larger = settings.microbatch_sizes[:3]
+    rows, *larger = (size * settings.objective.sequences_per_example for size in settings.microbatch_sizes[:3])
     assert settings.data.seq_len
     try:
         found = pb.Profile(
@@ -179,7 +179,7 @@ def profile(settings: TrainSettings, config: Any, device: Device) -> pb.Profile:
             seconds = measure(
                 config, larger[-1], settings.data.seq_len, device.torch, options, memory=device.memory
             ).block_seconds
-            growth = (sum(seconds) / sum(found.block_seconds) - 1) / (larger[-1] - 1)
+            growth = (sum(seconds) / sum(found.block_seconds) - 1) / (larger[-1] / rows - 1)
             found.fixed_share = min(max(1 - growth, 0), 0.9)
     except Exception as error:
         if not is_out_of_memory(error):

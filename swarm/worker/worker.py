@@ -41,6 +41,7 @@ from swarm.worker.net.registration import Registration
 from swarm.worker.role import Holding, Role
 from swarm.worker.serving.client_stream import ClientStream
 from swarm.worker.serving.role import ServingRole
+from swarm.worker.training.context import require_allowed_loss
 
 _SWITCH_SECONDS = 0.0005  # By default a busy thread may hold up a frame for 5 ms at each step of its way.
 _FILE_PATIENCE = 30.0
@@ -58,6 +59,7 @@ class WorkerOptions:
     cache: DownloadCache | None = None  # Only a volunteer has one.
     node: str = ""  # By default it is the host's name.
     group: DeviceGroup | None = None  # The worker leads this, and its own device is the first rank's.
+    allowed_losses: tuple[str, ...] = ()  # A volunteer imports only these users' losses.
 
 
 class Worker:
@@ -79,6 +81,7 @@ class Worker:
         self.group = options.group
         self._device = self.group.described(device) if self.group else device
         self._options = options
+        self._is_in_fleet = bool(id)  # Unlike the role in its certificate, no coordinator has a say in this.
         self._notify = notify
         self.registration = self.registration_type(invite, id, options.port, self, notify)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -217,6 +220,8 @@ class Worker:
         # A volunteer's tracebacks, which name its folders, stay on its own machine.
         sends_logs = ERROR_LOGS.name in spec.capabilities and not self.registration.is_volunteer
         self._error_reports.report = coordinator.report if sends_logs else None
+        if not self._is_in_fleet:
+            require_allowed_loss(spec, self._options.allowed_losses)
         if self._role is None or spec.run != self._run:
             if self._role:
                 self._role.close()

@@ -59,6 +59,10 @@ class Cheat:
             *loss(*given, **named)
         )
 
+    def _scores(self, worker, spoil):
+        score = PipelineStage.score
+        PipelineStage.score = lambda *arguments: spoil(score(*arguments))
+
     def _gradients(self, worker, spoil):
         backward = PipelineStage.backward
         PipelineStage.backward = lambda stage, output, gradient, *rest, **named: backward(

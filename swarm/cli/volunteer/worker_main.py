@@ -106,6 +106,7 @@ def _work(invite: str, options: WorkerProcessOptions, device: str, index: int, o
         options.max_blocks,
         port=options.port and options.port + index,
         cache=DownloadCache(Path(options.cache) if options.cache else None, options.cache_size),
+        allowed_losses=tuple(options.allowed_losses),
     )
     worker = Worker(invite, limits.device, worker_options, notify=lambda text: show(make_event("notice", text=text)))
     reporter = _WorkerReporter(worker, limits.device.name, show)

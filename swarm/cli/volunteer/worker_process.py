@@ -10,6 +10,7 @@ import queue
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -32,6 +33,7 @@ class WorkerProcessOptions:
     cache: str | None
     cache_size: int
     verbose: bool = False
+    allowed_losses: Sequence[str] = ()
 
 
 class Unreachable(SwarmError):

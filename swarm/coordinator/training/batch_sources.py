@@ -10,6 +10,7 @@ from swarm.coordinator.training.generation.inference import Inference
 from swarm.coordinator.training.generation.samples import WithSamples
 from swarm.coordinator.training.prefetch import BatchPrefetcher
 from swarm.coordinator.training.preflight import ResolvedRun
+from swarm.coordinator.training.scored_batches import ScoredBatches
 from swarm.scheduling.training.lifecycle import BatchSource
 from swarm.settings import Grpo
 
@@ -27,6 +28,8 @@ def open_batch_source(
     source: OpenBatchSource
     if isinstance(objective, Grpo):
         source = GrpoSource(run, objective, inference, version, inbox, reporter)
+    elif run.loss.needs_reference or objective.name == "kto":
+        source = ScoredBatches(run, inbox.wake, reporter)
     else:
         source = BatchPrefetcher(run, inbox.wake, on_batch=reporter.data)
     if inference.sample_prompts:

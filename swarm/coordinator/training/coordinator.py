@@ -24,6 +24,7 @@ from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.coordinator.worker_stats import Capacity
 from swarm.data.totals import all_warnings
 from swarm.errors import SwarmError, describe
+from swarm.model.losses.user_loss import source_digest
 from swarm.model.training.lora import trained_parts
 from swarm.scheduling import decisions as out
 from swarm.scheduling.training.held_out import HeldOutRules
@@ -280,6 +281,7 @@ class TrainingCoordinator:
             config=json.dumps(run.config),
             origin=self._model.origin,
             colocated=self._inference.colocated,
+            loss_digest=source_digest(type(run.loss)) if settings.objective.loss else "",
         )
 
     # The output writer's `OutputListener`.

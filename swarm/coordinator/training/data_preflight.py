@@ -15,7 +15,10 @@ from swarm.data.corpus import Corpus
 from swarm.data.files import File, find_files
 from swarm.data.formats import FileRange
 from swarm.data.held_out import SplitSource, held_out, split_sources
+from swarm.data.loss_columns import LossColumns
 from swarm.data.mixture import Mixture, Source, combined
+from swarm.data.preference_rows import PairReader, VerdictReader
+from swarm.data.preferences import PairEncoder, VerdictEncoder
 from swarm.data.prompts import PromptEncoder, PromptReader
 from swarm.data.reading_1.comparison import misread_rows
 from swarm.data.reading_1.rows import RowReader1
@@ -25,11 +28,18 @@ from swarm.data.shuffling import RowSource, SmallCorpusSource, open_source
 from swarm.data.splits import Selection, find_split
 from swarm.data.tokenization import Encoder
 from swarm.errors import InputError, without_secrets
+from swarm.model.losses.base import Loss
 from swarm.settings import DataSource, Grpo, TrainSettings
 from swarm.storage.output import Output, RunRecord, digest
 
 READING = 2  # How rows become batches. Any change to that needs a new version, and the old one kept for its runs.
 Notify = Callable[[str], None]
+# An objective's `row_kind` chooses how its rows are read and tokenized.
+ROW_KINDS: dict[str, tuple[type[RowReader], type[Encoder]]] = {
+    "supervised": (RowReader, Encoder),
+    "pairs": (PairReader, PairEncoder),
+    "verdicts": (VerdictReader, VerdictEncoder),
+}
 
 
 def reading_of(settings: TrainSettings, earlier: RunRecord | None, output: Output) -> int:
@@ -40,7 +50,7 @@ def reading_of(settings: TrainSettings, earlier: RunRecord | None, output: Outpu
         raise InputError(f"output {output.folder.url} reads its data in a way that needs a newer release of swarm")
     data = settings.data
     newer = {key: getattr(data, key) for key in ("mix", "prompt_template", "split", "subset")}
-    if any(newer.values()) or (settings.eval and settings.eval.fraction):
+    if any(newer.values()) or not settings.objective.is_cross_entropy or (settings.eval and settings.eval.fraction):
         return READING  # It cannot be the same run.
     return earlier.reading
 
@@ -103,17 +113,27 @@ class DataOpener:
     """Makes a run's readers and its encoder, and opens its files with them."""
 
     def __init__(
-        self, settings: TrainSettings, tokens: RunTokenizer, vocabulary: int, date: datetime.date, reading: int
+        self,
+        settings: TrainSettings,
+        tokens: RunTokenizer,
+        vocabulary: int,
+        date: datetime.date,
+        reading: int,
+        loss: Loss,
     ) -> None:
         assert settings.data.seq_len
         self._settings = settings
         self._tokens = tokens
         self._vocabulary = vocabulary
         self._reading = reading
+        self._reader_type, encoder_type = ROW_KINDS[settings.objective.row_kind]
+        self._loss_columns = LossColumns(loss.sequence_columns, loss.target_columns, loss.candidates)
         self._as_chat = bool(settings.data.chat_template)
         # An adapter is used with its base's stop tokens, so the model must go on to one of those.
         closes_chats = bool(settings.lora and tokens.new_end_of_turn)
-        self._newest_encoder = Encoder(tokens.tokenizer, settings.data.seq_len, vocabulary, tokens.chat, closes_chats)
+        self._newest_encoder = encoder_type(
+            tokens.tokenizer, settings.data.seq_len, vocabulary, tokens.chat, closes_chats
+        )
         self._encoder = self._newest_encoder
         if reading == 1:
             self._encoder = Encoder1(tokens.tokenizer, settings.data.seq_len, vocabulary, date, self._as_chat)
@@ -126,7 +146,9 @@ class DataOpener:
 
     def _newest_reader(self, source: DataSource) -> RowReader:
         template = self._tokens.chat.source if self._tokens.chat else ""
-        return RowReader(source.columns, self._vocabulary, template, self._as_chat, source.prompt_template)
+        return self._reader_type(
+            source.columns, self._vocabulary, template, self._as_chat, source.prompt_template, self._loss_columns
+        )
 
     def _reader(self, source: DataSource) -> Reader:
         if isinstance(self._settings.objective, Grpo):

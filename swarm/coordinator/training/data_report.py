@@ -6,11 +6,12 @@ from swarm.coordinator.training.run_tokenizer import RunTokenizer
 from swarm.data.totals import MAX_KINDS_OF_WARNING, Totals, all_warnings
 from swarm.model.meta_model import MetaModel
 from swarm.model.training.new_tokens import saved_modules, token_modules
-from swarm.settings import TrainSettings
+from swarm.settings import Objective, TrainSettings
 
 
-def describe_totals(totals: Totals, scale: float) -> str:
-    text = f"{totals.rows:,} rows give {totals.sequences:,} sequences and {totals.tokens:,} tokens"
+def describe_totals(totals: Totals, scale: float, objective: Objective) -> str:
+    unit = {"pairs": "pairs", "verdicts": f"answers ({totals.desirable:,} of them good)"}.get(objective.row_kind)
+    text = f"{totals.rows:,} rows give {totals.sequences:,} {unit or 'sequences'} and {totals.tokens:,} tokens"
     text += ", as prompts to complete" if totals.prompts else f", of which {totals.targets:,} are targets"
     if totals.truncated:
         text += f"; {totals.truncated:,} rows are truncated to data.seq_len, the longest from {totals.longest:,} tokens"

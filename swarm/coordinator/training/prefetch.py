@@ -36,6 +36,7 @@ class BatchPrefetcher:
         self._wake = wake
         self._on_batch = on_batch
         self._changed = threading.Condition()
+        self._reading = threading.Lock()  # One thread at a time reads the corpus.
         self._ready: dict[int, _Prepared | SwarmError] = {}
         self._wanted_step = 0
         self._next_step = 0  # The thread prepares this one next.
@@ -69,6 +70,16 @@ class BatchPrefetcher:
         """Return the next step's batch as it was read, or None if it is not ready."""
         prepared = self._take(progress)
         return prepared.batch if prepared else None
+
+    def read_ahead(self, step: int, cursor: str) -> Iterator[Batch]:
+        """Yield the batches of all the steps after this one. Any thread may go through them."""
+        batches = self._run.batches_after(step, cursor)
+        for _ in range(step, self._run.steps):
+            with self._reading:
+                if self._is_closed:
+                    return
+                batch = next(batches)
+            yield batch
 
     def scored(self, work: StepSpec, log_probs: Sequence[Sequence[float]]) -> None:
         """It supplies no scoring passes."""
@@ -104,7 +115,8 @@ class BatchPrefetcher:
                 step = self._next_step
                 size = self._microbatch_size
             if self._is_closed or batches is None:
-                self._run.corpus.close()
+                with self._reading:
+                    self._run.corpus.close()
                 return
             prepared = self._prepare(batches, step, size)
             with self._changed:
@@ -115,7 +127,8 @@ class BatchPrefetcher:
 
     def _prepare(self, batches: Iterator[Batch], step: int, size: int) -> _Prepared | SwarmError:
         try:
-            batch = next(batches)
+            with self._reading:
+                batch = next(batches)
             return _Prepared(batch, prepare_batch(self._run, batch, step, size) if self._splits else None)
         except SwarmError as error:
             return error

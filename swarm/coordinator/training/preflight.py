@@ -13,6 +13,7 @@ import numpy as np
 from swarm.coordinator.training.data_changes import checked_inventory, explain_other_data, first_inventory
 from swarm.coordinator.training.data_preflight import DataOpener, RunData, find_data, reading_of
 from swarm.coordinator.training.data_report import describe_totals, describe_warnings, end_of_turn_warning
+from swarm.coordinator.training.loss_preflight import TRIAL_EXAMPLES, try_loss
 from swarm.coordinator.training.model_preflight import check_model, open_model, resolve_model
 from swarm.coordinator.training.resume_point import choose_rewind
 from swarm.coordinator.training.run_tokenizer import RunTokenizer
@@ -78,6 +79,7 @@ class RunInputs:
     def __init__(self, settings: TrainSettings, notify: Callable[[str], None]) -> None:
         self.settings = settings = settings.model_copy(deep=True)
         self._notify = notify
+        self.loss = make_loss(settings.objective)
         self.output = Output(settings.output)
         self.earlier = earlier = self.output.record()
         self.reading = reading_of(settings, earlier, self.output)
@@ -100,7 +102,9 @@ class RunInputs:
             raise InputError(f"lora.trainable_tokens has {trained[-1]}, outside the model's vocabulary of {vocabulary}")
 
     def open_data(self) -> RunData:
-        opener = DataOpener(self.settings, self.tokens, self.meta_model.config.vocab_size, self.date, self.reading)
+        opener = DataOpener(
+            self.settings, self.tokens, self.meta_model.config.vocab_size, self.date, self.reading, self.loss
+        )
         data = opener.open(self._files, self._notify)
         if data.has_chats and (warning := end_of_turn_warning(self.settings, self.tokens, self.meta_model)):
             self._notify(f"warning: {warning}")
@@ -111,7 +115,6 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
     """Open and check all that a run needs. Raises InputError for whatever the user must change, and writes nothing."""
     inputs = RunInputs(settings, notify)
     settings, model = inputs.settings, inputs.model
-    loss = make_loss(settings.objective)
     has_dropout = check_model(model, settings, inputs.meta_model)
     data = inputs.open_data()
     try:
@@ -132,7 +135,9 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
                 reading=inputs.reading,
                 identity=identity,
             )
-        _report_data(data.corpus, notify)
+        _report_data(settings, data.corpus, notify)
+        if settings.objective.loss and not settings.objective.adds_tensors_at_run_time:
+            try_loss(settings.objective, inputs.loss, next(data.corpus.batches(4 * TRIAL_EXAMPLES)).examples, notify)
         _check_growth(settings, data.corpus, notify)
         _report_no_decay(settings, inputs.meta_model, notify)
         return ResolvedRun(
@@ -142,7 +147,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
             meta_model=inputs.meta_model,
             tokens=inputs.tokens,
             has_dropout=has_dropout,
-            loss=loss,
+            loss=inputs.loss,
             corpus=data.corpus,
             held_out=data.held_out,
             steps=_count_steps(settings, data.corpus, notify),
@@ -168,10 +173,10 @@ def _record_to_resume(
     return None
 
 
-def _report_data(mixture: Mixture, notify: Callable[[str], None]) -> None:
+def _report_data(settings: TrainSettings, mixture: Mixture, notify: Callable[[str], None]) -> None:
     for name, corpus, _ in mixture.sources:
         label = f"data from {name}" if len(mixture.sources) > 1 else "data"
-        notify(f"{label}: {describe_totals(corpus.sample, corpus.scale(corpus.sample))}")
+        notify(f"{label}: {describe_totals(corpus.sample, corpus.scale(corpus.sample), settings.objective)}")
         for warning in describe_warnings(corpus.sample):
             notify(f"warning: {warning}")
 
@@ -229,7 +234,8 @@ def _identity(settings: TrainSettings, model: ModelFiles, config: dict[str, Any]
 
 
 def _refuse_other_run(earlier: dict[str, Any], current: dict[str, Any], output: Output, data: RunData) -> NoReturn:
-    key = next(key for key in current | earlier if key not in earlier or earlier[key] != current.get(key))
+    keys = [key for key in current | earlier if key not in earlier or earlier[key] != current.get(key)]
+    key = "objective.name" if "objective.name" in keys else keys[0]  # Another objective reads the data differently.
     detail = f"was {earlier[key]}, not {current.get(key)}" if type(earlier.get(key)) is int else "was different"
     if key in ("data.path", "data.mix"):
         detail += explain_other_data(data.files, output)

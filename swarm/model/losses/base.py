@@ -1,6 +1,6 @@
 """What a loss is: a function of a few numbers for each target token, never of the whole logits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -62,6 +62,11 @@ class Loss:
     # The logits are divided by the first for all but the candidates, and by the second for those.
     temperature: float = 1.0
     candidate_temperature: float = 1.0
+
+    needs_reference: bool = False  # `per_sequence` then has the starting model's `reference_log_probs`.
+    # These columns of the rows go into `per_sequence` and `per_target`.
+    sequence_columns: Sequence[str] = ()
+    target_columns: Sequence[str] = ()
 
     def __call__(self, targets: Targets) -> LossResult:
         """Return the sum of the loss over the microbatch, alone or with named scalars."""

@@ -124,6 +124,8 @@ class LossCall:
 def add_scalar(scalars: dict[str, Scalar], name: str, scalar: Scalar) -> None:
     """Add a part of a figure to those of the same name."""
     total, divisor = map(_detached, scalar)
+    if getattr(total, "ndim", 0) > 1 or getattr(divisor, "ndim", 0):
+        raise TypeError(f"the scalar {name!r} must have a number or a vector as its total, and a number as its divisor")
     if earlier := scalars.get(name):
         total = total + earlier.total
         divisor = None if divisor is None else divisor + earlier.divisor
@@ -131,4 +133,4 @@ def add_scalar(scalars: dict[str, Scalar], name: str, scalar: Scalar) -> None:
 
 
 def _detached(value: Any) -> Any:
-    return value.detach().float() if isinstance(value, Tensor) else value
+    return value.detach().float() if isinstance(value, Tensor) else value and float(value)

@@ -107,6 +107,12 @@ class FailureDetector:
             reason = f"{self._rollbacks} rollbacks without getting past step {self._furthest_step}"
             self._cluster.decisions.append(Failed(f"{reason}; the last failure: {self._last_cause}"))
 
+    def scored_ahead(self) -> None:
+        """The starting model may score for hours before the first step, and each pass of that is progress."""
+        self._stalls = 0
+        self._failures = 0
+        self._rollbacks = 0
+
     def committed(self) -> None:
         cluster = self._cluster
         self._stalls = 0

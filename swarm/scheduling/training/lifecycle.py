@@ -3,11 +3,12 @@
 Like the scheduler that it drives, it has no clock, thread or store, so the simulator runs it too.
 """
 
+import copy
 import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from swarm.errors import InputError, SwarmError
 from swarm.scheduling import decisions as out
@@ -45,7 +46,8 @@ class BatchSource(Protocol):
 
     It is asked whenever the scheduler is idle, so the workers have the weights of the `progress` that it is given.
     A step may be asked for again, after a rollback or an overflow, and must then be the same. In place of a batch it
-    may return a scoring pass; it is asked again once that is `scored`, or abandoned.
+    may return a scoring pass; it is asked again once that is `scored`, or abandoned. For passes that need the starting
+    model, the run is checkpointed and the workers load that model, until the source returns something else.
     """
 
     def use(self, layout: Layout) -> None:
@@ -81,7 +83,18 @@ class Phase(enum.Enum):
     STARTING = "It has had no weights yet, and may adopt the workers of an earlier coordinator."
     TRAINING = "The scheduler has weights, or is loading them."
     REPARTITIONING = "Adopted workers hold a layout that the settings rule out, which is checkpointed first."
+    SWITCHING = "The workers are to load the starting model, or to come back from it. Any steps are checkpointed first."
     RESTORING = "It has given up its weights, and returns to a backup or a checkpoint."
+
+
+_ENDING_PHASES = Phase.REPARTITIONING, Phase.SWITCHING  # These give up their weights once they are checkpointed.
+
+
+class _Visit(NamedTuple):
+    """Where a run really stands while its workers have the starting model, to score with it."""
+
+    progress: pb.Progress
+    is_evaluating: bool
 
 
 class RunLifecycle:
@@ -105,13 +118,15 @@ class RunLifecycle:
         self._evaluated_step: int | None = None
         self._judge = HeldOutJudge(config.held_out)
         self._supplied_at = pb.Progress()  # The newest work began here.
+        self._visit: _Visit | None = None
+        self._hidden_saved_step = 0  # The scheduler is not told of the checkpoints while it has the starting model.
         self._is_stopping = False
         self.is_over = False
         self.error: SwarmError | None = None
 
     @property
     def _has_weights(self) -> bool:
-        return self._phase in (Phase.TRAINING, Phase.REPARTITIONING)
+        return self._phase in (Phase.TRAINING, *_ENDING_PHASES)
 
     @property
     def is_done(self) -> bool:
@@ -190,9 +205,11 @@ class RunLifecycle:
                 self._layout = self._scheduler.layout
             case out.RollBack():
                 self._return_to_checkpoint()
-            case out.Finished() if self._phase is Phase.REPARTITIONING and not self._is_stopping:
+            case out.Finished() if self._phase in _ENDING_PHASES and not self._is_stopping:
                 self._return_to_checkpoint()
             case out.Finished():
+                if self._hidden_saved_step:
+                    self._scheduler.found_checkpoint(self._hidden_saved_step)
                 self.is_over = True
             case out.Failed(reason, can_checkpoint):
                 self.fail(SwarmError(reason))
@@ -225,7 +242,7 @@ class RunLifecycle:
         if not self._has_weights:
             self.is_over = self._is_stopping and not self._has_unsaved_backup
             awaited = None if self.is_over else self._get_weights()
-        elif self._is_stopping or self._phase is Phase.REPARTITIONING:
+        elif self._is_stopping or self._phase in _ENDING_PHASES:
             self._scheduler.finish()
             awaited = self._scheduler.awaited
         elif (progress := self._scheduler.wants_work) is not None:
@@ -255,7 +272,11 @@ class RunLifecycle:
         assert self._layout
         precision = self._layout.partition.precision
         backup = None if point.is_chosen else scheduler.newest_backup(self._layout)
-        if backup and backup.progress.step >= max(1, point.progress.step):
+        self._hidden_saved_step = point.progress.step if self._visit else 0
+        if self._visit:
+            scheduler.found_checkpoint(0)  # These weights must never be saved as the newest.
+            scheduler.restore(point.generation, self._layout, with_precision(pb.Progress(), precision))
+        elif backup and backup.progress.step >= max(1, point.progress.step):
             progress = with_precision(backup.progress, precision)
             scheduler.restore(point.generation, self._layout, progress, origin=version_of(backup))
             self._owes_restored = True
@@ -314,6 +335,8 @@ class RunLifecycle:
 
     def _supply(self, progress: pb.Progress) -> Awaited | None:
         """Hand the idle scheduler an evaluation or the next batch, or have it finish."""
+        if self._visit:
+            return self._supply_starting_model(self._visit)
         if self._owes_restored:
             self._owes_restored = False
             self._decisions.append(out.Restored(progress.step))
@@ -340,11 +363,39 @@ class RunLifecycle:
             self._observe(batch)
         elif batch is out.NO_EVALUATION:
             self._evaluated_step = progress.step
+        elif batch.needs_starting_model and progress.step:
+            self._visit_starting_model(progress, is_evaluating)
         elif self._judge.plateau and not batch.is_forward_only:
             self._scheduler.supply(replace(batch, plateau=self._judge.plateau))
         else:
             self._scheduler.supply(batch)
         return None
+
+    def _visit_starting_model(self, progress: pb.Progress, is_evaluating: bool) -> None:
+        self._visit = _Visit(copy.copy(progress), is_evaluating)
+        text = f"the workers load the starting model to score further rows, and then return to step {progress.step}"
+        self._decisions.append(out.Notice(text))
+        self._switch_weights()
+
+    def _supply_starting_model(self, visit: _Visit) -> Awaited | None:
+        """Ask the source again what made it need the starting model, until that needs it no longer."""
+        try:
+            work = (self._batches.held_out if visit.is_evaluating else self._batches.after)(visit.progress)
+        except SwarmError as error:
+            self.fail(error)
+            return None
+        if work is None or isinstance(work, Awaited):
+            return work or self._awaiting("the rows for the starting model to score")
+        if isinstance(work, StepSpec) and work.needs_starting_model:
+            self._scheduler.supply(work)
+        else:
+            self._visit = None
+            self._switch_weights()
+        return None
+
+    def _switch_weights(self) -> None:
+        self._phase = Phase.SWITCHING
+        self._scheduler.finish()
 
     def _is_evaluation_due(self, step: int) -> bool:
         is_last = step >= self._config.steps

@@ -188,6 +188,8 @@ class StepDriver:
         work = step.work
         if work.is_scoring and self._blame.has_findings:
             return  # The scheduler starts it again.
+        if work.needs_starting_model:
+            self._failures.scored_ahead()
         if work.is_forward_only:
             cluster.decisions.append(
                 out.Scored(work, step.log_probs, step.scalars)
