@@ -171,7 +171,7 @@ class TrainSettings(WorkerSettings):
             raise ValueError("fp8 needs GPUs of compute capability 8.9 or later, so device cannot be cpu")
         if self.objective.name == "kto" and self.local_steps:
             raise ValueError("kto's KL term is of one model over the whole batch, so it cannot go with local_steps")
-        if self.objective.name == "kto" and self.batch_size < 2:
+        if self.objective.name == "kto" and self.batch_rows(1) < 2:
             raise ValueError("kto pairs each prompt with another row's answer, so batch_size must be at least 2")
         mapped = {name for source in self.data.sources.values() for name in source.columns}
         if self.objective.row_kind == "supervised" and (wrong := mapped & {"chosen", "rejected", "label"}):

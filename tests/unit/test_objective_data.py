@@ -316,7 +316,7 @@ def test_a_broken_loss_is_found_before_the_run(objective, message):
         try_loss(section, make_loss(section), examples, notify)
 
 
-def test_scalars_reach_the_terminal_the_summary_the_metrics_and_the_trackers(capsys):
+def test_scalars_reach_the_terminal_the_summary_the_metrics_and_the_trackers(capfd):
     events = []
     scalars = {"margin": 0.25, "load": [1.0, 2.0, 6.0], "broken": float("nan")}
     reporter = Reporter(events.append)
@@ -328,7 +328,7 @@ def test_scalars_reach_the_terminal_the_summary_the_metrics_and_the_trackers(cap
         for event in events:
             summary.add(event)
             show(event)
-    printed = capsys.readouterr().out
+    printed = capfd.readouterr().out
     assert "margin 0.25" in printed and "margin 0.125" in printed and "perplexity" not in printed
     assert summary.page()["scalar_curves"]["eval/margin"] == [(1, 0.125)]
     (family,) = [each for each in PrometheusCollector(summary).collect() if each.name == "swarm_scalar"]

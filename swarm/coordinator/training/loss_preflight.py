@@ -45,8 +45,9 @@ class _Trial:
     def run(self, chosen: slice, chunk_tokens: float = math.inf) -> tuple[float, Tensor, list[str]]:
         """Return the loss of some examples, the gradient of their logits, and the names of the scalars."""
         (microbatch,) = Batch(self._examples[chosen]).split(TRIAL_EXAMPLES)
-        arrays = microbatch.per_target, microbatch.per_sequence
-        named = NamedTensors(*(decode_named(encode_named(each)) for each in arrays), self._per_step)
+        per_target = decode_named(encode_named(microbatch.per_target))
+        per_sequence = decode_named(encode_named(microbatch.per_sequence))
+        named = NamedTensors(per_target, per_sequence, self._per_step)
         call = LossCall(self._loss, torch.from_numpy(microbatch.labels.astype(np.int64)), (), named)
         tensors = call.host_tensors()
         candidates = call.candidates(tensors)

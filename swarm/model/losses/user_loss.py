@@ -1,6 +1,5 @@
 """A user's loss. Every machine imports its own copy, and only its name and a digest of its source travel."""
 
-import functools
 import hashlib
 import importlib
 import inspect
@@ -13,6 +12,7 @@ from swarm.logs import log_exception
 from swarm.model.losses.base import Loss
 
 _MEANS = "targets", "sequences", "examples"
+_DIGESTS: dict[type, str] = {}
 
 
 def import_loss(path: str) -> type[Loss]:
@@ -50,9 +50,13 @@ def make_user_loss(path: str, options: Mapping[str, Any]) -> Loss:
     return loss
 
 
-@functools.cache
 def source_digest(kind: type[Loss]) -> str:
-    """Hash the files that define a loss and its base classes. Line endings do not count."""
+    """Hash the files that define a loss and its base classes. Line endings do not count.
+
+    A class keeps the digest of its first import, whatever becomes of its files.
+    """
+    if kind in _DIGESTS:
+        return _DIGESTS[kind]
     digest = hashlib.sha256()
     for each in kind.__mro__:
         if each.__module__.partition(".")[0] in ("swarm", "builtins"):
@@ -62,7 +66,8 @@ def source_digest(kind: type[Loss]) -> str:
                 digest.update(file.read().replace(b"\r\n", b"\n"))
         except (OSError, TypeError):  # It is in an archive, or built in.
             digest.update(each.__qualname__.encode())
-    return digest.hexdigest()[:16]
+    _DIGESTS[kind] = digest.hexdigest()[:16]
+    return _DIGESTS[kind]
 
 
 def explain(error: BaseException) -> str:
