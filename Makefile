@@ -72,6 +72,7 @@ bench: install
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory_options
+	$(BIN)/python -m benchmarks.in_backward
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python -m benchmarks.slow_links
 	$(BIN)/python -m benchmarks.train_faults

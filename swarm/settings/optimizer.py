@@ -48,6 +48,7 @@ class Optimizer(Section):
     decay_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
     decay_type: Literal["cosine", "linear", "1-sqrt"] = "cosine"
     shard: bool = False
+    in_backward: bool = False
 
     @model_validator(mode="after")
     def _suits_its_name(self) -> Self:

@@ -185,6 +185,42 @@ class TrainSettings(WorkerSettings):
         return self
 
     @model_validator(mode="after")
+    def _suits_an_update_in_backward(self) -> Self:
+        if not self.optimizer.in_backward:
+            return self
+        if problem := self._against_an_update_in_backward():
+            raise ValueError(f"optimizer.in_backward {problem}")
+        self.microbatch_size = self.batch_size
+        return self
+
+    def _against_an_update_in_backward(self) -> str:
+        one_microbatch = "keeps no gradient to add to, so a step is one microbatch"
+        one_replica = "keeps no gradient to send, so a stage has one replica"
+        size = self.microbatch_size if "microbatch_size" in self.model_fields_set else "auto"
+        if size != "auto" and size < self.batch_size:
+            return f"{one_microbatch}: leave microbatch_size out, or lower batch_size to {size}"
+        if self.packing and self.packing.tokens:
+            return f"{one_microbatch}: use packing: true, without packing.tokens"
+        if self.growth.seq_len:
+            return f"{one_microbatch}, and growth.seq_len makes several"
+        if self.data.mix:
+            return f"{one_microbatch}, and data.mix makes one for each source: use data.path"
+        for key, value in (
+            ("optimizer.shard", self.optimizer.shard),
+            ("local_steps", self.local_steps),
+            ("compression.gradients", self.compression.gradients),
+        ):
+            if value:
+                return f"{one_replica}, and {key} is for several"
+        if self.lora:
+            return "saves the gradients' memory, and those of lora are small already"
+        if self.precision == "fp8":
+            return "saves the gradients' memory, and fp8's copies of the weights would take half of it back: use bf16"
+        if self.parallel == "auto" or any(kind.devices > 1 for kind in self.parallel_kinds):
+            return "does not go with parallel, whose ranks sum their gradients: use more stages"
+        return ""
+
+    @model_validator(mode="after")
     def _kinds_add_up(self) -> Self:
         if not (isinstance(self.parallel, list) and self.workers and self.workers.max):
             return self
@@ -281,6 +317,8 @@ class TrainSettings(WorkerSettings):
             option = "local_steps"
         elif self.optimizer.magnifies_rounding:
             option = f"optimizer.name: {self.optimizer.name}"
+        elif self.optimizer.in_backward:
+            option = "optimizer.in_backward"
         elif self.optimizer.shard:
             option = "optimizer.shard"
         elif self.compression.gradients:

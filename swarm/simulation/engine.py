@@ -239,7 +239,12 @@ class SymbolicEngine:
             self.put_sum(bucket, Blob(self._own(bucket), 0))
         return self._squared_norm()
 
+    def _require_gradient(self, group: int) -> None:
+        if self._layout.partition.in_backward and group in self._layout.stages:
+            raise Violation("a gradient is sent that an update inside the backward pass never has")
+
     def contribution(self, bucket: Bucket) -> Blob:
+        self._require_gradient(bucket.group)
         return Blob(self._own(bucket), self._bytes(bucket))
 
     def add_to_sum(self, bucket: Bucket, contribution: Blob, is_first: bool) -> None:
@@ -323,6 +328,7 @@ class SymbolicEngine:
         self._groups[bucket.group].buckets[bucket.number] = payload.value
 
     def copy_sum(self, bucket: Bucket) -> Blob:
+        self._require_gradient(bucket.group)
         value = self._groups[bucket.group].weights if self._layout.partition.shards else self._sum(bucket.group)
         return Blob(value, self._bytes(bucket))
 
@@ -376,6 +382,7 @@ class SymbolicEngine:
         if group.lineage or (self._layout.partition.shards and group.shards.get(bucket) != group.weights):
             raise Violation(f"a copy of step {group.weights} has other optimizer state, or unsynchronised weights")
         if is_gradient:
+            self._require_gradient(number)
             self._check(number, group.weights, self._sum(number), pb.Update(progress={"step": group.weights + 1}))
         return group.weights
 

@@ -99,8 +99,14 @@ COLOCATED = Capability(
     keys=("eval.prompts", "eval.max_completion_length", "eval.temperature"),
     is_required=lambda settings: isinstance(settings, TrainSettings) and settings.generates_text,
 )
+IN_BACKWARD = Capability(
+    "in-backward",
+    keys=("optimizer.in_backward",),
+    is_required=lambda settings: isinstance(settings, TrainSettings) and settings.optimizer.in_backward,
+)
 
 CAPABILITIES = [
+    IN_BACKWARD,
     COLOCATED,
     MUON,
     NO_DECAY,

@@ -150,7 +150,7 @@ class StageRisk(_message.Message):
     def __init__(self, blocks: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ..., fallback: _Optional[str] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Partition(_message.Message):
-    __slots__ = ("bounds", "tied", "precision", "shards", "offload", "recompute", "is_packed", "microbatch_size", "casts_each_use", "is_interleaved")
+    __slots__ = ("bounds", "tied", "precision", "shards", "offload", "recompute", "is_packed", "microbatch_size", "casts_each_use", "in_backward", "is_interleaved")
     BOUNDS_FIELD_NUMBER: _ClassVar[int]
     TIED_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +160,7 @@ class Partition(_message.Message):
     IS_PACKED_FIELD_NUMBER: _ClassVar[int]
     MICROBATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     CASTS_EACH_USE_FIELD_NUMBER: _ClassVar[int]
+    IN_BACKWARD_FIELD_NUMBER: _ClassVar[int]
     IS_INTERLEAVED_FIELD_NUMBER: _ClassVar[int]
     bounds: _containers.RepeatedScalarFieldContainer[int]
     tied: bool
@@ -170,8 +171,9 @@ class Partition(_message.Message):
     is_packed: bool
     microbatch_size: int
     casts_each_use: bool
+    in_backward: bool
     is_interleaved: bool
-    def __init__(self, bounds: _Optional[_Iterable[int]] = ..., tied: bool = ..., precision: _Optional[str] = ..., shards: _Optional[_Iterable[int]] = ..., offload: _Optional[str] = ..., recompute: bool = ..., is_packed: bool = ..., microbatch_size: _Optional[int] = ..., casts_each_use: bool = ..., is_interleaved: bool = ...) -> None: ...
+    def __init__(self, bounds: _Optional[_Iterable[int]] = ..., tied: bool = ..., precision: _Optional[str] = ..., shards: _Optional[_Iterable[int]] = ..., offload: _Optional[str] = ..., recompute: bool = ..., is_packed: bool = ..., microbatch_size: _Optional[int] = ..., casts_each_use: bool = ..., in_backward: bool = ..., is_interleaved: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("step", "updates", "loss_scale", "clean_steps", "cursor", "has_diverged", "plateau")

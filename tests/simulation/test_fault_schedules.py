@@ -37,6 +37,19 @@ def test_every_schedule_stays_exact_and_finishes_after_healing(seeds, options):
     assert bool(sent["PrepareUpdate"]) == ("is_sharded" in options) and sent["Release"]
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_an_update_in_the_backward_pass_never_needs_a_gradient_to_be_sent(copies):
+    """The simulated engine objects to any all-reduce, transfer or backup that would read a stage's gradient."""
+    sent = Counter()
+    rollbacks = 0
+    for seed in range(40):
+        world, _ = run_schedule(seed, in_backward=True, copies=copies)
+        assert world.outcome == out.Finished(), f"seed {seed}"
+        sent = sent + world.sent
+        rollbacks += len(world.logged(out.RollBack))
+    assert rollbacks and bool(sent["SendCopies"]) == copies and not sent["ReceiveState"]
+
+
 def test_a_seed_replays_identically():
     first, again, other = (repr(run_schedule(seed)[0].log) for seed in (5, 5, 6))
     assert first == again != other

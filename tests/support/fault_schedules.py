@@ -76,7 +76,14 @@ def small_world(workers, job=None, steps=8, hardware=None, seed=0, workers_at_mo
 
 
 def run_schedule(
-    seed, is_sharded=False, local_steps=0, is_brief=False, is_interleaved=False, copies=False, **mutations
+    seed,
+    is_sharded=False,
+    local_steps=0,
+    is_brief=False,
+    is_interleaved=False,
+    copies=False,
+    in_backward=False,
+    **mutations,
 ):
     """A storm of faults, then calm. Returns the world and the count of each fault that struck.
 
@@ -88,7 +95,10 @@ def run_schedule(
     is_sparse = copies and rng.random() < 0.6  # Most stages have one holder, so most losses need a backup.
     if is_sparse:
         shape = rng.randint(2, 3), *shape[1:]
+    if in_backward:
+        shape = shape[0], 1, shape[2]
     job = small_job(*shape, "fp16", rng.choice([0.1, 0.3, 0.6]), is_sharded, is_interleaved, 1 + 3 * copies)
+    job.layout.partition.in_backward = in_backward
     sizes = {"save_every": rng.choice([1, 3, 5]), "bucket_size": rng.choice([400 + 600 * is_brief, 2000])}
     if copies:
         sizes |= {"backup": rng.choice(["auto", "auto", 1, 2, 3, "off"]), "is_stage_count_fixed": rng.random() < 0.5}

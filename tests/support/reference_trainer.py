@@ -109,7 +109,7 @@ class Trainee:
         self._clip = options.pop("clip_norm")
         schedule = options.pop("schedule").replace("constant", "constant_with_warmup")
         warmup = options.pop("warmup_steps", 0)
-        _ = options.pop("shard", None)
+        _ = options.pop("shard", None), options.pop("in_backward", None)
         no_decay = options.pop("no_decay", ())
         trained = [(key, parameter) for key, parameter in model.named_parameters() if parameter.requires_grad]
         if name == "muon":

@@ -58,6 +58,14 @@ def test_each_remedy_for_seventy_billion_parameters_on_forty_cards_fits(planned)
         assert [block for stage in report["stages"] for block in range(*stage["blocks"])] == list(range(80))
 
 
+def test_an_update_in_the_backward_pass_fits_one_card_and_takes_no_replicas(planned):
+    lean = "batch_size=2", "data.seq_len=512", "optimizer.name=adafactor", "offload.optimizer=none"
+    with pytest.raises(InputError, match="does not fit"):
+        planned(LLAMA_1B, 1, *lean, memory="12GB")
+    report = planned(LLAMA_1B, 3, *lean, "optimizer.in_backward=true", "stages=1", memory="12GB")
+    assert 4 < report["memory"] / report["parameters"] < 8 and report["replicas"] == [1]
+
+
 def test_slow_links_call_for_stages_unless_reduces_are_rare(planned):
     cases = ["batch_size=256"], ["batch_size=16384"], ["batch_size=256", "local_steps.every=100"]
     often, large, local = (planned(LLAMA_1B, 8, *case, memory="80GB", link="500Mb/s") for case in cases)

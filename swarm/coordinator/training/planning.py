@@ -136,6 +136,8 @@ class Planner:
         self._seq_len = settings.data.seq_len or 0
         self._is_cpu = all(machine.device.startswith("cpu") for machine in machines)
         self._precision = training_precision(settings.precision, [machine.precision for machine in machines])
+        if settings.optimizer.in_backward and self._may_drop_copies():  # A step's one microbatch gains little by them.
+            self._casts_each_use = True
         self._stage_options = StageOptions(self._precision, lora=settings.lora)
         self._profile = self._find_profile()
         self._extra_bytes = functools.cache(self._find_extra_bytes)
@@ -241,6 +243,7 @@ class Planner:
             recompute=options.recompute,
             is_packed=bool(settings.packing),
             casts_each_use=self._casts_each_use,
+            in_backward=settings.optimizer.in_backward,
         )
         if settings.optimizer.shard:
             partition.shards.append(1)  # `Layout` fills in the real counts.
@@ -263,7 +266,10 @@ class Planner:
         if options.recompute:  # Activation checkpointing keeps each block's input, and rebuilds one block at a time.
             working = max(activations)
             activations = [FP32_BYTES * tokens * stream_width(config)] * len(blocks)
-        if self._is_cpu and options.offload == "disk":  # A checkpoint passes through memory a part at a time.
+        if settings.optimizer.in_backward:  # The blocks take turns in one gradient buffer.
+            working += FP32_BYTES * max(part.size for part in blocks)
+        has_snapshot_on_disk = options.offload == "disk" or settings.optimizer.in_backward
+        if self._is_cpu and has_snapshot_on_disk:  # A checkpoint passes through memory a part at a time.
             largest_part = max(part.size for part in self._trained.values())
             working += FP32_BYTES * (1 + len(settings.slots)) * largest_part
 
@@ -299,7 +305,7 @@ class Planner:
         forward = min(max(self._profile.forward_share, _MIN_FORWARD_SHARE), _MAX_FORWARD_SHARE)
         if recompute:
             return forward / (1 + forward), 0.0
-        if self._settings.lora:
+        if self._settings.lora or self._settings.optimizer.in_backward:
             return forward, 0.0
         return forward, (1 - forward) / 2
 
@@ -307,6 +313,8 @@ class Planner:
         """A CPU's snapshot, and that of offloaded state, are part of `parameter_bytes` already."""
         if self._is_cpu or offload:
             return 0.0
+        if self._settings.optimizer.in_backward:  # Only a CPU's waits on disk.
+            return FP32_BYTES + self._settings.optimizer.slot_bytes
         return parameter_bytes(self._settings, self._precision, offload, is_cpu=True).snapshot
 
     def _part_sizes(self, *names: str) -> tuple[PartSize, ...]:
@@ -336,11 +344,16 @@ class Planner:
             return 0
         if lora:
             return frozen_bytes(self._meta_model, part, DTYPES[self._precision], lora)
-        if is_offloaded and name in (EMBEDDING, HEAD, TIED):  # These stay in fp32 where the blocks get narrow copies.
+        if name not in (EMBEDDING, HEAD, TIED):
+            return 0
+        each = 0
+        if self._settings.optimizer.in_backward:  # These keep a gradient, and the tied ones may need a reduce buffer.
+            each += 2 * FP32_BYTES if name == TIED and self._settings.stages != 1 else FP32_BYTES
+        if is_offloaded:  # These stay in fp32 where the blocks get narrow copies.
             narrow = DTYPES[self._precision].itemsize
             has_rounded_copy = name != EMBEDDING and narrow < FP32_BYTES and not self._casts_each_use
-            return (FP32_BYTES if has_rounded_copy else FP32_BYTES - narrow) * part.size
-        return 0
+            each += FP32_BYTES if has_rounded_copy else FP32_BYTES - narrow
+        return each * part.size
 
     # When nothing fits.
 
@@ -431,7 +444,8 @@ def _backup_lag(found: Estimate, settings: TrainSettings) -> int | None:
     gradient_seconds = gradient_bytes(max(found.layout.group_sizes)) * byte_seconds
     link_bound = found.seconds["sending activations"] > 0
     usable_seconds = found.total * (TIME_SHARE if link_bound else 1)
-    if gradient_seconds <= usable_seconds and not (settings.local_steps or settings.optimizer.shard):
+    sends_state = settings.local_steps or settings.optimizer.shard or settings.optimizer.in_backward
+    if gradient_seconds <= usable_seconds and not sends_state:
         return 1
     return max(least, math.ceil((1 + len(settings.slots)) * gradient_seconds / usable_seconds))
 

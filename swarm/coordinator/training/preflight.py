@@ -140,6 +140,8 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
             try_loss(settings.objective, inputs.loss, next(data.corpus.batches(4 * TRIAL_EXAMPLES)).examples, notify)
         _check_growth(settings, data.corpus, notify)
         _report_no_decay(settings, inputs.meta_model, notify)
+        if settings.optimizer.in_backward and settings.workers and settings.workers.max > 1:
+            notify("with optimizer.in_backward a stage has one replica, and workers beyond the stages wait as spares")
         return ResolvedRun(
             settings=settings,
             files=model,

@@ -91,6 +91,7 @@ class PipelineStage:
         self._decoder = meta_model.decoder
         self.is_first = first == 0
         self.is_last = end == len(meta_model.blocks)
+        self.blocks = {block_part(index): meta_model.blocks[index] for index in range(first, end)}
         self._device = device
         self._input_width = input_width(self._model)
         self._dtype = DTYPES[options.precision]

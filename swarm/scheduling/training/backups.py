@@ -52,7 +52,8 @@ class BackupScheduler:
         """Whether a gradient for each step is less to send than the state for each refresh."""
         config = self._cluster.config
         steps = config.backup if isinstance(config.backup, int) else 1
-        return self._cluster.are_replicas_whole and steps < config.state_rows
+        has_gradients = not self._cluster.layout.partition.in_backward
+        return has_gradients and self._cluster.are_replicas_whole and steps < config.state_rows
 
     # Keepers.
 

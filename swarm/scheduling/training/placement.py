@@ -31,6 +31,9 @@ def placement_as_before(cluster: ClusterState, members: Sequence[Member]) -> dic
     for member in members:
         parts = member.resident.parts if member.resident else frozenset()
         placed[member] = tuple(stage for stage in layout.stages if layout.part_names([stage]) <= parts)
+        if layout.partition.in_backward:  # A stage has one replica.
+            taken = {stage for other, stages in placed.items() if other is not member for stage in stages}
+            placed[member] = tuple(stage for stage in placed[member] if stage not in taken)
         if not layout.fits(placed[member], member.machine):
             placed[member] = ()
     if not any(placed.values()):
@@ -103,6 +106,8 @@ class StagePlacer:
 
     def review(self, between_steps: bool, disputed: Sequence[int] = ()) -> None:
         """Start whatever moves are due. `disputed` stages need one more replica, to settle which other one is wrong."""
+        if self._cluster.layout.partition.in_backward:  # A joiner could not follow the commits without gradients.
+            return
         self._forget_ended_moves()
         for stage in disputed:
             self._add_replica(stage)

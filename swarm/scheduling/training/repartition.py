@@ -70,6 +70,8 @@ class Repartitioner:
     def consider(self, microbatches: int, step_seconds: float, links: Mapping[str, WorkerLinks]) -> None:
         """Look for a better cut. Call it after a commit, if no worker is joining or changing its stage."""
         cluster = self._cluster
+        if cluster.layout.partition.in_backward:  # A new cut counts on replicas.
+            return
         if self.move or cluster.now - self._looked_at < _SECONDS_PER_WORKER * len(cluster.members):
             return
         self._looked_at = cluster.now

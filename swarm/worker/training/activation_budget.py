@@ -140,7 +140,7 @@ class ActivationBudget:
         for group in self._store.groups.values():
             share = len(group.kept) / group.placement.shards if group.placement.shards else 1
             size = group.size / self._parallel.devices
-            free -= size * each.on_device(share)
+            free -= size * each.on_device(share) + group.extra_bytes
             host_free -= size * each.host
         reservations = list(self._reservations)
         free = free * self._usable_share - sum(each.device_bytes for each in reservations)

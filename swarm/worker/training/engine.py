@@ -1,7 +1,8 @@
 """The forward and backward passes of a worker's stages."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +33,7 @@ from swarm.worker.training.readings import read_results
 from swarm.worker.training.sketch import sketch
 from swarm.worker.training.state.error_feedback import decode_on
 from swarm.worker.training.state.flat_params import FlatParams
+from swarm.worker.training.state.in_backward import InBackwardParams
 from swarm.worker.training.state.parameter_store import ParameterStore
 from swarm.worker.training.state.part_copies import PartCopies
 from swarm.worker.training.weight_pass import LinearWeightPass
@@ -47,6 +49,8 @@ class _BuiltStage:
         self.groups = groups
         self._versions = [group.version for group in groups]
         self.model = model
+        if isinstance(groups[0], InBackwardParams):
+            groups[0].watch(model.blocks)
 
     def current_model(self) -> PipelineStage:
         """Return the model for a pass. The first pass after the weights change rounds them again."""
@@ -146,7 +150,11 @@ class TrainingEngine:
         model = self._stages[route.stage].current_model()
         trace = saved.trace if add or route.is_check else None
         deferred = self._deferral(route, saved.reservation) if may_defer else None
-        with self._tracing(route, trace), self._computing(True) as stop:
+        with (
+            self._tracing(route, trace),
+            self._computing(True) as stop,
+            self._noting(route, add, saved.inputs, gradient),
+        ):
             output = model.forward(saved.inputs) if saved.output is None else saved.output
             gradient = upload(gradient, self._device).to(output.dtype)
             input_gradient = model.backward(output, gradient, saved.inputs.hidden, add or trace is not None, deferred)
@@ -172,7 +180,7 @@ class TrainingEngine:
         trace = pb.Trace(input=_sketched(hidden)) if route.is_traced and (add or route.is_check) else None
         reservation = self._reserve(route, inputs) if may_defer else Reservation(Place.NOWHERE)
         deferred = self._deferral(route, reservation)
-        with self._tracing(route, trace), self._computing(backward) as stop:
+        with self._tracing(route, trace), self._computing(backward) as stop, self._noting(route, add, inputs):
             loss, input_gradient = model.loss(inputs, route.loss_weight, add or trace is not None, deferred)
             weight_pass = self._weight_pass(route, deferred, reservation, has_compiled)
             results = read_results(model.take_scalars(), loss)
@@ -200,8 +208,20 @@ class TrainingEngine:
 
     def _deferral(self, route: pb.Forward, reservation: Reservation) -> list[DeferredGradient] | None:
         """Deferred weight gradients keep every layer's input on the device, so they need room for all activations."""
-        has_room = reservation.place is Place.DEVICE and not self._stages[route.stage].partition.recompute
-        return [] if has_room and not route.is_traced else None
+        partition = self._stages[route.stage].partition
+        has_room = reservation.place is Place.DEVICE and not partition.recompute
+        return [] if has_room and not (route.is_traced or partition.in_backward) else None
+
+    def _noting(
+        self, route: pb.Forward, add: bool, inputs: StageInputs, gradient: Any = None
+    ) -> AbstractContextManager[None]:
+        """A group that is updated inside the backward pass takes note of the step's pass, to run it again."""
+        stage = self._stages[route.stage]
+        group = stage.groups[0]
+        if not (add and isinstance(group, InBackwardParams)):
+            return nullcontext()
+        repeat = functools.partial(_repeat_pass, stage.model, inputs, gradient, route.loss_weight)
+        return group.measuring(repeat, stage.groups)
 
     def _weight_pass(
         self,
@@ -269,6 +289,17 @@ class TrainingEngine:
             yield
             for group, gradient in zip(groups, gradients, strict=True):
                 trace.weights.extend(group.sketch_of(gradient).tolist())
+
+
+def _repeat_pass(model: PipelineStage, inputs: StageInputs, gradient: Tensor | None, loss_weight: float) -> None:
+    """Run a stage forward and backward by itself. The last has no `gradient`, and starts from its loss."""
+    if inputs.hidden is not None:  # The first pass's gradient of it may still be on its way to the previous stage.
+        inputs = replace(inputs, hidden=inputs.hidden.detach())
+    if gradient is None:
+        model.loss(inputs, loss_weight, add=True)
+        return
+    output = model.forward(inputs)
+    model.backward(output, upload(gradient, output.device).to(output.dtype), None, add=True)
 
 
 def _tokens(data: bytes, rows: int) -> Tensor:

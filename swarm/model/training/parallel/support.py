@@ -58,6 +58,8 @@ def _fewest_heads(meta_model: MetaModel, parallel: Parallel) -> int:
 def _unsupported_option(settings: TrainSettings, meta_model: MetaModel, parallel: Parallel) -> str:
     optimizer = settings.optimizer
     lora = settings.lora
+    if optimizer.in_backward:
+        return "optimizer.in_backward keeps no gradient for the ranks to sum; use more stages"
     if not optimizer.is_elementwise:
         return f"{optimizer.name} updates whole matrices, which no rank has; use adamw, lion or sgd"
     if optimizer.name == "adamw8bit":

@@ -44,8 +44,9 @@ def parameter_bytes(
     if has_copy and (precision == "fp8" or not (offload or casts_each_use)):
         weight += _HALF
     master = _FP32 if has_master_copy else 0
-    gradient = _FP32
-    buffer = _FP32
+    in_backward = settings.optimizer.in_backward  # Only one block and the ends then have gradients, counted apart.
+    gradient = 0 if in_backward else _FP32
+    buffer = 0 if in_backward else _FP32
     optimizer = settings.optimizer.slot_bytes
     outer_optimizer = 2 * _FP32 if settings.local_steps else 0  # DiLoCo has an anchor and a momentum.
     error_feedback = 2 * _HALF if settings.compression.gradients else 0
@@ -60,6 +61,8 @@ def parameter_bytes(
         return ParameterBytes(resident, offloaded=offloaded)
     if is_cpu:  # The host's memory is the device's, so the snapshot lies there, and its copy of the shards too.
         shardable = 2 * sharded
+        if in_backward:  # The snapshot waits on disk.
+            snapshot = 0
         fixed = resident + offloadable + snapshot - shardable
         return ParameterBytes(fixed, shardable, offloaded=offloaded, buffer=buffer, snapshot=snapshot)
     if offload:

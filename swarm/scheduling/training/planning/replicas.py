@@ -127,6 +127,8 @@ def place_workers(layout: Layout, workers: Sequence[WorkerSpec]) -> dict[int, tu
     if covering is None:
         return None
     placed = {order[position]: stages for position, stages in covering.items()}
+    if layout.partition.in_backward:  # A second replica could not get the gradient.
+        return placed
     capacity = StageCapacity(layout)
     for index, stages in placed.items():
         capacity.add(workers[index].node, stages, workers[index].seconds(layout, stages))

@@ -253,7 +253,11 @@ class StepModel:
         for worker, stages in self._placed:
             parameters = sum(layout.group_sizes[group] for group in groups_of(layout.partition, stages))
             per_parameter = _UPDATE_BYTES / worker.memory_speed + offloading
-            slowest = max(slowest, per_parameter * parameters)
+            # An update inside the backward pass runs the step's microbatch again, on all stages at once.
+            repeating = (
+                worker.pace * sum(layout.seconds[stage] for stage in stages) if layout.partition.in_backward else 0
+            )
+            slowest = max(slowest, per_parameter * parameters + repeating)
         return slowest
 
     # Memory.

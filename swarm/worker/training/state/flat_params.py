@@ -52,6 +52,8 @@ class _CountingBuffer(Buffer):
 class FlatParams(FlatState):
     """A parameter group that is being trained: its state, the parameters over it, and their gradient accumulator."""
 
+    extra_bytes = 0  # It has these on the device beyond what `parameter_bytes` counts.
+
     def __init__(self, parts: Sequence[Part], settings: TrainSettings, placement: StatePlacement) -> None:
         super().__init__(parts, settings, placement)
         self.kept: set[int] = set()  # the shards of the optimizer state that this replica has

@@ -167,14 +167,16 @@ class FlatState:
 
     def snapshot(self, row: Buffer, where: slice) -> Snapshot:
         """Do as `Buffer.snapshot` does, but keep the copy on disk if the state is there or a GPU's host is full."""
-        has_room = self.placement.device.type == "cpu" or has_room_for_snapshot(4 * (where.stop - where.start))
-        if has_room and self.placement.offload != "disk":
+        if self.placement.offload != "disk" and self._has_room_for_snapshot(4 * (where.stop - where.start)):
             return row.snapshot(where)
         file = self._spool()
         if file is None:
             file = SnapshotFile(self.placement.folder)
             self._spool = weakref.ref(file)
         return file.snapshot(row, where)
+
+    def _has_room_for_snapshot(self, size: int) -> bool:
+        return self.placement.device.type == "cpu" or has_room_for_snapshot(size)
 
     # Updates.
 
@@ -183,7 +185,7 @@ class FlatState:
         return buffer.read(where).to(self.placement.home, copy=copy)
 
     def update(self, where: slice, update: pb.Update, settings: TrainSettings) -> None:
-        """Apply an update to a slice, which uses up the sum there. One that is not elementwise takes the whole."""
+        """Apply an update to a slice, which uses up the sum there. One that is not elementwise takes whole parts."""
         if update.kind in (pb.Update.AVERAGE, pb.Update.OUTER):
             for chunk in chunks(where, COPIED_CHUNK):
                 self._synchronise(chunk, update, settings)
@@ -192,7 +194,7 @@ class FlatState:
                 for chunk in chunks(run, self._step_chunk(settings)):
                     self._step_slice(chunk, update, optimizer)
         else:
-            for name in self._shapes:
+            for name in [name for name, start in self._starts.items() if where.start <= start < where.stop]:
                 optimizer = _with_decay(settings.optimizer, settings.optimizer.decays(name))
                 if self.is_factored or name in self._muon_matrices:
                     self._step_tensor(name, update, optimizer)

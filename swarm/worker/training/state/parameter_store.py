@@ -28,6 +28,7 @@ from swarm.worker.training.state.checkpoint import ShardCheckpointer
 from swarm.worker.training.state.error_feedback import ErrorFeedback
 from swarm.worker.training.state.flat_params import FlatParams, squared_norms
 from swarm.worker.training.state.flat_state import StatePlacement, compute_dtype
+from swarm.worker.training.state.in_backward import InBackwardParams, is_block
 from swarm.worker.training.state.part_copies import PartCopy, pieces_of, write_rows
 
 _CHUNK = 1 << 22
@@ -55,11 +56,12 @@ class _Recipe(NamedTuple):
     precision: str
     offload: str
     shards: int
+    in_backward: bool
 
     @classmethod
     def of(cls, partition: pb.Partition, group: int, parts: Sequence[str]) -> "_Recipe":
         shards = partition.shards[group] if partition.shards else 0
-        return cls(tuple(parts), partition.precision, partition.offload, shards)
+        return cls(tuple(parts), partition.precision, partition.offload, shards, partition.in_backward)
 
 
 class ParameterStore:
@@ -138,7 +140,12 @@ class ParameterStore:
             recipe = _Recipe.of(partition, number, names)
             placement = StatePlacement(self._device, partition.offload, folder, recipe.shards, narrow)
             parts = [self._trained[name] for name in names if name in self._trained]
-            self.groups[number] = self._new_group(parts, placement)
+            if partition.in_backward and any(map(is_block, parts)):
+                self.groups[number] = InBackwardParams(parts, settings, placement, self._services.note_progress)
+            else:
+                self.groups[number] = self._new_group(parts, placement)
+                if partition.in_backward:  # The tied tensors keep a gradient and a reduce buffer.
+                    self.groups[number].extra_bytes = 8 * self.groups[number].size
             self._made_as[self.groups[number]] = recipe
             self._checkpointer.load_constants(self.groups[number], names, partition.precision, constants or {})
 
