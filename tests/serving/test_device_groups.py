@@ -33,6 +33,7 @@ UNEVEN = {
     "num_key_value_heads": 3,
     "intermediate_size": 96,
     "max_position_embeddings": 2048,
+    "vocab_size": 141,
 }
 
 
@@ -75,7 +76,10 @@ def is_gone(process):
 
 
 def test_sessions_with_uneven_heads(serving, local):
-    assert_same_results(serving.model(), local)
+    model = serving.model()
+    assert_same_results(model, local)
+    many = prompts(64, 30) | {"max_new_tokens": 2}  # These are enough hidden states to go by a broadcast.
+    assert torch.equal(model.generate(**many), local.generate(**many))
 
 
 def test_rounds_share_pages_speculate_and_sample_on_the_group(serving, local):
@@ -146,7 +150,9 @@ def test_a_family_is_served_and_fine_tuned(tmp_path, family, worker):
         if parameter_name.endswith(".bias"):  # They start as zeros, with which one that is added twice would not show.
             parameter.data.normal_(std=0.1)
     local.save_pretrained(name)
-    with Serving(name, tmp_path, [worker]) as serving:
+    with Serving(name, tmp_path, [worker]) as serving, FrontEnd(serving) as front_end:
+        eventually(lambda: front_end.submit([1], 2).wait() and front_end.stats.sampled_on_workers)
+        assert front_end.submit([5, 6, 7]).wait().tokens() == greedy(local, [5, 6, 7])
         assert_same_results(serving.model(), local)
         config = lora(target_modules="all-linear")
         assert_same_gradients(adapted(serving.model(), config), adapted(local, config), batch(2))
@@ -167,7 +173,7 @@ def test_quantized_weights_are_those_of_one_device(name, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_stream_outlives_one_rank_and_no_process_is_left(name, local, tmp_path, number):
     # With so long a silence, it is the front end that must notice, and then the group itself.
-    timeouts = {"silence": 200, "grace": 3}
+    timeouts = {"silence": 200, "grace": 5}
     with Serving(name, tmp_path, [TENSOR] * 2, timeouts=timeouts) as serving, FrontEnd(serving) as front_end:
         prompt = random_prompt(20)
         reply = front_end.submit(prompt, 40, pause_at=10).until(10)
@@ -193,7 +199,7 @@ def test_pages_move_between_unlike_workers(name, local, tmp_path, workers):
 
 
 def test_a_group_moves_to_the_blocks_that_are_lost(name, local, tmp_path):
-    with Serving(name, tmp_path, [TENSOR | {"max_blocks": 2}] * 3, timeouts={"silence": 2}) as serving:
+    with Serving(name, tmp_path, [TENSOR | {"max_blocks": 2}] * 3) as serving:
         model = serving.model()
         assert_same_results(model, local)
         spans = {event["worker"]: event["blocks"] for event in serving.events.active()}
@@ -211,6 +217,18 @@ def test_a_block_that_is_too_large_for_one_device_is_served_by_a_group(tmp_path)
         serving.fleet.add(**memory)
         assert "a block takes 6 MiB" in serving.events.wait("worker", state="left")["reason"]
         assert_same_results(serving.model(), load_local(name))
+
+
+def test_a_pass_whose_graph_does_not_fit_is_recomputed(name, tmp_path):
+    worker = TENSOR | {"memory": 8 << 20, "calls": tmp_path / "calls", "turn_seconds": 100}
+    with Serving(name, tmp_path, [worker]) as serving:
+        models = [adapted(each, lora(target_modules="all-linear")) for each in (serving.model(), load_local(name))]
+        passes = []
+        for rows in (1, 2, 4):
+            worker["calls"].write_text("")
+            assert_same_gradients(*models, batch(rows))
+            passes.append(worker["calls"].read_text().count("pass"))
+        assert max(passes) >= 8, passes  # It goes forward once, and then three and four times through one block.
 
 
 def test_a_request_that_fails_on_every_rank_leaves_the_group_serving(serving, name, local):

@@ -18,14 +18,16 @@ CPU = torch.device("cpu")
 SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 8192}
 
 
-def span_on(device, family="llama", precision="fp32", quantize=None, blocks=1, **changes):
+def span_on(device, family="llama", precision="fp32", quantize=None, blocks=1, axes=None, **changes):
     torch.manual_seed(0)
     config = tiny_config(family, num_hidden_layers=blocks, **SIZES | changes)
-    span = SpanModel(config, device, precision, quantize)
+    span = SpanModel(config, device, precision, quantize, axes=axes)
     state = AutoModelForCausalLM.from_config(config).state_dict()
     for name, value in state.items():
         if "norm" in name or "bias" in name:
             value += 0.3 * torch.randn_like(value)
+    if axes:
+        state = {name: span.shard.plan.weight_for(name, value, axes.world.rank) for name, value in state.items()}
     for index in range(blocks):
         span.hold(index, ((name, state[name]) for name in span.meta_model.parts[block_part(index)].shapes))
     return span

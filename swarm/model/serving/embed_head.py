@@ -1,7 +1,7 @@
 """What lies outside a model's blocks, run by the family's own code: the embedding, the final norm and the LM head."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -62,10 +62,11 @@ class EmbeddingAndHead:
         quantize: str | None = None,
         integer_products: bool = False,
         with_head: bool = True,
+        new_head: Callable[..., FrozenLinear] = FrozenLinear.of,
     ) -> None:
         """`replaced` has tensors that take the place of the stored ones: all, if there is no `reader`.
 
-        `quantize` is for the head.
+        `quantize` is for the head, whose matrix `new_head` builds.
         """
         meta_model = MetaModel(config)
         self._model = meta_model.model.eval().requires_grad_(False)
@@ -76,7 +77,7 @@ class EmbeddingAndHead:
         stored = None if reader is None else Pretrained(meta_model, reader)
         head_weight = self._load(meta_model, stored, with_embeddings, with_head, replaced or {})
         if head_weight is not None:
-            self._head = FrozenLinear.of(head_weight, head.bias, device, dtype, quantize, integer_products)
+            self._head = new_head(head_weight, head.bias, device, dtype, quantize, integer_products)
             head.forward = self._head
         self._blocks = _BlocksPlaceholder(meta_model.blocks[0], returns_tuples)
         del meta_model.blocks[1:]
@@ -102,10 +103,12 @@ class EmbeddingAndHead:
         dtype: torch.dtype,
         with_embeddings: bool = True,
         replaced: Mapping[str, Tensor] | None = None,
+        new_head: Callable[..., FrozenLinear] = FrozenLinear.of,
     ) -> "EmbeddingAndHead":
         """Return the ends of a served model, so that front ends and workers compute the same logits."""
         lossy = (served.quantize_head or None, served.integer_products)
-        return cls(config, reader, device, dtype, served.blocks_return_tuples, with_embeddings, replaced, *lossy)
+        returns_tuples = served.blocks_return_tuples
+        return cls(config, reader, device, dtype, returns_tuples, with_embeddings, replaced, *lossy, new_head=new_head)
 
     def _load(
         self,

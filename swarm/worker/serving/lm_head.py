@@ -9,6 +9,7 @@ from torch import Tensor
 
 from swarm.errors import BadCall
 from swarm.logs import log_exception
+from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.ops import gpu_sampling
 from swarm.model.ops.sampling import sample
 from swarm.model.ops.sampling_batch import SamplingBatch
@@ -19,6 +20,8 @@ from swarm.wire.rounds import MAX_SAMPLES, decode_sampling, encode_samples
 from swarm.worker.role import WorkerServices
 from swarm.worker.serving.client_stream import ClientStream
 from swarm.worker.serving.context import ServingContext
+from swarm.worker.serving.group.group_head import GroupHead
+from swarm.worker.serving.group.group_span import GroupSpan
 from swarm.worker.serving.memory_budget import Allocation
 from swarm.worker.serving.refusals import RequestRefused
 
@@ -69,22 +72,32 @@ class RemoteLMHead:
     def _start_loading(self) -> Allocation:
         span = self._context.span
         config = span.meta_model.config
-        size = config.vocab_size * (config.hidden_size * span.dtype.itemsize + MAX_SAMPLES * _LOGIT_BYTES)
+        ranks = span.ranks.count if isinstance(span, GroupSpan) else 1
+        size = config.vocab_size * (config.hidden_size * span.dtype.itemsize / ranks + MAX_SAMPLES * _LOGIT_BYTES)
         self._context.budget.make_room(size)
         allocation = Allocation(size, self._drop, is_optional=False)
         self._why_missing = "it is loading the head"
-        threading.Thread(target=self._load, args=(allocation,), name="head", daemon=True).start()
+        divided = GroupHead(span) if isinstance(span, GroupSpan) else None
+        threading.Thread(target=self._load, args=(allocation, divided), name="head", daemon=True).start()
         return allocation
 
-    def _load(self, allocation: Allocation) -> None:
+    def _load(self, allocation: Allocation, divided: GroupHead | None) -> None:
         """Read the head on a thread of its own, and hand it to the compute thread."""
         span = self._context.span
         head = None
         why_missing = ""
         try:
             head = EmbeddingAndHead.for_served(
-                self._served, span.meta_model.config, self._files(), span.device, span.dtype, with_embeddings=False
+                self._served,
+                span.meta_model.config,
+                self._files(),
+                span.device,
+                span.dtype,
+                with_embeddings=False,
+                new_head=divided.load if divided else FrozenLinear.of,
             )
+            if divided:
+                divided.connect()
             gpu_sampling.has_kernel(span.device, head.vocabulary)  # Compiling it later would stall every stream.
         except Exception as error:
             why_missing = f"it cannot load the head: {log_exception(error, 'loading the LM head')}"

@@ -156,7 +156,7 @@ class ServingRole:
         if self.context.runner:  # The next role needs the memory now.
             self.context.runner.close()
         if isinstance(self.context.span, GroupSpan):
-            self._loader.submit(self.context.span.close)
+            self.context.span.close()
 
     # Loading the span.
 

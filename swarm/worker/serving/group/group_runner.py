@@ -10,7 +10,6 @@ from swarm.model.serving.page_pool import PagePool
 from swarm.worker.serving.group.group_span import GroupSpan
 from swarm.worker.serving.group.span_rank import BatchCall, SpanRank
 
-_MAX_SENT_BYTES = 256 << 10  # Larger hidden states go by one broadcast, and not to each rank with the call.
 _HEADS = -2  # This is the dimension of a slot that the ranks divide.
 
 
@@ -67,10 +66,9 @@ class GroupRunner:
         sequences[2] = [originals.number_of_table(table) for table in tables]
         if inputs.adapters and any(inputs.adapters):
             sequences[3] = [originals.number_of_adapter(adapter) for adapter in inputs.adapters]
-        hidden = inputs.hidden
         call = BatchCall(
             blocks,
-            hidden if hidden.is_cpu and hidden.nbytes <= _MAX_SENT_BYTES else None,
+            self._span.to_send(inputs.hidden),
             inputs.positions.astype(np.int64, copy=False).tobytes(),
             sequences.tobytes(),
             inputs.masks if any(mask is not None for mask in inputs.masks or ()) else None,

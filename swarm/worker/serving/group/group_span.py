@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ from swarm.worker.serving.group.span_rank import CacheEdit, SharedFailure, SpanO
 
 _SHARED_MEMORY = "/dev/shm"
 _POLL_SECONDS = 0.005
+_MAX_SENT_BYTES = 256 << 10
 
 
 @contextmanager
@@ -54,7 +55,7 @@ class GroupKVCache(ContiguousKVCache):
 
 
 class GroupSpan:
-    """It takes and returns whole tensors. `hold`, `drop` and `close` are for the loader's thread."""
+    """It takes and returns whole tensors. `hold` and `drop` are for the loader's thread."""
 
     def __init__(self, group: DeviceGroup, options: SpanOptions) -> None:
         """The model must have passed `check_group_parity`."""
@@ -78,7 +79,8 @@ class GroupSpan:
         self._own.on_progress = callback
 
     def close(self) -> None:
-        self.ranks.close()
+        """Free the ranks' caches, graphs and head now. The rest goes when the loaders no longer refer to it."""
+        self.ranks.run(SpanRank.forget)
 
     # Loading and dropping blocks.
 
@@ -91,23 +93,25 @@ class GroupSpan:
                 if piece is not None and rank == 0:
                     own.append((name, piece))
                 elif piece is not None:
-                    arguments: list[tuple | None] = [None] * self.ranks.count
-                    arguments[rank] = (index, name, piece)
-                    self.ranks.run_each(SpanRank.stage, arguments)
+                    self.tell(rank, SpanRank.stage, index, name, piece)
         self.ranks.run_each(SpanRank.start_holding, self._for_followers(index))
         self._own.hold(index, own)
-        self._await_followers()
+        self.await_followers(index)
 
     def drop(self, index: int) -> None:
         self.ranks.run_each(SpanRank.start_dropping, self._for_followers(index))
         self._own.drop(index)
-        self._await_followers()
+        self.await_followers(index)
 
     def _for_followers(self, *arguments: Any) -> list[tuple | None]:
         return [None, *[arguments] * (self.ranks.count - 1)]
 
-    def _await_followers(self) -> None:
-        while None in (errors := self.ranks.ask(SpanRank.loading_error, self._for_followers())):
+    def tell(self, rank: int, function: Callable[..., None], *arguments: Any) -> None:
+        self.ranks.run_each(function, [arguments if each == rank else None for each in range(self.ranks.count)])
+
+    def await_followers(self, key: Hashable) -> None:
+        """Wait for what they have started to load or to drop, and raise if that failed."""
+        while None in (errors := self.ranks.ask(SpanRank.loading_error, self._for_followers(key))):
             time.sleep(_POLL_SECONDS)
         if any(errors):
             raise SwarmError(next(filter(None, errors)))
@@ -128,6 +132,10 @@ class GroupSpan:
         own = self.plan.adapter_for(adapter, 0) if adapter and adapter.prefix else None
         return GroupKVCache(self.meta_model.config, own, self.dtype)
 
+    def to_send(self, hidden: Tensor) -> Tensor | None:
+        """Return hidden states if they go with a call, or None if a broadcast is quicker."""
+        return hidden if hidden.is_cpu and hidden.nbytes <= _MAX_SENT_BYTES else None
+
     def attempt(self, function: Callable[..., Any], *arguments: Any, **only_for_leader: Any) -> Any:
         """Run a method of `SpanRank` on every rank. It raises an error that all of them had."""
         changes = self.originals.take_changes()
@@ -141,7 +149,7 @@ class GroupSpan:
         adapter_number = self.originals.number_of_adapter(call.adapter)
         trained = call.adapter.flat if call.adapter and call.adapter.flat.requires_grad else None
         call = replace(call, adapter=None)
-        if trained is not None or (torch.is_grad_enabled() and call.hidden.requires_grad):
+        if torch.is_grad_enabled() and (trained is not None or call.hidden.requires_grad):
             return _GroupPass.apply(call.hidden, trained, self, call, adapter_number)
         edits = []
         if isinstance(cache, GroupKVCache):

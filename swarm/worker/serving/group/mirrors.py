@@ -22,6 +22,7 @@ class AdapterValues(NamedTuple):
 
     entries: Sequence[TensorSpec]
     flat: Tensor
+    is_trained: bool
 
 
 @dataclass(slots=True)
@@ -66,7 +67,7 @@ class Originals:
 
     def number_of_adapter(self, adapter: Adapter | None) -> int:
         if adapter is not None and adapter not in self._sent:
-            values = AdapterValues(adapter.entries, adapter.flat.detach())
+            values = AdapterValues(adapter.entries, adapter.flat.detach(), adapter.flat.requires_grad)
             self._changes.adapters.append((self._add(adapter).number, values))
         return self.number_of(adapter)
 

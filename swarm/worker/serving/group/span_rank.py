@@ -1,6 +1,6 @@
 """What one rank of a device group has of a span, and the calls that it carries out. The leader has one too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from swarm.logs import log_exception
 from swarm.model.common import upload
+from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.meta_model import parse_config
 from swarm.model.parallel.mesh import Mesh
 from swarm.model.quantized.packed_weight import Packed
@@ -77,7 +78,7 @@ class SpanRank:
         self._calls = 0
         self._staged: dict[int, dict[str, Tensor | Packed]] = {}
         self._loader = ThreadPoolExecutor(1, "loader")
-        self._loading: Future[None] | None = None
+        self._loading: dict[Hashable, Future[None]] = {}  # These are by the block's index, or by the matrix.
 
     # A follower loads on a thread of its own, so that the blocks that stay go on serving.
 
@@ -85,18 +86,29 @@ class SpanRank:
         self._staged.setdefault(index, {})[name] = tensor
 
     def start_holding(self, index: int) -> None:
-        self._loading = self._loader.submit(self.span.hold, index, self._staged.pop(index).items())
+        self._loading[index] = self._loader.submit(self.span.hold, index, self._staged.pop(index).items())
 
     def start_dropping(self, index: int) -> None:
-        self._loading = self._loader.submit(self.span.drop, index)
+        self._loading[index] = self._loader.submit(self.span.drop, index)
 
-    def loading_error(self) -> str | None:
+    def start_loading_matrix(
+        self, number: int, weight: Tensor, bias: Tensor | None, quantize: str | None, integer_products: bool
+    ) -> None:
+        def load() -> None:
+            span = self.span
+            self._mirrors[number] = FrozenLinear.of(weight, bias, span.device, span.dtype, quantize, integer_products)
+
+        self._loading["matrix", number] = self._loader.submit(load)
+
+    def loading_error(self, key: Hashable) -> str | None:
         """Return None while it is at work, and then why that failed, or an empty text."""
-        assert self._loading
-        if not self._loading.done():
+        if not self._loading[key].done():
             return None
-        error = self._loading.exception()
-        return f"rank {self._rank}: {log_exception(error, 'loading its blocks')}" if error else ""
+        error = self._loading[key].exception()
+        return f"rank {self._rank}: {log_exception(error, 'loading its slices')}" if error else ""
+
+    def forget(self) -> None:
+        self._mirrors.clear()
 
     # The page pool.
 
@@ -135,13 +147,31 @@ class SpanRank:
             return SharedFailure(error)
 
     def _adapter(self, number: int) -> Adapter | None:
-        """Return this rank's slice of an adapter, which from now on is all that it keeps."""
-        adapter = self._mirrors.get(number)
-        if isinstance(adapter, AdapterValues):
-            with torch.inference_mode(False):  # A later pass may need it in a graph.
-                whole = Adapter(adapter.entries, adapter.flat.to(self.span.device))
-                adapter = self._mirrors[number] = self.plan.adapter_for(whole, self._rank)
-        return adapter
+        """Return this rank's slice of an adapter. It keeps only that from now on, unless a gradient needs the whole."""
+        mirror = self._mirrors.get(number)
+        if not isinstance(mirror, AdapterValues):
+            return mirror
+        with torch.inference_mode(False):  # A later pass may need it in a graph.
+            own = self.plan.adapter_for(Adapter(mirror.entries, mirror.flat.to(self.span.device)), self._rank)
+        if not mirror.is_trained:
+            self._mirrors[number] = own
+        return own
+
+    def _broadcast(self, own: Tensor | None, rows: int, width: int) -> Tensor:
+        """Return the leader's `own` on this rank's device."""
+        span = self.span
+        if own is None:
+            own = torch.empty(rows, width, device=span.device, dtype=span.dtype)
+        return self._axes.world.broadcast(upload(own, span.device).contiguous())
+
+    @torch.inference_mode()
+    def multiply(
+        self, number: int, sent: Tensor | None, rows: int, x: Tensor | None = None, matrix: FrozenLinear | None = None
+    ) -> Tensor:
+        """Return every rank's product with its matrix, stacked. The leader has `x` and its `matrix` themselves."""
+        matrix = matrix or self._mirrors[number]
+        x = self._broadcast(x, rows, matrix.inputs) if sent is None else sent
+        return self._axes.world.all_gather(matrix.times(x))
 
     @torch.inference_mode()
     def run_batch(self, call: BatchCall, inputs: BatchInputs | None = None) -> Tensor:
@@ -150,11 +180,7 @@ class SpanRank:
         positions = np.frombuffer(call.positions, np.int64).copy()
         hidden = call.hidden
         if hidden is None:
-            if inputs:
-                hidden = upload(inputs.hidden, self.span.device).contiguous()
-            else:
-                hidden = torch.empty(len(positions), self._width, device=self.span.device, dtype=self.span.dtype)
-            self._axes.world.broadcast(hidden)
+            hidden = self._broadcast(inputs.hidden if inputs else None, len(positions), self._width)
         if inputs:
             own_tables = inputs.page_tables
         else:
@@ -190,7 +216,7 @@ class SpanRank:
         call = call.to(self.span.device)
         inputs = [call.hidden.detach().requires_grad_()]
         if is_trained:
-            entries, flat = self._mirrors[adapter_number]
+            entries, flat, _ = self._mirrors[adapter_number]
             inputs.append(flat.to(self.span.device).detach().requires_grad_())
             adapter: Adapter | None = self.plan.adapter_for(Adapter(entries, inputs[1]), self._rank)
         else:
