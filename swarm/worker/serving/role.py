@@ -75,7 +75,7 @@ class ServingRole:
         machine.capacity = min(fitting, blocks, machine.capacity or blocks)
         if not fitting and not self._error:
             where = " on each device" if services.group else ""
-            self._error = f"a block takes {block_bytes >> 20:,} MiB{where}, and it has {device.memory >> 20:,} MiB"
+            self._error = f"a block takes {block_bytes >> 20:,} MiB, and it has {device.memory >> 20:,} MiB{where}"
 
         free_memory = device.memory - machine.capacity * block_bytes
         paged_share = self._settings.cache_share if served.is_paged else 0.0
