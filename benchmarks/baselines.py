@@ -10,17 +10,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleavedZeroBubble
-from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import network
+from benchmarks.sharded_baselines import SHARDED, next_token_loss
 
 
 class Peer:
     """Two processes, which take steps when asked and sleep otherwise."""
 
     def __init__(self, settings, boundary, link=None, schedule="1F1B"):
-        """`boundary` is the second stage's first block, or None for DDP. With a `link`, rank 1 is at its far end."""
+        """`boundary` is the second stage's first block, or None for DDP or one of `SHARDED`.
+
+        With a `link`, rank 1 is at its far end.
+        """
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -46,10 +49,6 @@ class Peer:
             process.join()
 
 
-def _loss(logits, ids):
-    return cross_entropy(logits.flatten(0, 1), nn.functional.pad(ids[:, 1:], (0, 1), value=-100).flatten())
-
-
 class _Half(nn.Module):
     def __init__(self, model, rank, boundary):
         super().__init__()
@@ -73,9 +72,9 @@ def _pipeline(model, rank, boundary, ids, size, schedule):
     half = _Half(model, rank, boundary)
     stage = PipelineStage(half, rank, 2, torch.device("cpu"))
     if schedule == "zero-bubble":
-        schedule = ScheduleInterleavedZeroBubble([stage], len(ids) // size, loss_fn=_loss)
+        schedule = ScheduleInterleavedZeroBubble([stage], len(ids) // size, loss_fn=next_token_loss)
     else:
-        schedule = Schedule1F1B(stage, len(ids) // size, loss_fn=_loss)
+        schedule = Schedule1F1B(stage, len(ids) // size, loss_fn=next_token_loss)
 
     def gradients():
         schedule.step(target=ids, return_outputs=False) if rank else schedule.step(ids)
@@ -93,7 +92,7 @@ def _data_parallel(model, rank, ids, size):
     *early, last = ids.chunk(2)[rank].split(size)
 
     def backward(rows):
-        (_loss(wrapped(input_ids=rows, use_cache=False).logits, rows) / (len(early) + 1)).backward()
+        (next_token_loss(wrapped(input_ids=rows, use_cache=False).logits, rows) / (len(early) + 1)).backward()
 
     def gradients():
         with wrapped.no_sync():
@@ -118,9 +117,10 @@ def _serve(pipe, rank, place, settings, boundary, schedule):
     lines = Path(settings["data"]["path"]).read_text().splitlines()[: settings["batch_size"]]
     ids = torch.tensor([json.loads(line)["input_ids"] for line in lines])
     size = settings["microbatch_size"]
-    module, gradients = (
-        _pipeline(model, rank, boundary, ids, size, schedule) if boundary else _data_parallel(model, rank, ids, size)
-    )
+    if boundary:
+        module, gradients = _pipeline(model, rank, boundary, ids, size, schedule)
+    else:
+        module, gradients = SHARDED.get(schedule, _data_parallel)(model, rank, ids, size)
     optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4, weight_decay=0, fused=True)
     while steps := pipe.recv():
         dist.barrier()

@@ -75,7 +75,9 @@ def _check(compare: Callable[[Any], FamilyTraits], config: Any, what: str, key_h
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            return compare(shrink(config, key_heads))
+            small = shrink(config, key_heads)
+            small.base_model_tp_plan = config.base_model_tp_plan  # A config.json may have a plan of its own.
+            return compare(small)
     except Exception as error:
         cause = log_exception(error, "checking the model's family")
         raise InputError(f"model family {config.model_type} cannot be {what}: {cause}") from error

@@ -175,3 +175,21 @@ def test_the_balance_loss_trains_alike_on_any_layout(tmp_path):
         assert event["scalars"]["expert_imbalance"] == pytest.approx(4 * loads.max().item(), rel=1e-4)
         assert torch.allclose(torch.tensor([event["expert_load"][str(block)] for block in range(4)]), loads, atol=1e-5)
     assert_exact(settings, events, expected=expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "tolerance", "changes"),
+    [("fp32", 1e-4, {"packing": True}), ("bf16", 0.05, {"offload": {"optimizer": "host"}})],
+)
+def test_groups_on_gpus(tmp_path, precision, tolerance, changes):
+    """With too few cards for NCCL, the ranks share one, and their collectives pass through the host."""
+    sgd = {"name": "sgd", "lr": 0.01, "clip_norm": None, "schedule": "constant"}
+    all_experts = {"num_experts_per_tok": 4, "tie_word_embeddings": True}  # Rounding cannot change the routing.
+    settings = make_settings(
+        tmp_path, "qwen3_moe", all_experts, steps=2, microbatch_size=6, optimizer=sgd, precision=precision, **changes
+    )
+    kinds = [{"tensor": 2}, {"context": 2, "zero": 3}, {"expert": 2}]
+    events = train(settings | {"compile": False}, [group(**kind) | {"kind": "cuda"} for kind in kinds])
+    assert len(events.active()) == 3
+    assert_exact(settings, events, tolerance=tolerance, weight_tolerance=max(0.005, 2 * tolerance))
