@@ -1,4 +1,4 @@
-"""PyTorch's own FSDP2 and tensor parallelism on two ranks over gloo. Each returns the module, and a step's gradients."""
+"""PyTorch's own FSDP2 and tensor parallelism on two ranks. Each returns the module, and a step's gradients."""
 
 from contextlib import nullcontext
 

@@ -116,6 +116,15 @@ def _set_stream(stream):
     _stream_stack()[-1] = stream
 
 
+def _resize_storage(storage, size, resize_on_host=torch.UntypedStorage.resize_):
+    """Only a storage's freeing and its allocation anew are stood in for, so no value is carried over."""
+    if storage.device.type != "cuda":
+        return resize_on_host(storage, size)
+    assert not (size and storage.nbytes())
+    storage._swap_data_ptr_(torch.empty(size, dtype=torch.uint8, device="cuda").untyped_storage())
+    return storage
+
+
 def _record_stream(tensor, stream):
     if not tensor.is_cuda:
         raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend.")
@@ -212,5 +221,6 @@ def install():
     torch.accelerator.current_stream = lambda device=None: _stream_stack()[-1]
     torch.accelerator.synchronize = lambda device=None: _synchronize("device_syncs")
     torch.Tensor.record_stream = _record_stream
+    torch.UntypedStorage.resize_ = _resize_storage
     if threading.current_thread() is threading.main_thread():  # With this a test breaks another process's device.
         signal.signal(signal.SIGUSR1, lambda *_: setattr(properties, "sticky_error", "uncorrectable ECC error"))

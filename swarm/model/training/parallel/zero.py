@@ -35,7 +35,8 @@ def _allocate(buffer: Tensor) -> None:
 
 
 def _free(buffer: Tensor) -> None:
-    buffer.untyped_storage().resize_(0)
+    if _has_memory(buffer):
+        buffer.untyped_storage().resize_(0)
 
 
 class _Bucket:
