@@ -10,6 +10,7 @@ from swarm.cli.signals import on_stop_signals
 from swarm.cli.volunteer.supervisor import Availability, Supervisor
 from swarm.cli.volunteer.worker_process import WorkerProcess, WorkerProcessOptions
 from swarm.errors import InputError
+from swarm.settings.parsing import parse_parallel
 from swarm.terminal.display import display
 from swarm.wire.auth.pki import WORKER, parse_invite, role_of
 
@@ -24,6 +25,8 @@ def bytes_in(text: str, option: str) -> int:
 def join(invite: str, options: WorkerProcessOptions, availability: Availability, as_json: bool) -> None:
     if role_of(parse_invite(invite)) != WORKER:
         raise InputError("that invite is not for workers: use the one called `join`")
+    if options.parallel is not None:
+        parse_parallel(options.parallel)
     with display(as_json, is_volunteer=True) as show:
         supervisor = Supervisor(functools.partial(WorkerProcess, invite, options), availability, show)
         _on_signals(supervisor.leave)

@@ -240,6 +240,9 @@ def serve(
     gpus_per_worker: Annotated[
         str | None, typer.Option(metavar="SHARE", help="The share of a GPU that each worker takes, as in 0.5.")
     ] = None,
+    parallel: Annotated[
+        str | None, typer.Option(metavar="DEGREES", help="Give each worker several devices, as in tensor=2,expert=2.")
+    ] = None,
     on_head: Annotated[bool | None, typer.Option(help="Whether workers may run on a Ray cluster's head node.")] = None,
     as_json: Json = False,
     listen: Listen = None,
@@ -253,6 +256,7 @@ def serve(
     supervise_if_job()
     _log_as("coordinator", verbose)
     from swarm.cli.serve import serve, worker_range
+    from swarm.settings.parsing import parse_parallel
 
     options: dict[str, Any] = {
         "model": model,
@@ -267,6 +271,7 @@ def serve(
         "memory": memory,
         "device": device,
         "gpus_per_worker": gpus_per_worker,
+        "parallel": None if parallel is None else parse_parallel(parallel),
         "on_head": on_head,
         "quantize": quantize,
         "quantize_head": quantize_head,
@@ -324,6 +329,9 @@ def join(
         str | None,
         typer.Option(metavar="cpu|cuda:N|mps", help="The device to use; by default every GPU, or else the CPU."),
     ] = None,
+    parallel: Annotated[
+        str | None, typer.Option(metavar="DEGREES", help="Lend the devices in groups, as in tensor=2 or fsdp=4.")
+    ] = None,
     memory: Memory = None,
     max_blocks: MaxBlocks = None,
     threads: Threads = None,
@@ -372,6 +380,7 @@ def join(
         cache_size=bytes_in(cache_size, "--cache-size"),
         verbose=verbose,
         allowed_losses=allow_loss or (),
+        parallel=parallel,
     )
     try:
         join(invite, options, Availability(Hours(hours or ()), idle_seconds), as_json)
@@ -533,6 +542,17 @@ def plan(
         list[int] | None,
         typer.Option(min=1, max=4096, help="How many workers. Repeat it, and the rest, for each kind."),
     ] = None,
+    nodes: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=4096, help="How many nodes, in place of --workers. Their degrees are then chosen."),
+    ] = None,
+    gpus_per_node: Annotated[
+        list[int] | None, typer.Option(min=1, max=4096, help="With --nodes, how many GPUs each has; by default 1.")
+    ] = None,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE", help="A GPU such as H100, for --memory, --tflops and --node-link."),
+    ] = None,
     memory: Annotated[
         list[str] | None, typer.Option(metavar="SIZE", help="A GPU's memory. Without it, this machine is measured.")
     ] = None,
@@ -543,7 +563,7 @@ def plan(
         list[str] | None, typer.Option(metavar="SIZE", help="The host's memory for each GPU; by default 32GiB.")
     ] = None,
     link: Annotated[
-        list[str] | None, typer.Option(metavar="RATE", help="A worker's bandwidth each way, as in 500Mb/s.")
+        list[str] | None, typer.Option(metavar="RATE", help="A worker's or node's bandwidth each way, as in 500Mb/s.")
     ] = None,
     round_trip: Annotated[
         list[float] | None, typer.Option(metavar="MS", min=0, max=10_000, help="The round trip between workers.")
@@ -555,18 +575,36 @@ def plan(
         list[str] | None,
         typer.Option(metavar="nvlink|pcie|RATE", help="The link within a node; between GPUs, by default pcie."),
     ] = None,
+    price: Annotated[list[float] | None, typer.Option(help="What a node costs an hour.")] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="COUNT", help="The tokens to train on, as in 2B; by default the run file's.")
+    ] = None,
+    deadline: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Find the cheapest mix of the nodes that is done in time, as in 3d."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Choose a layout for given hardware, with its memory and speed, and say why."""
-    from swarm.cli.plan_options import describe_workers, settings_to_plan
+    from swarm.cli.operator import seconds_in
+    from swarm.cli.plan_options import describe_workers, settings_to_plan, token_count
+    from swarm.scheduling.worker_kinds import least_workers
 
+    if workers and nodes:
+        raise InputError("give --workers or --nodes, not both")
     settings = settings_to_plan(target, overrides or [])
-    given = {"memory": memory, "tflops": tflops, "host_memory": host_memory, "link": link, "round_trip": round_trip}
-    nodes = {"workers_per_node": workers_per_node, "node_link": node_link}
-    kinds = describe_workers(workers or [max(1, settings.workers.max) if settings.workers else 1], {**given, **nodes})
+    given: dict[str, Any] = {"memory": memory, "tflops": tflops, "host_memory": host_memory}
+    given |= {"link": link, "round_trip": round_trip}
+    given |= {"workers_per_node": workers_per_node, "gpus_per_node": gpus_per_node, "node_link": node_link}
+    given |= {"gpu": gpu, "price": price}
+    usual = max(1, settings.workers.max) if settings.workers else least_workers(settings.worker_kinds)
+    kinds = describe_workers(nodes or workers or [usual], given, bool(nodes), bool(settings.parallel))
+    count = None if tokens is None else token_count(tokens)
+    seconds = None if deadline is None else seconds_in(deadline, "--deadline")
     from swarm.cli.plan import plan
+    from swarm.cli.plan_prices import Goal
 
-    plan(settings, kinds, as_json)
+    plan(settings, kinds, as_json, Goal(count, seconds))
 
 
 @app.command()

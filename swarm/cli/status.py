@@ -14,6 +14,7 @@ from swarm.terminal.display import name_ranges, printable
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import parse_invite
 from swarm.wire.coordinator_channel import connect, explained
+from swarm.wire.degrees import group_fields, parallel_of
 
 
 def _worker(member: pb.WorkerInfo) -> dict[str, Any]:
@@ -27,6 +28,7 @@ def _worker(member: pb.WorkerInfo) -> dict[str, Any]:
         "host": machine.host,
         "pid": machine.pid,
         "device": machine.device,
+        **group_fields(parallel_of(machine)),
         "blocks": blocks,
         "sessions": member.load.sessions,
         "prefill": member.is_prefill,

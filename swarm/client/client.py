@@ -24,6 +24,7 @@ from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import WORKER, parse_invite, role_of
 from swarm.wire.coordinator_channel import ANSWER_SECONDS, CoordinatorChannel, connect
+from swarm.wire.degrees import is_on_cpu
 
 DEFAULT_TIMEOUT = 120.0
 _HOP_SECONDS = 0.0005  # What a hop costs beyond its round trip.
@@ -288,7 +289,7 @@ class Client:
         def is_suitable(member: pb.WorkerInfo) -> bool:
             if member.machine.is_volunteer or member.state != "active":
                 return False
-            if on_gpu and member.machine.device.startswith("cpu"):
+            if on_gpu and is_on_cpu(member.machine):
                 return False
             return self._is_candidate(member, retry, "")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from swarm.errors import without_secrets
 from swarm.model.scalar_names import EXPERT_LOAD
 from swarm.scheduling import decisions as out
+from swarm.wire.degrees import group_fields, parallel_of
 
 if TYPE_CHECKING:  # A volunteer makes events too, and reads no data.
     from swarm.data.batches import Batch
@@ -122,6 +123,7 @@ class Reporter:
                 self.emit("eval", step=step, loss=loss, perplexity=perplexity, **details)
             case out.WorkerChanged(machine, state, blocks, reason):
                 where = {"host": machine.host, "pid": machine.pid, "device": machine.device}
+                where |= group_fields(parallel_of(machine))
                 spans = [list(span) for span in blocks]
                 self.emit("worker", worker=machine.peer.id, state=state, **where, blocks=spans, reason=reason)
             case out.Restored(step):

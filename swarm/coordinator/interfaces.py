@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from swarm.coordinator.access import AccessManager
 from swarm.coordinator.events import Event
 from swarm.errors import SwarmError
+from swarm.scheduling.worker_kinds import ClusterOffer
 from swarm.settings import ServeSettings, TrainSettings
 
 
@@ -47,6 +48,9 @@ class FleetSource(Protocol):
         self, settings: TrainSettings, run: str, notify: Callable[[str], None]
     ) -> tuple[TrainSettings, Fleet]:
         """Return the settings, with whatever the cluster decides filled in, and a fleet for the run of this id."""
+
+    def usable_nodes(self, settings: TrainSettings, notify: Callable[[str], None]) -> ClusterOffer:
+        """Return the nodes that a run's workers may use. Only `parallel: auto` asks."""
 
     def best_precision(self, settings: ServeSettings, notify: Callable[[str], None]) -> str:
         """Return the precision that the devices for serving are best at."""

@@ -8,8 +8,10 @@ from typing import Any
 
 from swarm.scheduling.training.planning.layout import stage_count
 from swarm.scheduling.training.step.scalars import MAX_SCALAR_VALUES, MAX_SCALARS, SCALAR_NAME
+from swarm.settings.parallel import MAX_DEVICES
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.degrees import parallel_of
 from swarm.wire.frames import BadFrame
 
 MAX_REPORT_BYTES = 8 << 20
@@ -80,6 +82,8 @@ def _validate_machine(machine: pb.Machine, blocks: int) -> None:
     machine.device = machine.device[:_MAX_NAME_LENGTH]
     machine.node = machine.node[:_MAX_NAME_LENGTH]
     machine.capabilities[:] = [name[:_MAX_CAPABILITY_LENGTH] for name in machine.capabilities[:_MAX_CAPABILITIES]]
+    parallel = parallel_of(machine)
+    _require(parallel.devices <= MAX_DEVICES and parallel.zero in (None, 2, 3), "degrees that no worker has")
     profile = machine.profile
     _require(profile.flops == 0 or 1 <= profile.flops < 1e20, "a speed out of range")
     _require(machine.precision in _PRECISIONS, "an unknown precision")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.degrees import group_fields, parallel_of
 
 _WINDOW_SECONDS = 30.0
 
@@ -64,6 +65,7 @@ class WorkerStats:
     def _row(self, member: pb.WorkerInfo) -> dict[str, Any]:
         machine = member.machine
         window = self._windows.get(machine.peer.id, _Window())
+        parallel = parallel_of(machine)
         samples = window.samples or [_Sample(0, 0, 0)]
         first = samples[0]
         last = samples[-1]
@@ -73,12 +75,13 @@ class WorkerStats:
             "state": member.state,
             "host": machine.host,
             "device": machine.device,
+            **group_fields(parallel),
             "volunteer": machine.is_volunteer,
             "prefill": member.is_prefill,
             "blocks": [[span.first, span.end] for span in member.blocks],
             "memory": machine.memory,
             "memory_used": window.memory_used,
-            "peak_flops": machine.profile.flops,
+            "peak_flops": parallel.devices * machine.profile.flops,
             "tokens": last.tokens,
             "tokens_per_second": max(0, last.tokens - first.tokens) / seconds,
             "busy": min(1.0, max(0.0, last.worked - first.worked) / seconds),

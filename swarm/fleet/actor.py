@@ -12,6 +12,7 @@ import ray
 
 from swarm.fleet.preemption import await_notice, drain_node, notice_reader
 from swarm.logs import catch_unhandled
+from swarm.settings.parallel import Parallel
 
 _LAST_WORDS_SECONDS = 3.0  # The fleet has this long to ask a broken worker why.
 
@@ -22,23 +23,26 @@ class ActorOptions:
 
     run: str
     environment: dict[str, str]
-    threads: int | None  # None means an equal share of the node's cores.
+    threads: int | None  # None means an equal share of the node's cores for each device.
     memory: int | None
-    most_workers: int
-    cpus: float  # Ray sets this many aside for each actor.
-    gpus: float  # Each actor takes this share of a GPU. It is 0 on CPUs.
+    parallel: Parallel
+    most_devices: int  # The fleet's workers have at most this many between them.
+    cpus: float  # Ray sets this many aside for each device.
+    gpus: float  # Each device is this share of a GPU. It is 0 on CPUs.
     orphan_seconds: float
     max_blocks: int | None
 
 
 class WorkerActor:
-    """Hosts one worker. It ends its own process, so a detached one needs no cleaning up."""
+    """Hosts one worker. It ends its own process, and a group's other ranks, so a detached one needs no cleaning up."""
 
     def __init__(self, id: str, invite: str, generation: int, options: ActorOptions) -> None:
         os.environ.update(options.environment)  # This must come before the libraries read it.
         gc.set_threshold(50_000)  # This speeds up the imports, and the worker puts it back.
         catch_unhandled()
         from swarm.worker.device import find_device
+        from swarm.worker.group.device_group import DeviceGroup
+        from swarm.worker.group.rank import GroupOptions
         from swarm.worker.worker import Worker, WorkerOptions
 
         self._run = options.run
@@ -48,7 +52,13 @@ class WorkerActor:
         neighbours, cores = self._share_of_node(options)
         device = find_device(options.memory, neighbours, "cuda" if options.gpus else "cpu", options.gpus)
         threads = options.threads or max(1, cores // neighbours)
-        worker_options = WorkerOptions(threads, options.max_blocks, options.orphan_seconds, node=self._node)
+        group = None
+        if options.parallel.devices > 1:  # Ray shows the actor only its own GPUs.
+            ranks = tuple(f"cuda:{rank}" if options.gpus else "cpu" for rank in range(options.parallel.devices))
+            group = DeviceGroup(GroupOptions(options.parallel, ranks, threads, options.memory))
+        worker_options = WorkerOptions(
+            threads, options.max_blocks, options.orphan_seconds, node=self._node, group=group
+        )
         self._worker = Worker(invite, device, worker_options, id)
         if has_notice := notice_reader():
             threading.Thread(target=self._drain_on_notice, args=(has_notice,), daemon=True).start()
@@ -59,14 +69,14 @@ class WorkerActor:
         threading.Thread(target=self._exit_when_done, daemon=True).start()
 
     def _share_of_node(self, options: ActorOptions) -> tuple[int, int]:
-        """How many workers the node may come to hold, and its cores."""
+        """Return how many of the fleet's devices the node may come to have, and its cores."""
         resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
         cores = int(resources.get("CPU", 0)) or int(ray._private.utils.get_num_cpus())
         if options.gpus:
             room = resources["GPU"] * int(1 / options.gpus)
         else:
-            room = cores / options.cpus if options.cpus else options.most_workers
-        return max(1, min(int(room), options.most_workers)), cores
+            room = cores / options.cpus if options.cpus else options.most_devices
+        return max(1, min(int(room), options.most_devices)), cores
 
     def _drain_on_notice(self, has_notice: Callable[[], bool]) -> None:
         await_notice(has_notice)

@@ -1,10 +1,12 @@
 """Keeping a swarm's actors alive: adopting survivors, replacing the lost, and passing on drain notices."""
 
+import functools
 import hashlib
 import queue
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,9 +28,12 @@ from swarm.fleet.resources import (
     node_labels,
     node_selector,
 )
+from swarm.fleet.sizing import fleet_slots, require_gpus, usual_count
 from swarm.logs import log_exception
 from swarm.precision import FP8_NEEDS, device_precision
+from swarm.scheduling.worker_kinds import ClusterOffer
 from swarm.settings import ServeSettings, TrainSettings
+from swarm.settings.parallel import WorkerKind
 
 _POLL_SECONDS = 0.5
 # With one heap, what a reduce receives reuses the memory of freed activations. Huge pages fault in far faster.
@@ -44,6 +49,7 @@ _FAILED_START_MEMORY_SECONDS = 1800.0
 class _ActorRecord:
     actor: Any
     status: Any  # This is the pending answer to `status`.
+    kind: WorkerKind | None  # It is None for a survivor that the fleet has no place for.
     selectors: list[Selector] = field(default_factory=list)
     node: str = ""
     is_draining: bool = False
@@ -71,11 +77,20 @@ def training_fleet(
     if settings.workers:
         workers = settings.workers.min, settings.workers.max
     else:
-        usual = found.gpus or (1 if settings.stages == "auto" else settings.stages)
+        usual = usual_count(found, settings, 1 if settings.stages == "auto" else settings.stages)
         workers = usual, usual
         if found.is_spread:
             notify(f"the run takes {usual} worker(s); `workers: {{min, max}}` lets it grow with the cluster")
     return settings, RayFleet(cluster, found, settings, workers, run, settings.output, notify)
+
+
+def usable_nodes(cluster: RayCluster, settings: TrainSettings, notify: Callable[[str], None] = print) -> ClusterOffer:
+    """Return the nodes that a run's workers may use, for the planner to choose their degrees."""
+    found = discover_resources(
+        cluster, settings, notify, needs_gpu_type=settings.workers is None or settings.workers.max > 0
+    )
+    precision = device_precision(found.has_gpus, has_bf16=not found.old_gpus)
+    return ClusterOffer(list(found.nodes), found.has_gpus, precision, cluster.is_private)
 
 
 def best_precision(cluster: RayCluster, settings: ServeSettings, notify: Callable[[str], None] = print) -> str:
@@ -89,7 +104,7 @@ def serving_fleet(
 ) -> "RayFleet":
     """Return a fleet for the model of this id, whose precision is chosen."""
     found = discover_resources(cluster, settings, notify)
-    workers = settings.workers or max(found.gpus, 1)
+    workers = settings.workers or usual_count(found, settings, 1)
     bounds = workers, settings.max_workers or workers
     return RayFleet(cluster, found, settings, bounds, model, swarm, notify)
 
@@ -114,15 +129,23 @@ class RayFleet:
         self._selector = None if cluster.is_private else node_selector(found, settings.precision, notify)
         self._review_at = 0.0
         self.head = None if cluster.is_private else ray.get_runtime_context().gcs_address
+        self._run = run
+        self._nodes = found.nodes
+        self._slots = fleet_slots(found, settings, self.maximum)  # The fleet has the first `_wanted` of these.
+        self._kinds = set(self._slots)
+        needed = self._slots if is_serving else self._slots[: self.minimum]
+        if cluster.is_private and found.has_gpus and any(kind.devices > 1 for kind in needed):
+            require_gpus(found, needed)
         threads = None if settings.threads == "auto" else settings.threads
-        self._options = ActorOptions(
+        self._options = functools.partial(
+            ActorOptions,
             run=run,
             environment=cluster.environment,
             threads=threads,
             memory=settings.memory,
-            most_workers=self.maximum,
+            most_devices=sum(kind.devices for kind in self._slots),
             cpus=0 if cluster.is_private or found.has_gpus else threads or 1,
-            gpus=gpu_share(found, settings, self.maximum if is_serving else self.minimum, cluster.is_private),
+            gpus=gpu_share(found, settings, len(needed), cluster.is_private),
             orphan_seconds=settings.timeouts.orphan,
             max_blocks=settings.max_blocks if isinstance(settings, ServeSettings) else None,
         )
@@ -147,11 +170,16 @@ class RayFleet:
                         found.append((state["StartTime"], entry["name"], actor))
                     else:
                         ray.kill(actor)  # It never got a node, so it has nothing to bring.
-        for _, id, actor in sorted(found):  # If there are too many, the youngest drain: they may hold nothing yet.
-            actor.attach.remote(*self._coordinator, self._options.run)
-            self._actors[id] = _ActorRecord(actor, actor.status.remote())
+        free = list(self._slots)
+        for _, name, actor in sorted(found):  # If there are too many, the youngest drain: they may hold nothing yet.
+            id = name.partition(" ")[0]
+            kind = next((kind for kind in free if _actor_name(id, kind) == name), None)
+            if kind:
+                free.remove(kind)
+            actor.attach.remote(*self._coordinator, self._run)
+            self._actors[id] = _ActorRecord(actor, actor.status.remote(), kind, is_draining=kind is None)
         survivors = list(self._actors)
-        self._wanted = max(self._wanted, min(len(survivors), self.maximum))
+        self._wanted = max(self._wanted, len(self._slots) - len(free))
         self._thread.start()
         return survivors
 
@@ -213,9 +241,9 @@ class RayFleet:
         self._review_at = time.monotonic() + _REVIEW_SECONDS
         self._selector.note_nodes(node_labels())
         self._selector.note_failed_launches(failed_launches())
-        selectors = self._selector.selectors()
+        selectors = {kind: self._selectors(kind) for kind in self._kinds}
         for id, record in waiting.items():
-            if record.selectors != selectors and not _has_process(record.actor):
+            if record.kind and record.selectors != selectors[record.kind] and not _has_process(record.actor):
                 ray.kill(record.actor)
                 del self._actors[id]
 
@@ -227,29 +255,42 @@ class RayFleet:
             delay = 2 ** min(8, len(self._failed_starts) // self._wanted) - 2
             if now < self._failed_starts[-1] + delay:
                 return
-        for _ in range(self._missing()):
-            self._add()
+        missing = self._missing()
+        # Smaller workers wait for the next round, or they could take a device from each node before a group does.
+        devices = max((kind.devices for kind in missing), default=0)
+        for kind in missing:
+            if kind.devices == devices:
+                self._add(kind)
 
-    def _missing(self) -> int:
-        staying = sum(not record.is_draining for record in self._actors.values())
-        return max(0, self._wanted - staying)
+    def _missing(self) -> list[WorkerKind]:
+        missing = Counter(self._slots[: self._wanted])
+        missing.subtract(record.kind for record in self._actors.values() if record.kind and not record.is_draining)
+        return list(missing.elements())
 
-    def _add(self) -> None:
+    def _selectors(self, kind: WorkerKind) -> list[Selector]:
+        if self._selector is None:
+            return [{}]
+        larger = [other for other in self._kinds if other.devices > kind.devices]
+        reserved = [node.id for node in self._nodes if node.id and any(map(node.holds, larger))] if larger else []
+        return self._selector.selectors(kind.node_type, reserved)
+
+    def _add(self, kind: WorkerKind) -> None:
         id = f"w-{secrets.token_hex(4)}"
-        selectors = self._selector.selectors() if self._selector else [{}]
+        selectors = self._selectors(kind)
+        options = self._options(parallel=kind.degrees)
         actor_class = _RemoteWorker.options(
-            name=id,
+            name=_actor_name(id, kind),
             namespace=self._namespace,
             lifetime="detached",
             runtime_env={"env_vars": _ALLOCATOR},
-            num_cpus=self._options.cpus,
-            num_gpus=self._options.gpus,
+            num_cpus=kind.devices * options.cpus,
+            num_gpus=kind.devices * options.gpus,
             scheduling_strategy="SPREAD",
             label_selector=selectors[0],
             fallback_strategy=[{"label_selector": selector} for selector in selectors[1:]],
         )
-        actor = actor_class.remote(id, *self._coordinator, self._options)
-        self._actors[id] = _ActorRecord(actor, actor.status.remote(), selectors)
+        actor = actor_class.remote(id, *self._coordinator, options)
+        self._actors[id] = _ActorRecord(actor, actor.status.remote(), kind, selectors)
 
     def _reap(self) -> None:
         while not self._discarded.empty():
@@ -288,16 +329,18 @@ class RayFleet:
             ray.kill(record.actor)
 
     def _pass_on_drains(self) -> None:
-        """No signal reaches an actor whose node is to be reclaimed. Adopted workers beyond the maximum drain too."""
+        """No signal reaches an actor whose node is to be reclaimed. Survivors without a place drain too."""
         reclaimed = ray._private.state.state.get_draining_nodes()
-        staying = 0
         for id, record in [item for item in self._actors.items() if item[1].node]:
-            if record.node in reclaimed or staying >= self.maximum:
+            if record.node in reclaimed:
                 record.is_draining = True
             if record.is_draining:
                 self._listener.draining(id)
-            else:
-                staying += 1
+
+
+def _actor_name(id: str, kind: WorkerKind) -> str:
+    """The name tells the next coordinator a survivor's degrees."""
+    return f"{id} {kind.degrees}" if kind.devices > 1 else id
 
 
 def _has_process(actor: Any) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from swarm.coordinator.interfaces import Fleet, FleetListener
 from swarm.errors import InputError, SwarmError
+from swarm.scheduling.worker_kinds import ClusterOffer
 from swarm.settings import ServeSettings, TrainSettings
 
 Notify = Callable[[str], None]
@@ -75,6 +76,10 @@ class DriverProcess:
     def for_training(self, settings: TrainSettings, run: str, notify: Notify) -> tuple[TrainSettings, Fleet]:
         settings, facts = self.request(None, "for_training", settings, run, notify=notify).result()
         return settings, _RemoteFleet(self, facts)
+
+    def usable_nodes(self, settings: TrainSettings, notify: Notify) -> ClusterOffer:
+        offer: ClusterOffer = self.request(None, "usable_nodes", settings, notify=notify).result()
+        return offer
 
     def best_precision(self, settings: ServeSettings, notify: Notify) -> str:
         return str(self.request(None, "best_precision", settings, notify=notify).result())

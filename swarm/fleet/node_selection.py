@@ -4,7 +4,7 @@ The autoscaler judges a node that it could buy by the labels in its cluster file
 labels that it really has. A selector must be right for both.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 Labels = Mapping[str, str]
 Selector = dict[str, str]
@@ -96,8 +96,8 @@ class NodeSelector:
         else:
             self._notify(f"{problem}, so any other type is tried first; `ray status` says why")
 
-    def selectors(self) -> list[Selector]:
-        """Return the selectors in order of preference.
+    def selectors(self, node_type: str | None = None, reserved: Collection[str] = ()) -> list[Selector]:
+        """Return the selectors in order of preference. The `reserved` nodes, by id, are better left to larger workers.
 
         The last admits every sold-out type, so that a node of it which did start is used, and so that it is tried
         again when nothing else is left.
@@ -109,4 +109,8 @@ class NodeSelector:
             required[GPU_TYPE] = _none_of(self._refused_gpus)
         counts = range(len(self._sold_out), 0, -1)
         preferred = [required | {NODE_TYPE: _none_of(self._sold_out[:count])} for count in counts]
-        return [*preferred, required]
+        selectors = [required | {NODE_TYPE: node_type}] if node_type else [*preferred, required]
+        if not reserved:
+            return selectors
+        elsewhere = {NODE_ID: _none_of(filter(None, [self._shunned, *reserved]))}
+        return [selectors[0] | elsewhere, *selectors]

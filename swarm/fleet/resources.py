@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,8 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
 from swarm.errors import InputError, SwarmError
 from swarm.fleet.cluster import BOOTSTRAP, RayCluster
-from swarm.fleet.node_selection import GPU_TYPE, WITHOUT_BF16, Labels, NodeSelector, avoiding_node
+from swarm.fleet.node_selection import GPU_TYPE, NODE_ID, NODE_TYPE, WITHOUT_BF16, Labels, NodeSelector, avoiding_node
+from swarm.scheduling.worker_kinds import NodeOffer
 from swarm.settings import WorkerSettings
 from swarm.storage.folder import Folder
 
@@ -22,6 +24,7 @@ Resources = dict[str, float]
 _HEAD = "node:__internal_head__"
 _RAY_UNITS = 10_000  # Ray counts a resource in this many parts.
 _ASK_SECONDS = 10
+_MAX_NEW_NODES = 4096  # No fleet has more workers.
 _ACCELERATOR = "accelerator_type:"
 _SHARED_FILESYSTEMS = "nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.", "virtiofs", "9p"
 
@@ -36,6 +39,7 @@ class ClusterResources:
     shunned: str  # The head node's id, unless workers may run there.
     is_spread: bool  # There are, or may be, several nodes.
     has_unknown_gpus: bool  # No GPU is there yet, and nothing says which kind will come.
+    nodes: tuple[NodeOffer, ...] = ()  # Those with room for a device, the running ones first.
 
 
 def _gpu_types(resources: Resources) -> list[str]:
@@ -121,7 +125,7 @@ def discover_resources(
     """With `needs_gpu_type`, a cluster that does not say which GPUs it can add is first made to add one."""
     if cluster.is_private:
         found = assess(_nodes(), [], settings.model_copy(update={"on_head": True}))
-        return replace(found, is_spread=False)
+        return replace(found, is_spread=False, nodes=_running_nodes(found, settings))
     types = _node_types().values()
     # A cluster file for one's own machines does not say what they have, and they join well after `ray up` returns.
     expected = 1 + sum(kind.get("min_workers", 0) for kind in types if not kind.get("resources"))
@@ -134,14 +138,45 @@ def discover_resources(
     found = assess(_nodes(), declared, settings)
     if needs_gpu_type and found.has_unknown_gpus:
         notify("waiting for a first GPU, to see which precision it has; set precision to ask for all at once")
-        _await_gpu(found.shunned, settings.timeouts.wait)
+        _await_gpus(max(kind.devices for kind in settings.worker_kinds), found.shunned, settings.timeouts.wait)
         found = assess(_nodes(), declared, settings)
-    return found
+    running = _running_nodes(found, settings)
+    return replace(found, nodes=running + _launchable_nodes(found, settings, running))
 
 
-def _await_gpu(shunned: str, seconds: float) -> None:
-    """Have the autoscaler add one node with a GPU. The demand ends with this process at the latest."""
-    demand = ray.util.placement_group([{"GPU": 1}], bundle_label_selector=[avoiding_node(shunned)])
+def _offer(found: ClusterResources, settings: WorkerSettings, resources: Resources, node_type: str) -> NodeOffer:
+    host_memory = int(resources.get("memory", 0) + resources.get("object_store_memory", 0))
+    if found.has_gpus:
+        gpu = next(iter(_gpu_types(resources)), "")
+        return NodeOffer(int(resources.get("GPU", 0)), "", node_type, gpu, host_memory)
+    threads = 1 if settings.threads == "auto" else settings.threads
+    return NodeOffer(int(resources.get("CPU", 0)) // threads, "", node_type, host_memory=host_memory)
+
+
+def _running_nodes(found: ClusterResources, settings: WorkerSettings) -> tuple[NodeOffer, ...]:
+    """A private cluster declares no CPUs, as any number of processes may share them, and so has no such node."""
+    types = {labels.get(NODE_ID): labels.get(NODE_TYPE, "") for labels in node_labels()}
+    offers = [_offer(found, settings, own, types.get(id, ""))._replace(id=id) for id, own in _nodes().items()]
+    return tuple(node for node in offers if node.devices and node.id != found.shunned)
+
+
+def _launchable_nodes(
+    found: ClusterResources, settings: WorkerSettings, running: Sequence[NodeOffer]
+) -> tuple[NodeOffer, ...]:
+    """Return the nodes that the autoscaler may still add, those that it prefers first."""
+    counts = Counter(node.node_type for node in running)
+    nodes = []
+    for name, kind in sorted(_node_types().items(), key=lambda item: -item[1].get("priority", 0)):
+        node_type = (kind.get("labels") or {}).get(NODE_TYPE, name)
+        node = _offer(found, settings, _declared_resources(kind), node_type)
+        if node.devices:
+            nodes += [node] * min(kind["max_workers"] - counts[node_type], _MAX_NEW_NODES)
+    return tuple(nodes)
+
+
+def _await_gpus(count: int, shunned: str, seconds: float) -> None:
+    """Have the autoscaler add one node with so many GPUs. The demand ends with this process at the latest."""
+    demand = ray.util.placement_group([{"GPU": count}], bundle_label_selector=[avoiding_node(shunned)])
     deadline = time.monotonic() + seconds
     try:
         while not any(resources.get("GPU") for id, resources in _nodes().items() if id != shunned):

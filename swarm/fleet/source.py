@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from swarm.coordinator.interfaces import Fleet
 from swarm.fleet.cluster import RayCluster, ray_cluster
+from swarm.scheduling.worker_kinds import ClusterOffer
 from swarm.settings import ServeSettings, TrainSettings
 
 Notify = Callable[[str], None]
@@ -30,6 +31,12 @@ class RayFleets:
         from swarm.fleet.actor_pool import training_fleet
 
         return training_fleet(cluster, settings, run, notify)
+
+    def usable_nodes(self, settings: TrainSettings, notify: Notify) -> ClusterOffer:
+        cluster = self.connect()
+        from swarm.fleet.actor_pool import usable_nodes
+
+        return usable_nodes(cluster, settings, notify)
 
     def best_precision(self, settings: ServeSettings, notify: Notify) -> str:
         cluster = self.connect()

@@ -9,6 +9,7 @@ from pathlib import Path
 from swarm.client import offline
 from swarm.coordinator.events import Event, Reporter
 from swarm.coordinator.interfaces import EventSink, FleetSource
+from swarm.coordinator.training.auto_parallel import with_chosen_degrees
 from swarm.coordinator.training.coordinator import TrainingCoordinator
 from swarm.coordinator.training.generation.inference import Inference
 from swarm.coordinator.training.preflight import ResolvedRun, resolve_run
@@ -63,10 +64,13 @@ class TrainingRun:
         require_libraries(settings.logging)
         notify = Reporter(show).notice
         checks: list[Event] = []
-        run = resolve_run(_with_lasting_paths(settings, notify), Reporter(show, checks.append).notice)
+        notify_and_save = Reporter(show, checks.append).notice
+        run = resolve_run(_with_lasting_paths(settings, notify), notify_and_save)
         with ExitStack() as on_error:
             on_error.callback(run.corpus.close)
             inference = on_error.enter_context(closing(Inference(run, offline, notify)))
+            if run.settings.parallel == "auto":
+                run = with_chosen_degrees(run, fleets.usable_nodes(run.settings, notify), notify_and_save)
             settings, fleet = fleets.for_training(run.settings, run.record.id, notify)
             self.resolved = run = replace(run, settings=settings)
             event_sink = site(run, options.http_ports, notify) if site else None

@@ -9,11 +9,13 @@ from swarm.scheduling.training.worker.copies import COPY_MESSAGES
 from swarm.scheduling.training.worker.interfaces import Later
 from swarm.scheduling.training.worker.passes import Job
 from swarm.scheduling.training.worker.state_machine import WorkerProtocol
+from swarm.settings.parallel import ONE_DEVICE, Parallel
 from swarm.simulation.engine import SymbolicEngine
 from swarm.simulation.values import Blob
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.capabilities import BACKUPS
+from swarm.wire.degrees import to_degrees
 
 if TYPE_CHECKING:
     from swarm.simulation.world import World
@@ -34,6 +36,7 @@ class Hardware:
     device: str = "simulated"
     is_volunteer: bool = False
     capabilities: tuple[str, ...] = (BACKUPS.name,)
+    parallel: Parallel = ONE_DEVICE  # `pace` is then that of all its devices together, and `memory` that of each.
 
 
 @dataclass(eq=False)
@@ -59,6 +62,8 @@ class Node:
         machine.peer.address = name
         machine.is_volunteer = hardware.is_volunteer
         machine.capabilities.extend(hardware.capabilities)
+        if hardware.parallel.devices > 1:
+            machine.parallel.CopyFrom(to_degrees(hardware.parallel))
         machine.byte_seconds = 1 / hardware.bytes_per_second
         self._protocol = protocol(machine, self.engine, self)
         self._inbox: deque[tuple[Any, ...]] = deque()

@@ -86,7 +86,7 @@ class World:
     ) -> None:
         self.job = job
         self._config = config
-        self._lifecycle_config = LifecycleConfig(steps, eval_every, held_out=held_out or HeldOutRules())
+        self.lifecycle_config = LifecycleConfig(steps, eval_every, held_out=held_out or HeldOutRules())
         self._protocol_type = protocol
         self._scheduler_type = scheduler
         self.inputs = SimulatedInputs(job, config.local_steps)
@@ -153,7 +153,7 @@ class World:
             self._generation += 1
             self.scheduler = self._scheduler_type(self._generation, self._config, self.random.getrandbits(32))
             self.scheduler.at(self.clock.now).expect_survivors(list(self.nodes))
-            self.lifecycle = RunLifecycle(self.scheduler, self.inputs, self.inputs, self._lifecycle_config)
+            self.lifecycle = RunLifecycle(self.scheduler, self.inputs, self.inputs, self.lifecycle_config)
             self._advance(self.lifecycle)
 
     def stop(self) -> None:

@@ -17,7 +17,7 @@ from rich.text import Text
 
 from swarm.coordinator.events import make_event, prompt_text
 from swarm.scheduling.ranges import name_blocks
-from swarm.terminal.plan_text import memory_options, plan_notes
+from swarm.terminal.plan_text import memory_options, name_degrees, plan_notes
 from swarm.terminal.queued_stream import QueuedStream, discard_output
 from swarm.web.throughput import Throughput
 
@@ -154,7 +154,10 @@ class TerminalSummary:
             case "worker":
                 held = f", blocks {name_ranges(event['blocks'])}" if event["blocks"] else ""
                 why = f": {event['reason']}" if event["reason"] else ""
-                text = f"worker {event['worker']} ({event['host']}, pid {event['pid']}) {event['state']}{held}{why}"
+                where = f"{event['host']}, pid {event['pid']}"
+                if event.get("parallel"):
+                    where += f", {name_degrees(event['parallel'])}"
+                text = f"worker {event['worker']} ({where}) {event['state']}{held}{why}"
             case "data" if event["truncated"] or event["skipped"]:
                 text = f"rows so far: {event['truncated']} truncated to data.seq_len, {event['skipped']} skipped"
             case "checkpoint":

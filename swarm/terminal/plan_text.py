@@ -11,9 +11,32 @@ def _rate(bytes_per_second: float) -> str:
     return f"{bytes_per_second / 1e6:.1f} MB/s"
 
 
+def name_degrees(degrees: dict[str, int]) -> str:
+    return ",".join(f"{name}={degree}" for name, degree in degrees.items()) or "one device"
+
+
+def name_kinds(plan: Event) -> str:
+    return " and ".join(f"{kind['workers']} worker(s) with {name_degrees(kind['parallel'])}" for kind in plan["kinds"])
+
+
+def _group_notes(plan: Event) -> list[str]:
+    if not any(kind["parallel"] for kind in plan.get("kinds", ())):
+        return []
+    notes = [name_kinds(plan)]
+    rows = plan["microbatch_size"]
+    for kind in plan["kinds"]:
+        if kind["idle_rows"]:
+            padded = rows + kind["idle_rows"]
+            notes.append(
+                f"warning: {name_degrees(kind['parallel'])} pads each microbatch of {rows} row(s) to {padded}, "
+                f"so some ranks idle; microbatch_size: {padded} fills them"
+            )
+    return notes
+
+
 def plan_notes(plan: Event) -> list[str]:
     """Say which loss a plan survives, and which links it counts on."""
-    notes = []
+    notes = _group_notes(plan)
     if plan["interleaved"]:
         notes.append("each worker holds two stages, in a V")
     if plan["redundancy"] == "none" and plan.get("backup_steps"):

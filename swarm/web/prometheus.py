@@ -35,8 +35,8 @@ _TOTALS = {
 _WORKERS = {
     "tokens_per_second": ("worker_tokens_per_second", "Tokens a second through a worker's blocks, over 30 seconds."),
     "busy": ("worker_busy_ratio", "The share of 30 seconds in which a worker computed."),
-    "memory_used": ("worker_memory_used_bytes", "The memory in use on a worker's device."),
-    "memory": ("worker_memory_bytes", "The memory that a worker plans with."),
+    "memory_used": ("worker_memory_used_bytes", "The memory in use on a worker's device, or a group's first."),
+    "memory": ("worker_memory_bytes", "The memory that a worker plans with, on each device."),
     "cache_used": ("worker_cache_used_bytes", "The part of a worker's KV cache that sessions hold."),
     "cache_size": ("worker_cache_bytes", "The size of a worker's KV cache."),
 }
@@ -89,6 +89,7 @@ class PrometheusCollector(Collector):
             yield _scalars(scalars)
         if loads := self._summary.expert_load:
             yield _expert_load(loads)
+        yield from _degrees(workers)
         if is_serving:
             yield from _usage_by_key(figures.get("keys", ()))
 
@@ -109,6 +110,19 @@ def _expert_load(by_block: Mapping[str, Sequence[float]]) -> Metric:
         for expert, share in enumerate(shares):
             family.add_metric([block, str(expert)], share)
     return family
+
+
+def _degrees(workers: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
+    devices = GaugeMetricFamily("swarm_worker_devices", "A worker's devices.", labels=["worker", "host", "device"])
+    degrees = GaugeMetricFamily("swarm_worker_degree", "A device group's degrees above 1.", labels=["worker", "kind"])
+    for worker in workers:
+        # An earlier release's vitals have neither key.
+        devices.add_metric([worker["worker"], worker["host"], worker["device"]], worker.get("devices", 1))
+        for kind, degree in worker.get("parallel", {}).items():
+            if kind != "zero":
+                degrees.add_metric([worker["worker"], kind], degree)
+    yield devices
+    yield degrees
 
 
 def _usage_by_key(rows: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:

@@ -24,3 +24,8 @@ def group_fields(parallel: Parallel) -> dict[str, Any]:
     if degrees and (parallel.zero or parallel.fsdp > 1):
         degrees["zero"] = 3 if parallel.shards_weights else 2
     return {"devices": parallel.devices, "parallel": degrees}
+
+
+def is_on_cpu(machine: pb.Machine) -> bool:
+    """A group's device is named as in "2 x cpu"."""
+    return machine.device.removeprefix(f"{parallel_of(machine).devices} x ").startswith("cpu")

@@ -18,12 +18,11 @@ from swarm.model.meta_model import MetaModel
 from swarm.model.training.profiler import measure, peak_flops
 from swarm.model.training.stage import StageOptions
 from swarm.precision import FP8_CAPABILITY, FP8_NEEDS, device_precision, training_precision
+from swarm.scheduling.training.planning.hardware import HOST_SHARE, USABLE
 from swarm.settings import TrainSettings
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker import host_memory
 
-USABLE = 0.9
-HOST_SHARE = 0.7
 _INTERPRETER_BYTES = 500 << 20
 _CUDA_CONTEXT_BYTES = 512 << 20  # Each process takes about this much of a card, outside PyTorch's allocator.
 # The CPU's and Apple's allocators, the CUDA runtime and its libraries have no error type for running out of memory.

@@ -1,4 +1,4 @@
-"""One lent device. Its worker's process runs while nothing pauses it, and hands over and ends when something does.
+"""One lent device, or group. Its worker runs while nothing pauses it, and hands over and ends when something does.
 
 Only the end of a process gives back all that it took, as a CUDA context cannot be freed in any other way.
 """
@@ -108,8 +108,7 @@ class DeviceLoan:
         if last:
             self._retry_seconds = _FIRST_RETRY_SECONDS
         if last and last["state"] != "left":
-            fields = {name: last[name] for name in ("worker", "host", "pid", "device")}
-            self._show(make_event("worker", **fields, state="left", blocks=[], reason="it ended with no hand-over"))
+            self._show(last | make_event("worker", state="left", blocks=[], reason="it ended with no hand-over"))
         if isinstance(error, Unreachable) and self._has_been_paused:
             # A worker that had stayed would have waited for the swarm too.
             self._show(make_event("notice", text=f"{error}; trying again in {self._retry_seconds:.0f} s"))

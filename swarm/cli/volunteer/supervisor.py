@@ -45,7 +45,7 @@ class Supervisor:
         self._is_leaving = False
         self._spare: WorkerProcess | None = None  # It has listed the devices, and is yet to be given one.
         self._loans: list[DeviceLoan] = []
-        self._owner_use: dict[DeviceLoan, list[OwnerUse]] = {}
+        self._owner_use: dict[DeviceLoan, list[tuple[int, OwnerUse]]] = {}  # Each card is that of a rank.
         self._said: set[str] = set()
 
     def leave(self) -> None:
@@ -104,7 +104,8 @@ class Supervisor:
             loan = DeviceLoan(device["name"], index, self._take_process, self._show)
             self._loans.append(loan)
             if idle_seconds is not None:
-                self._owner_use[loan] = [OwnerUse(card.processes, idle_seconds) for card in open_cards(device["uuid"])]
+                cards = [(rank, card) for rank, uuid in enumerate(device["uuids"]) for card in open_cards(uuid)]
+                self._owner_use[loan] = [(rank, OwnerUse(card.processes, idle_seconds)) for rank, card in cards]
 
     def _take_process(self) -> WorkerProcess:
         process = self._spare or self._new_process()
@@ -141,12 +142,12 @@ class Supervisor:
         uses = self._owner_use.get(loan, [])
         # A worker on the CPU is on no card, so all that a card shows is the owner's.
         process = loan.process if loan.device.startswith("cuda") else None
-        for use in uses:
+        for rank, use in uses:
             try:
-                use.update(now, process is not None, process.pid if process else None)
+                use.update(now, process is not None, process.pid_of(rank) if process else None)
             except GpuUnreadable as error:
                 self._say_once(f"warning: {error}; going by the last reading")
-        user = next((use.user for use in uses if use.user), None)
+        user = next((use.user for _, use in uses if use.user), None)
         if user is None:
             return None
         return Pause("gpu", f"{user} uses the GPU, which must then be idle for {self._availability.idle_seconds:g} s")

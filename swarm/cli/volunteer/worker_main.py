@@ -14,9 +14,16 @@ from swarm.cli.signals import on_stop_signals
 from swarm.cli.volunteer.worker_process import DRAIN, WorkerProcessOptions
 from swarm.coordinator.events import make_event
 from swarm.errors import InputError, SwarmError
+from swarm.settings.parallel import ONE_DEVICE, Parallel
+from swarm.settings.parsing import parse_parallel
 from swarm.terminal.display import Event, display
 
 if TYPE_CHECKING:
+    import torch
+
+    from swarm.worker.group.device_group import DeviceGroup
+    from swarm.worker.group.follower import FollowerSpec
+    from swarm.worker.group.rank import GroupOptions
     from swarm.worker.worker import Worker
 
 _POLL_SECONDS = 0.25
@@ -55,10 +62,11 @@ def run_worker(invite: str, options: WorkerProcessOptions) -> None:
     orders = _Orders()
     with display(as_json=True) as show:
         try:
-            machine = describe_machine(options.device)
+            parallel = parse_parallel(options.parallel) if options.parallel else ONE_DEVICE
+            machine = describe_machine(options.device, parallel)
             show(machine)
             index = orders.device_index.get()
-            _work(invite, options, machine["devices"][index]["name"], index, orders, show)
+            _work(invite, options, parallel, machine["devices"][index]["ranks"], index, orders, show)
         except (SwarmError, OSError) as error:
             from swarm.wire.coordinator_channel import NoAnswer
 
@@ -70,12 +78,10 @@ def run_worker(invite: str, options: WorkerProcessOptions) -> None:
             show(make_event("failed", kind=kind, text=logs.log_exception(error, "running the command")))
 
 
-def describe_machine(device: str | None) -> Event:
-    """Return the event that lists the devices to lend, with a warning if a GPU is left out by mistake."""
-    import torch
-
+def describe_machine(device: str | None, parallel: Parallel = ONE_DEVICE) -> Event:
+    """Return the event that lists each worker's devices, with a warning if a GPU is left out by mistake."""
     from swarm.worker.device import find_unused_gpu
-    from swarm.worker.resource_limits import choose_device, gpu_count
+    from swarm.worker.resource_limits import choose_groups
 
     warnings = []
     # Somebody with an NVIDIA card means to lend it, unless they name another device.
@@ -84,39 +90,75 @@ def describe_machine(device: str | None) -> Event:
             warnings.append(f"warning: only the CPU is lent, not the GPU. {unused.cause}; {unused.remedy}")
         elif device.startswith("cuda"):
             raise InputError(f"--device {device}: {unused.cause}; {unused.remedy}")
-    chosen = [choose_device(device)]
-    if device in (None, "cuda") and gpu_count() > 1:
-        chosen = [torch.device("cuda", index) for index in range(gpu_count())]
+    groups, left_over = choose_groups(device, parallel)
+    if left_over:
+        warnings.append(f"warning: too few for a group with {parallel}, so not lent: {', '.join(map(str, left_over))}")
     devices = []
-    for each in chosen:
-        # NVML numbers the cards in another order than CUDA may, so they are matched by UUID.
-        uuid = getattr(torch.cuda.get_device_properties(each), "uuid", None) if each.type == "cuda" else None
-        devices.append({"name": str(each), "uuid": uuid and f"GPU-{uuid}"})
+    for ranks in groups:
+        distinct = list(dict.fromkeys(ranks))
+        name = "+".join(map(str, distinct))
+        devices.append({"name": name, "ranks": list(map(str, ranks)), "uuids": list(map(_uuid, distinct))})
     return make_event("machine", pid=os.getpid(), devices=devices, warnings=warnings)
 
 
-def _work(invite: str, options: WorkerProcessOptions, device: str, index: int, orders: _Orders, show: Show) -> None:
+def _uuid(device: "torch.device") -> str | None:
+    """NVML numbers the cards in another order than CUDA may, so they are matched by UUID."""
+    import torch
+
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None) if device.type == "cuda" else None
+    return uuid and f"GPU-{uuid}"
+
+
+def _start_group(options: "GroupOptions", show: Show) -> "DeviceGroup":
+    """The supervisor hears of each rank before it takes its card, or it would step aside for it."""
+    from swarm.worker.group.device_group import DeviceGroup, start_follower
+
+    def start(spec: "FollowerSpec") -> int:
+        pid = start_follower(spec)
+        show(make_event("rank", rank=spec.rank, pid=pid))
+        return pid
+
+    return DeviceGroup(options, start)
+
+
+def _work(
+    invite: str,
+    options: WorkerProcessOptions,
+    parallel: Parallel,
+    ranks: list[str],
+    index: int,
+    orders: _Orders,
+    show: Show,
+) -> None:
     from swarm.storage.download_cache import DownloadCache
+    from swarm.wire.degrees import group_fields
+    from swarm.worker.group.rank import GroupOptions
     from swarm.worker.resource_limits import ResourceLimits
     from swarm.worker.worker import Worker, WorkerOptions
 
-    limits = ResourceLimits(device, options.memory)
+    limits = ResourceLimits(ranks[0], options.memory, len(ranks))
+    threads = options.threads or limits.threads
+    group = None
+    if len(ranks) > 1:
+        group = _start_group(GroupOptions(parallel, tuple(ranks), threads, options.memory), show)
     worker_options = WorkerOptions(
-        options.threads or limits.threads,
+        threads,
         options.max_blocks,
         port=options.port and options.port + index,
         cache=DownloadCache(Path(options.cache) if options.cache else None, options.cache_size),
         allowed_losses=tuple(options.allowed_losses),
+        group=group,
     )
     worker = Worker(invite, limits.device, worker_options, notify=lambda text: show(make_event("notice", text=text)))
-    reporter = _WorkerReporter(worker, limits.device.name, show)
+    device = group.described(limits.device) if group else limits.device
+    reporter = _WorkerReporter(worker, {"device": device.name, **group_fields(parallel)}, show)
     worker.start()
     is_over = False
     while not is_over:
         if orders.should_drain:
             worker.drain()
         is_over = worker.wait(_POLL_SECONDS)
-        limits.enforce()
+        limits.enforce(group.processes if group else ())
         reporter.report(is_over)
     if worker.error:
         raise worker.error
@@ -125,10 +167,10 @@ def _work(invite: str, options: WorkerProcessOptions, device: str, index: int, o
 class _WorkerReporter:
     """Shows each change of a worker's state, and its contribution from time to time."""
 
-    def __init__(self, worker: "Worker", device_name: str, show: Show) -> None:
+    def __init__(self, worker: "Worker", devices: dict[str, Any], show: Show) -> None:
         self._worker = worker
         self._show = show
-        self._where = {"host": socket.gethostname(), "pid": os.getpid(), "device": device_name}
+        self._where = {"host": socket.gethostname(), "pid": os.getpid(), **devices}
         self._shown: Any = None
         self._counted = (0, 0)
         self._counted_at = 0.0

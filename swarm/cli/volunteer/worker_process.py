@@ -2,6 +2,7 @@
 
 The child prints events, the first of which lists the machine's devices. It then reads a line with the index of its
 device, and later perhaps the line `drain`. When its input ends, because the supervisor has died, it ends at once.
+With `--parallel`, a device group stands for a device, and the child leads it.
 """
 
 import json
@@ -34,6 +35,7 @@ class WorkerProcessOptions:
     cache_size: int
     verbose: bool = False
     allowed_losses: Sequence[str] = ()
+    parallel: str | None = None  # This is the text of --parallel.
 
 
 class Unreachable(SwarmError):
@@ -60,6 +62,7 @@ class WorkerProcess:
         self._was_killed = False
         self.has_ended = False
         self.pid: int | None = None  # On Windows, the process that was started may only be a launcher.
+        self._follower_pids: dict[int, int] = {}  # These are the processes of a group's other ranks, by rank.
         self.machine: Event | None = None  # It has the `devices`, and `warnings` about them.
         self.last_state: Event | None = None  # This is its latest `worker` event.
         threading.Thread(target=self._read, name="worker-output", daemon=True).start()
@@ -87,6 +90,8 @@ class WorkerProcess:
             elif event["event"] == "machine":
                 self.machine = event
                 self.pid = event["pid"]
+            elif event["event"] == "rank":
+                self._follower_pids[event["rank"]] = event["pid"]
             elif event["event"] == "failed":
                 self._failure = event
             else:
@@ -104,6 +109,9 @@ class WorkerProcess:
         if status == 0 or self._was_killed:
             return None
         return SwarmError(f"the worker's process ended with {'signal' if status < 0 else 'status'} {abs(status)}")
+
+    def pid_of(self, rank: int) -> int | None:
+        return self._follower_pids.get(rank) if rank else self.pid
 
     def start_on(self, device_index: int) -> None:
         self._send(str(device_index))

@@ -59,7 +59,8 @@ def _lifecycle_config(run: ResolvedRun, fleet: Fleet) -> LifecycleConfig:
     if settings.early_stopping:
         rules = replace(rules, patience=settings.early_stopping.patience, min_delta=settings.early_stopping.min_delta)
     eval_every = settings.eval.every if settings.eval else None
-    return LifecycleConfig(run.steps, eval_every, fleet.minimum, settings.timeouts.start, rules)
+    degrees = {kind.degrees for kind in settings.worker_kinds}
+    return LifecycleConfig(run.steps, eval_every, fleet.minimum, settings.timeouts.start, rules, degrees)
 
 
 def _interrupt() -> None:

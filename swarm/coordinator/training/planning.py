@@ -1,18 +1,21 @@
 """From a run's settings, its model and what its workers measured to a layout."""
 
+import copy
 import functools
 import itertools
 import math
 import secrets
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from swarm.coordinator.training.preflight import ResolvedRun
+from swarm.coordinator.training.rank_slices import ModelSlicer
 from swarm.errors import InputError
 from swarm.model.common import DTYPES
-from swarm.model.meta_model import EMBEDDING, HEAD, TIED, MetaModel, block_part
+from swarm.model.meta_model import EMBEDDING, HEAD, TIED, MetaModel, block_part, experts_per_token
 from swarm.model.side_inputs import stream_width
 from swarm.model.training.head import MAX_DEVICE_LOGITS, MAX_LOGITS
 from swarm.model.training.lora import frozen_bytes, trained_parts
@@ -21,8 +24,8 @@ from swarm.model.training.stage import StageOptions
 from swarm.precision import training_precision
 from swarm.scheduling.decisions import BUCKET_SIZE, SchedulerConfig
 from swarm.scheduling.training.backups import TIME_SHARE
-from swarm.scheduling.training.planning.cost_model import ModelCosts, PartSize, parameter_bytes
-from swarm.scheduling.training.planning.layout import Layout, in_units, stage_count, what_would_fit
+from swarm.scheduling.training.planning.cost_model import GroupShape, ModelCosts, PartSize, parameter_bytes
+from swarm.scheduling.training.planning.layout import Layout, capacity, in_units, stage_count, what_would_fit
 from swarm.scheduling.training.planning.links import WorkerLinks
 from swarm.scheduling.training.planning.replicas import WorkerSpec
 from swarm.scheduling.training.planning.search import (
@@ -35,6 +38,7 @@ from swarm.scheduling.training.planning.search import (
 )
 from swarm.settings import TrainSettings, overridden
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.degrees import group_fields, is_on_cpu
 from swarm.wire.sizes import FP32_BYTES, gradient_bytes, hidden_state_bytes
 
 _LOGIT_COPIES = 4  # the logits, their softmax and the gradients of both
@@ -134,23 +138,31 @@ class Planner:
         self._casts_each_use = casts_each_use
         self._trained = trained_parts(meta_model, settings.lora)
         self._seq_len = settings.data.seq_len or 0
-        self._is_cpu = all(machine.device.startswith("cpu") for machine in machines)
+        self._is_cpu = all(map(is_on_cpu, machines))
         self._precision = training_precision(settings.precision, [machine.precision for machine in machines])
         if settings.optimizer.in_backward and self._may_drop_copies():  # A step's one microbatch gains little by them.
             self._casts_each_use = True
         self._stage_options = StageOptions(self._precision, lora=settings.lora)
         self._profile = self._find_profile()
         self._extra_bytes = functools.cache(self._find_extra_bytes)
-        with_links = itertools.zip_longest(machines, links)
-        self._workers = [self._worker_spec(machine, own or WorkerLinks()) for machine, own in with_links]
-        self._space = self._search_space()
+        self._slicer = ModelSlicer(meta_model, self._trained)
+        self.workers = self._worker_specs()
+        self.space = self._search_space()
+
+    def on(self, machines: Sequence[pb.Machine], links: Sequence[WorkerLinks]) -> "Planner":
+        """Return a planner for other workers with the same kinds of device, which shares this one's cost model."""
+        other = copy.copy(self)
+        other._machines = machines
+        other._links = links
+        other.workers = other._worker_specs()
+        return other
 
     def plan(self) -> list[Estimate]:
         """Return the layouts that fit, the chosen one first. If none does, raise an InputError that says what would."""
-        found = ranked(self._space, self._workers)
+        found = ranked(self.space, self.workers)
         if not found and self._may_drop_copies():
             frugal = self._without_copies()
-            found = ranked(frugal._space, frugal._workers)
+            found = ranked(frugal.space, frugal.workers)
         if not found:
             raise InputError(self._explain_no_fit())
         return found
@@ -165,9 +177,9 @@ class Planner:
 
     def has_choice(self) -> bool:
         """Whether several numbers of stages are allowed and fit."""
-        if self._space.stages:
+        if self.space.stages:
             return False
-        counts = (len(found.layout.stages) for found in estimates(self._space, self._workers))
+        counts = (len(found.layout.stages) for found in estimates(self.space, self.workers))
         first = next(counts, None)
         return any(count != first for count in counts)
 
@@ -179,7 +191,7 @@ class Planner:
         microbatch_size = partition.microbatch_size or self._settings.microbatch_sizes[0]
         options = LayoutOptions(partition.offload, partition.recompute, microbatch_size)
         depth = stages // 2 if partition.is_interleaved else stages
-        model = self._space.costs(options, even_replicas(len(self._workers), depth))
+        model = self.space.costs(options, even_replicas(len(self.workers), depth))
 
         wanted = self._partition(options)
         if self._settings.stages == "auto":
@@ -187,7 +199,7 @@ class Planner:
         if self._settings.precision == "auto":
             wanted.precision = partition.precision
         is_same = Layout(model, partition.bounds, wanted).partition == partition
-        is_allowed = is_same and options in self._space.options and self._space.stages in (None, stages)
+        is_allowed = is_same and options in self.space.options and self.space.stages in (None, stages)
         return Layout(model, partition.bounds, partition), is_allowed
 
     # The workers.
@@ -200,12 +212,16 @@ class Planner:
             profiles = [pb.Profile(**estimated._asdict())]
         return _typical_profile(profiles)
 
+    def _worker_specs(self) -> list[WorkerSpec]:
+        with_links = itertools.zip_longest(self._machines, self._links)
+        return [self._worker_spec(machine, own or WorkerLinks()) for machine, own in with_links]
+
     def _worker_spec(self, machine: pb.Machine, links: WorkerLinks) -> WorkerSpec:
         pace = 1.0
         if machine.profile.tokens:
             pace = _token_seconds(machine.profile) / _token_seconds(self._profile)
         worker = WorkerSpec.of(machine, pace)._replace(links=links)
-        if machine.device.startswith("cpu"):
+        if is_on_cpu(machine):
             return worker
         return worker._replace(memory_speed=_GPU_MEMORY_SPEED)
 
@@ -273,8 +289,6 @@ class Planner:
             largest_part = max(part.size for part in self._trained.values())
             working += FP32_BYTES * (1 + len(settings.slots)) * largest_part
 
-        max_logits = MAX_LOGITS["cpu"] if self._is_cpu else MAX_DEVICE_LOGITS
-        logits = min(tokens * config.vocab_size, max_logits)
         front, back, tied = (self._extra_bytes(name, is_offloaded) for name in (EMBEDDING, HEAD, TIED))
         forward_share, weight_share = self._pass_shares(options.recompute)
         return ModelCosts(
@@ -285,7 +299,7 @@ class Planner:
             block_seconds=self._block_seconds(tokens, options.recompute),
             head_seconds=profile.head_seconds * tokens / profile.tokens,
             block_activation_bytes=tuple(activations),
-            head_activation_bytes=FP32_BYTES * _LOGIT_COPIES * logits,
+            head_activation_bytes=self._head_bytes(tokens),
             parameter_bytes=parameter_bytes(
                 settings, self._precision, options.offload, self._is_cpu, self._casts_each_use
             ),
@@ -298,6 +312,33 @@ class Planner:
             forward_share=forward_share,
             weight_share=weight_share,
             host_snapshot_bytes=self._host_snapshot_bytes(options.offload),
+            shape=self._group_shape(options),
+        )
+
+    def _head_bytes(self, tokens: float) -> int:
+        max_logits = MAX_LOGITS["cpu"] if self._is_cpu else MAX_DEVICE_LOGITS
+        return int(FP32_BYTES * _LOGIT_COPIES * min(tokens * self._meta_model.config.vocab_size, max_logits))
+
+    def _group_shape(self, options: LayoutOptions) -> GroupShape:
+        config = self._meta_model.config
+        profile = self._profile
+        tokens = options.microbatch_size * self._seq_len
+        query_width, key_width = self._slicer.attention_widths
+        growing = (1 - profile.fixed_share) * tokens / profile.tokens
+        return GroupShape(
+            rows=options.microbatch_size,
+            tokens=tokens,
+            is_packed=bool(self._settings.packing),
+            width=stream_width(config),
+            query_width=query_width,
+            key_width=key_width,
+            experts_per_token=experts_per_token(config),
+            value_bytes=DTYPES[self._precision].itemsize,
+            recompute=options.recompute,
+            fixed_share=profile.fixed_share / (profile.fixed_share + growing),
+            is_cpu=self._is_cpu,
+            head_bytes=self._head_bytes,
+            slices=self._slicer.slices,
         )
 
     def _pass_shares(self, recompute: bool) -> tuple[float, float]:
@@ -358,9 +399,10 @@ class Planner:
     # When nothing fits.
 
     def _explain_no_fit(self) -> str:
-        memories = [worker.memory for worker in self._workers]
-        stages = self._space.stages or min(len(self._meta_model.blocks), len(memories))
-        text = what_would_fit(self._leanest_costs(stages), stages, memories)
+        parallel = max(self.workers, key=capacity).parallel
+        memories = [worker.memory for worker in self.workers if worker.parallel == parallel]
+        stages = self.space.stages or min(len(self._meta_model.blocks), len(memories))
+        text = what_would_fit(self._leanest_costs(stages), stages, memories, parallel)
         remedies = [change for change in _REMEDIES if self._would_fit(change)]
         if host_memory := self._host_memory_remedy():
             remedies.insert(0, host_memory)
@@ -370,20 +412,20 @@ class Planner:
 
     def _leanest_costs(self, stages: int) -> ModelCosts:
         """Return the costs under the allowed options that need least memory, without the host's if possible."""
-        replicas = even_replicas(len(self._workers), stages)
-        candidates = [self._space.costs(options, replicas) for options in self._space.options]
+        replicas = even_replicas(len(self.workers), stages)
+        candidates = [self.space.costs(options, replicas) for options in self.space.options]
         without_host = [model for model in candidates if not model.parameter_bytes.host]
         if not without_host:
-            return self._space.costs(self._space.options[0], 1)
+            return self.space.costs(self.space.options[0], 1)
         return min(without_host, key=lambda model: model.memory([(0, len(model.blocks))]))
 
     def _host_memory_remedy(self) -> str | None:
         """Say how much host memory would make the model fit, if any amount would."""
-        unlimited = [worker._replace(host_memory=sys.maxsize) for worker in self._workers]
-        needs = [max(map(found.layout.host_memory, found.held)) for found in estimates(self._space, unlimited)]
+        unlimited = [worker._replace(host_memory=sys.maxsize) for worker in self.workers]
+        needs = [max(map(found.layout.host_memory, found.held)) for found in estimates(self.space, unlimited)]
         if not needs:
             return None
-        have = min(worker.host_memory for worker in self._workers)
+        have = min(capacity(worker)[1] for worker in self.workers)
         return f"{in_units(min(needs))} of their hosts' memory each to offload to (they have {in_units(have)})"
 
     def _would_fit(self, change: str) -> bool:
@@ -394,7 +436,7 @@ class Planner:
             planner = Planner(overridden(self._settings, [change]), self._meta_model, self._machines)
         except InputError:
             return False
-        return any(estimates(planner._space, planner._workers))
+        return any(estimates(planner.space, planner.workers))
 
 
 def _name_stages(layout: Layout) -> str:
@@ -412,6 +454,17 @@ def _links(found: Estimate) -> list[dict[str, Any]]:
             "source": link.source,
         }
         for scope, link in found.links.items()
+    ]
+
+
+def _groups(found: Estimate) -> list[dict[str, Any]]:
+    """Describe each kind of worker that holds a stage."""
+    kinds = Counter(worker.parallel for worker, stages in zip(found.workers, found.held, strict=True) if stages)
+    rows = found.options.microbatch_size
+    is_packed = found.layout.partition.is_packed
+    return [
+        {"workers": count, **group_fields(kind), "idle_rows": 0 if is_packed else -rows % kind.row_shards}
+        for kind, count in sorted(kinds.items(), key=lambda item: -item[0].devices)
     ]
 
 
@@ -457,6 +510,7 @@ def summary(found: Sequence[Estimate], settings: TrainSettings) -> dict[str, Any
     unreplicated = "backup" if lag else "checkpoint"
     return {
         "replicas": chosen.replicas,
+        "kinds": _groups(chosen),
         "interleaved": chosen.layout.partition.is_interleaved,
         "redundancy": chosen.redundancy,
         "fallbacks": ["replica" if count > 1 else unreplicated for count in chosen.replicas],

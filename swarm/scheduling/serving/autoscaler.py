@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from swarm.scheduling.ranges import gaps, name_blocks
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.degrees import is_on_cpu
 
 GROW_AFTER_SECONDS = 5.0
 _FULL_CACHE = 0.9  # A KV cache counts as full from this share on.
@@ -85,7 +86,7 @@ class Autoscaler:
     def _replica(self, member: pb.WorkerInfo) -> _Replica:
         machine = member.machine
         load = member.load
-        usual_room = _REQUESTS_PER_CPU if machine.device.startswith("cpu") else _REQUESTS_PER_GPU
+        usual_room = _REQUESTS_PER_CPU if is_on_cpu(machine) else _REQUESTS_PER_GPU
         return _Replica(
             id=machine.peer.id,
             span=range(member.blocks[0].first, member.blocks[0].end),

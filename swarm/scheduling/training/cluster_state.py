@@ -19,9 +19,10 @@ from typing import Any, NamedTuple
 
 from swarm.scheduling.decisions import Decision, Notice, SchedulerConfig, Send, WorkerChanged
 from swarm.scheduling.training.planning.layout import Layout, groups_of
-from swarm.scheduling.training.planning.replicas import microbatch_seconds
+from swarm.scheduling.training.planning.replicas import WorkerSpec, microbatch_seconds
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.capabilities import BACKUPS
+from swarm.wire.degrees import parallel_of
 
 _FIRST_BACKOFF_SECONDS = 30.0
 _ERRORS_BEFORE_REPLACEMENT = 3
@@ -108,6 +109,7 @@ class Member:
         self.id: str = self.peer.id
         self.node: str = hello.machine.node or self.id
         self.is_volunteer = hello.machine.is_volunteer
+        self.parallel = parallel_of(hello.machine)
         self.stages: tuple[int, ...] = ()
         self.loading: tuple[int, ...] = ()  # It is reading these stages from a checkpoint or the model.
         self.resident: Resident | None = None  # It lasts until the worker is next told what to hold or load.
@@ -272,7 +274,8 @@ class ClusterState:
         if not history.pace:
             own = sum(member.machine.profile.block_seconds)
             typical = self.layout.model.profiled_seconds
-            history.pace = own / typical if own and typical else 1.0
+            device_pace = own / typical if own and typical else 1.0
+            history.pace = WorkerSpec.of(member.machine, device_pace).as_group(self.layout.model).pace
         return history.pace
 
     def seconds(self, member: Member, stages: Sequence[int] | None = None) -> float:

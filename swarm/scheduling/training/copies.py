@@ -234,8 +234,8 @@ class Copies:
         stages = member.stages or [max(layout.stages, key=lambda stage: layout.memory([stage]))]
         size += int(layout.host_memory(stages))
         if machine.host_memory:
-            return size <= machine.host_memory
-        return size + layout.memory(stages) <= machine.memory
+            return size <= member.parallel.devices * machine.host_memory
+        return size + layout.memory(stages, member.parallel) <= machine.memory
 
     def gather(self, state: pb.Update, needs: Mapping[Member, Parts]) -> CopyTransfer:
         """Copy to each worker the parts of a version that it needs and lacks. Others must have them."""

@@ -6,7 +6,7 @@ Like the scheduler that it drives, it has no clock, thread or store, so the simu
 import copy
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +20,9 @@ from swarm.scheduling.training.planning.links import WorkerLinks
 from swarm.scheduling.training.scheduler import TrainingScheduler
 from swarm.scheduling.training.step.commit import with_precision
 from swarm.scheduling.training.waiting import Awaited, WaitTimer
+from swarm.settings.parallel import Parallel
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.degrees import parallel_of
 
 _QUIET_SECONDS = 10.0
 _QUIET_START_SECONDS = 45.0
@@ -75,6 +77,7 @@ class LifecycleConfig:
     least_workers: int = 0  # The run waits for this many of the fleet's workers,
     start_seconds: float = 300.0  # but no longer than this.
     held_out: HeldOutRules = field(default_factory=HeldOutRules)
+    degrees: Collection[Parallel] | None = None  # The fleet's workers are to have these, if they are given.
 
 
 class Phase(enum.Enum):
@@ -296,13 +299,24 @@ class RunLifecycle:
         layout, is_allowed = self._layouts.existing(self._scheduler.machines, survivors.partition)
         self._use(layout, {})
         self._scheduler.adopt(layout, survivors.state)
-        self._phase = Phase.TRAINING if is_allowed else Phase.REPARTITIONING
+        self._phase = Phase.TRAINING if is_allowed and not self._outdated_workers() else Phase.REPARTITIONING
         self._restore_point = None
         self._owes_restored = True
         return True
 
+    def _outdated_workers(self) -> list[str]:
+        """Return the fleet's workers that an earlier coordinator started with other degrees."""
+        degrees = self._config.degrees
+        if degrees is None:
+            return []
+        return [
+            machine.peer.id for machine in self._scheduler.inherited_machines if parallel_of(machine) not in degrees
+        ]
+
     def _plan(self) -> Awaited | None:
         config = self._config
+        for worker in self._outdated_workers():  # Their replacements may be waiting for their devices.
+            self._scheduler.dismiss(worker)
         machines = self._scheduler.machines
         from_fleet = sum(not machine.is_volunteer for machine in machines)
         is_overdue = self._scheduler.now - self._started_at > config.start_seconds

@@ -37,7 +37,8 @@ class Membership:
         self._checkpoints = checkpoints
         self._driver = driver
         self._histories: dict[str, WorkerHistory] = {}
-        self.expected: set[str] = set()  # These outlived the last coordinator, and have yet to say Hello.
+        self.inherited: set[str] = set()  # These outlived the last coordinator.
+        self.expected: set[str] = set()  # These of them have yet to say Hello.
 
     # Arrivals.
 

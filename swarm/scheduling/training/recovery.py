@@ -10,6 +10,7 @@ from swarm.scheduling.training.copies import Copies
 from swarm.scheduling.training.placement import first_placement, placement_as_before, slowest_stage_seconds
 from swarm.scheduling.training.planning.layout import in_units, stage_count
 from swarm.scheduling.training.step.optimizer_shards import assign_shards, from_bytes, to_bytes
+from swarm.settings.parallel import ONE_DEVICE
 from swarm.wire import swarm_pb2 as pb
 
 _MAX_GATHERS = 4
@@ -232,7 +233,11 @@ class Recovery:
         if self._load is not None and self._placed:
             return "the backup to reach the workers"
         if self._load is not None:
-            need = in_units(max(cluster.layout.memory([stage]) for stage in cluster.layout.stages))
+            kinds = (member.parallel for member in cluster.members.values())
+            widest = max(kinds, key=lambda parallel: parallel.devices, default=ONE_DEVICE)
+            need = in_units(max(cluster.layout.memory([stage], widest) for stage in cluster.layout.stages))
+            if widest.devices > 1:
+                need += f" a device with {widest}"
             if on_host := max(cluster.layout.host_memory([stage]) for stage in cluster.layout.stages):
                 need += f", and {in_units(on_host)} of their host's memory,"
             have = sum(cluster.is_available(member) for member in cluster.members.values())

@@ -84,6 +84,11 @@ class TrainingScheduler:
         return [member.machine for member in self._cluster.members.values()]
 
     @property
+    def inherited_machines(self) -> list[pb.Machine]:
+        """The fleet's workers that an earlier coordinator started."""
+        return [machine for machine in self.machines if machine.peer.id in self._membership.inherited]
+
+    @property
     def expects_survivors(self) -> bool:
         return bool(self._membership.expected)
 
@@ -132,6 +137,7 @@ class TrainingScheduler:
 
     def expect_survivors(self, workers: Sequence[str]) -> None:
         self._membership.expected.update(workers)
+        self._membership.inherited.update(workers)
 
     def found_checkpoint(self, step: int) -> None:
         self._checkpoints.found(step)
@@ -215,6 +221,11 @@ class TrainingScheduler:
         if member and not member.history.is_draining:
             self._membership.drain(member)
             self._review()
+
+    def dismiss(self, worker: str) -> None:
+        """Have a worker leave while the swarm has no weights."""
+        self.drain(worker)
+        self._membership.release_drained()
 
     def tick(self) -> None:
         for member, seconds in self._failures.silent():

@@ -25,8 +25,9 @@ import psutil
 from swarm import logs
 from swarm.errors import InputError, SwarmError
 from swarm.model.parallel.mesh import Mesh
+from swarm.scheduling.training.planning.hardware import USABLE
 from swarm.settings import Timeouts
-from swarm.worker.device import USABLE, Device
+from swarm.worker.device import Device
 from swarm.worker.group.channel import Channel, Encoded
 from swarm.worker.group.follower import FollowerSpec
 from swarm.worker.group.liveness import BEAT_SECONDS, Liveness, end_process

@@ -1,12 +1,12 @@
 """What a model costs in time and memory, with a given microbatch size and given memory options."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from swarm.settings import TrainSettings
+from swarm.settings import Parallel, TrainSettings
 
 _FP32 = 4  # bytes
 _HALF = 2
@@ -70,6 +70,42 @@ def parameter_bytes(
     return ParameterBytes(resident + offloadable - sharded, sharded, buffer=buffer)
 
 
+class PartSlice(NamedTuple):
+    """The parameters of a part that a rank computes with, and shares with other ranks of its group."""
+
+    shared: int
+    shared_trained: int
+
+
+class RankSlices(NamedTuple):
+    """How some degrees divide a model, for the rank with the largest slices."""
+
+    blocks: tuple[PartSlice, ...]
+    ends: tuple[PartSlice, PartSlice, PartSlice]  # front, back and tied
+    regions: int  # Tensor parallelism splits this many of a block's attention and MLP.
+    weight_share: float  # The rank computes with this share of the blocks' weights.
+    imbalance: float  # Its slices are this much larger than even ones would be.
+
+
+@dataclass(frozen=True)
+class GroupShape:
+    """What is needed beyond a device's costs to work out those of a device group."""
+
+    rows: int
+    tokens: int
+    is_packed: bool
+    width: int  # These three count the values of one token.
+    query_width: int
+    key_width: int
+    experts_per_token: int
+    value_bytes: int  # An activation or a gathered weight takes this much.
+    recompute: bool
+    fixed_share: float  # This share of a microbatch's time does not shrink with its tokens.
+    is_cpu: bool
+    head_bytes: Callable[[float], int]  # The head's activations take this much for so many tokens.
+    slices: Callable[[Parallel], RankSlices]
+
+
 class _PrefixSums:
     """Sums a value over any range of blocks in constant time."""
 
@@ -108,6 +144,13 @@ class ModelCosts:
     weight_share: float = 1 / 3  # The weight pass takes this share, or 0 if the backward pass is not split.
     # A trained parameter takes this much of a GPU's host during a checkpoint. A host without room uses its disk.
     host_snapshot_bytes: float = 0.0
+    shape: GroupShape | None = None  # Without it, a group divides time and memory perfectly.
+    whole_boundary_bytes: int = 0  # A group's first rank keeps this for a microbatch's input, and for its output.
+
+    @cached_property
+    def rank_cache(self) -> dict[Parallel, "ModelCosts"]:
+        """`rank_costs` keeps its results here."""
+        return {}
 
     @cached_property
     def _seconds(self) -> _PrefixSums:
@@ -146,6 +189,10 @@ class ModelCosts:
         size = self._activations.over(first, end)
         if end == len(self.blocks):
             size += self.head_activation_bytes
+        else:
+            size += self.whole_boundary_bytes
+        if first:
+            size += self.whole_boundary_bytes
         return size
 
     def size(self, spans: Sequence[tuple[int, int]]) -> float:

@@ -8,19 +8,38 @@ from typing import NamedTuple, Protocol
 
 from swarm.scheduling.decisions import BUCKET_SIZE
 from swarm.scheduling.training.planning.cost_model import ModelCosts
+from swarm.scheduling.training.planning.group_costs import rank_costs
+from swarm.settings.parallel import ONE_DEVICE, Parallel
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.degrees import parallel_of
 
 _EVEN_SHARDS = 24  # A multiple of this divides evenly among most numbers of replicas.
 
 
-class MemoryLimits(Protocol):
-    """A worker's memory, in bytes. A CPU or an Apple GPU has one memory for everything, and a `host_memory` of 0."""
+class _Limits(Protocol):
+    """A device's memory, in bytes. A CPU or an Apple GPU has one memory for everything, and a `host_memory` of 0."""
 
     @property
     def memory(self) -> int: ...
 
     @property
     def host_memory(self) -> int: ...
+
+    @property
+    def parallel(self) -> Parallel: ...
+
+
+MemoryLimits = _Limits | pb.Machine
+
+
+def _parallel(worker: MemoryLimits) -> Parallel:
+    return parallel_of(worker) if isinstance(worker, pb.Machine) else worker.parallel
+
+
+def capacity(worker: MemoryLimits) -> tuple[int, int]:
+    """Return the memory of all a worker's devices, and their host's."""
+    devices = _parallel(worker).devices
+    return devices * worker.memory, devices * worker.host_memory
 
 
 def stage_count(partition: pb.Partition) -> int:
@@ -63,7 +82,7 @@ class Layout:
         if options.shards:
             self.partition.shards[:] = [_shard_count(size) for size in self.group_sizes]
         self.part_sizes = {part.name: part.size for parts in self.group_parts for part in parts}
-        self._memory: dict[tuple[int, ...], int] = {}
+        self._memory: dict[tuple[tuple[int, ...], Parallel], int] = {}
 
     def _spans_of(self, stages: Iterable[int]) -> list[tuple[int, int]]:
         return [self.spans[stage] for stage in stages]
@@ -94,11 +113,11 @@ class Layout:
             return meant
         return (stage,)
 
-    def memory(self, stages: Iterable[int]) -> int:
-        """Return the least device memory that holds these stages."""
-        key = tuple(sorted(stages))
+    def memory(self, stages: Iterable[int], parallel: Parallel = ONE_DEVICE) -> int:
+        """Return the least memory that each of a worker's devices needs to hold these stages."""
+        key = tuple(sorted(stages)), parallel
         if key not in self._memory:
-            self._memory[key] = self.model.memory(self._spans_of(key))
+            self._memory[key] = rank_costs(self.model, parallel).memory(self._spans_of(key[0]))
         return self._memory[key]
 
     def host_memory(self, stages: Iterable[int]) -> float:
@@ -109,8 +128,9 @@ class Layout:
         return per_parameter * self.model.size(self._spans_of(stages))
 
     def fits(self, stages: Sequence[int], limits: MemoryLimits) -> bool:
-        on_device = self.memory(stages)
-        on_host = self.host_memory(stages)
+        parallel = _parallel(limits)
+        on_device = self.memory(stages, parallel)
+        on_host = self.host_memory(stages) / parallel.devices
         if not limits.host_memory:
             return on_device + on_host <= limits.memory
         return on_device <= limits.memory and on_host <= limits.host_memory
@@ -137,7 +157,7 @@ class Layout:
         usable = [
             index for index, worker in enumerate(workers) if any(self.fits([stage], worker) for stage in self.stages)
         ]
-        usable.sort(key=lambda index: (-workers[index].memory, -workers[index].host_memory))
+        usable.sort(key=lambda index: capacity(workers[index]), reverse=True)
         largest_first = [workers[index] for index in usable]
         assigned = (
             self._as_meant(largest_first)
@@ -180,18 +200,18 @@ class _Bounds(NamedTuple):
     bounds: list[int]
 
 
-def _best_bounds(blocks: int, stages: int, cost: Callable[[int, int, int], float]) -> _Bounds:
-    """Partition the blocks by dynamic programming. `cost` takes a stage, its first block and its end.
+def _best_bounds(blocks: int, costs: Sequence[Callable[[int, int], float]]) -> _Bounds:
+    """Partition the blocks by dynamic programming. Each stage's cost is a function of its first block and its end.
 
     The result's `max_cost` is infinite if every partition has a stage of infinite cost.
     """
     best = {0: _Bounds(0.0, 0.0, [0])}  # by the number of blocks that the stages so far have
-    for stage in range(stages):
-        last_end = blocks - (stages - 1 - stage)  # Each later stage needs a block.
+    for stage, cost in enumerate(costs):
+        last_end = blocks - (len(costs) - 1 - stage)  # Each later stage needs a block.
         extended: dict[int, _Bounds] = {}
         for first, (max_cost, squared_costs, bounds) in best.items():
             for end in range(first + 1, last_end + 1):
-                own = cost(stage, first, end)
+                own = cost(first, end)
                 if own == math.inf:
                     break
                 option = _Bounds(max(max_cost, own), squared_costs + own * own, [*bounds, end])
@@ -205,18 +225,24 @@ def best_layout(
     model: ModelCosts, stages: int, workers: Sequence[MemoryLimits], options: pb.Partition
 ) -> Layout | None:
     """Return the layout with the fastest slowest stage that fits these workers, or None."""
-    memory = functools.cache(lambda first, end: model.memory([(first, end)]))
 
-    def seconds_within(limits: Sequence[int], stage: int, first: int, end: int) -> float:
-        return model.seconds(first, end) if memory(first, end) <= limits[stage] else math.inf
+    @functools.cache
+    def seconds_within(devices: frozenset[tuple[Parallel, int]]) -> Callable[[int, int], float]:
+        ranks = [(rank_costs(model, parallel), memory) for parallel, memory in devices]
+
+        def seconds(first: int, end: int) -> float:
+            fits = all(rank.memory([(first, end)]) <= memory for rank, memory in ranks)
+            return model.seconds(first, end) if fits else math.inf
+
+        return functools.cache(seconds)
 
     # It is best if any worker can take any stage. Failing that, stages are sized to particular workers.
-    memories = sorted((worker.memory for worker in workers), reverse=True)
-    smallest_for_all = (memories[-1],) * stages
-    padded = memories + [memories[0]] * stages
-    one_each = tuple(padded[:stages])
+    largest_first = [(_parallel(worker), worker.memory) for worker in sorted(workers, key=capacity, reverse=True)]
+    smallest_for_all = (frozenset(dict(largest_first).items()),) * stages
+    padded = largest_first + [largest_first[0]] * stages
+    one_each = tuple(frozenset([each]) for each in padded[:stages])
     for limits in dict.fromkeys([smallest_for_all, one_each, one_each[::-1]]):
-        found = _best_bounds(len(model.blocks), stages, functools.partial(seconds_within, limits))
+        found = _best_bounds(len(model.blocks), [seconds_within(each) for each in limits])
         if found.max_cost == math.inf:
             continue
         layout = Layout(model, found.bounds, options)
@@ -255,11 +281,13 @@ def fewest_stages(model: ModelCosts, memory: int) -> int:
     return count
 
 
-def what_would_fit(model: ModelCosts, stages: int, memories: Sequence[int]) -> str:
+def what_would_fit(model: ModelCosts, stages: int, memories: Sequence[int], parallel: Parallel = ONE_DEVICE) -> str:
     """Tell the user how much memory these stages need, and how many stages and workers would do."""
+    model = rank_costs(model, parallel)
+    each = "a worker" if parallel.devices == 1 else f"a device with {parallel}"
     blocks = len(model.blocks)
     memory = functools.cache(lambda first, end: model.memory([(first, end)]))
-    leanest = _best_bounds(blocks, stages, lambda _, first, end: memory(first, end))
+    leanest = _best_bounds(blocks, [memory] * stages)
     stages_per_worker = math.ceil(stages / len(memories))
     need = in_units(leanest.max_cost * stages_per_worker)
 
@@ -270,12 +298,13 @@ def what_would_fit(model: ModelCosts, stages: int, memories: Sequence[int]) -> s
     largest_block = max(memory(block, block + 1) for block in range(blocks))
     if largest_block <= max(memories):
         count = fewest_stages(model, max(memories))
-        remedy = f"It would fit with stages: {count} and {count} workers of {most}"
+        size = most if parallel.devices == 1 else f"{parallel.devices} x {most}"
+        remedy = f"It would fit with stages: {count} and {count} workers of {size}"
     else:
-        remedy = f"Even with one block a stage, a worker needs {in_units(largest_block)}"
+        remedy = f"Even with one block a stage, {each} needs {in_units(largest_block)}"
     return (
         f"the model does not fit: {len(leanest.bounds) - 1} stage(s) on {len(memories)} worker(s) need {need} "
-        f"a worker, and they have {have}. {remedy}"
+        f"{each}, and they have {have}. {remedy}"
     )
 
 

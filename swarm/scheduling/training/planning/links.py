@@ -19,6 +19,7 @@ class WorkerLinks(NamedTuple):
 
     node: Link | None = None
     network: Link | None = None
+    ranks: float = 0.0  # A group's ranks exchange this many bytes a second, if the user has said so.
 
 
 def assumed_link(byte_seconds: float, round_trip: float, is_relayed: bool) -> Link:

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from swarm.scheduling.training.planning.cost_model import ModelCosts
+from swarm.scheduling.training.planning.group_costs import rank_costs
 from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.planning.replicas import SAFE_REPLICAS, WorkerSpec
 from swarm.scheduling.training.planning.step_model import StepModel
+from swarm.settings.parallel import Parallel
 from swarm.wire import swarm_pb2 as pb
 
 _WITHOUT_REDUNDANCY = 1.15  # A cut in which some stage has one replica counts as this much slower.
@@ -99,15 +101,18 @@ class Recutter:
 def balanced_bounds(model: ModelCosts, stages: int, workers: Sequence[WorkerSpec], held: Held) -> list[int] | None:
     """Return the bounds with which the slowest stage is fastest, or None if the stages' workers lack the memory."""
     speeds = [0.0] * stages
-    memories = [math.inf] * stages
+    memories: list[dict[Parallel, float]] = [{} for _ in range(stages)]  # the least of each kind of replica
     for worker, own in zip(workers, held, strict=True):
         for stage in own:
             speeds[stage] += 1 / (worker.pace * len(own))
-            memories[stage] = min(memories[stage], worker.memory / len(own))
+            least = memories[stage].get(worker.parallel, math.inf)
+            memories[stage][worker.parallel] = min(least, worker.memory / len(own))
+
+    seconds = functools.cache(model.seconds)
 
     @functools.cache
-    def needs(first: int, end: int) -> tuple[float, float]:
-        return model.seconds(first, end), model.memory([(first, end)])
+    def has_room(stage: int, first: int, end: int) -> bool:
+        return all(rank_costs(model, kind).memory([(first, end)]) <= room for kind, room in memories[stage].items())
 
     def within(limit: float) -> list[int] | None:
         bounds = [0]
@@ -116,8 +121,7 @@ def balanced_bounds(model: ModelCosts, stages: int, workers: Sequence[WorkerSpec
             last_end = len(model.blocks) - (stages - 1 - stage)  # Each later stage needs a block.
 
             def fits(end: int, first: int = first, stage: int = stage) -> bool:
-                seconds, memory = needs(first, end)
-                return seconds <= limit * speeds[stage] and memory <= memories[stage]
+                return seconds(first, end) <= limit * speeds[stage] and has_room(stage, first, end)
 
             ends = list(itertools.takewhile(fits, range(first + 1, last_end + 1)))
             if not ends:

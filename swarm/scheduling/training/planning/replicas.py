@@ -7,9 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from swarm.scheduling.training.planning.cost_model import ModelCosts
+from swarm.scheduling.training.planning.group_costs import group_pace
+from swarm.scheduling.training.planning.hardware import PCIE, THROUGH_LEADER, rank_link
 from swarm.scheduling.training.planning.layout import Layout, MemoryLimits
 from swarm.scheduling.training.planning.links import Link, WorkerLinks, assumed_link
+from swarm.settings.parallel import ONE_DEVICE, Parallel
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.degrees import parallel_of
 
 SAFE_REPLICAS = 2  # A second replica spares a rollback, so it comes before speed.
 
@@ -44,6 +49,9 @@ class WorkerSpec(NamedTuple):
     node: str = ""  # Workers on one node are lost together.
     links: WorkerLinks = WorkerLinks()  # Only the planner's estimate uses these.
     is_volunteer: bool = False
+    parallel: Parallel = ONE_DEVICE  # A group's memory and memory speed are those of one device.
+    rank_link: float = PCIE  # bytes a second
+    collective_share: float = 0.0  # A group waits for its other ranks during this share of its compute time.
 
     @classmethod
     def of(cls, machine: pb.Machine, pace: float) -> "WorkerSpec":
@@ -57,15 +65,30 @@ class WorkerSpec(NamedTuple):
             is_relayed=bool(machine.peer.id) and not machine.peer.address,
             node=machine.node or machine.peer.id,
             is_volunteer=machine.is_volunteer,
+            parallel=parallel_of(machine),
+            rank_link=rank_link(machine.device),
         )
+
+    def as_group(self, model: ModelCosts) -> "WorkerSpec":
+        """Turn a `pace` that is one device's into that of the whole worker."""
+        if self.parallel.devices == 1:
+            return self
+        pace = group_pace(model, self.parallel, self.pace, self.links.ranks or self.rank_link)
+        return self._replace(pace=pace.total, collective_share=pace.collectives / pace.total)
+
+    def _usable(self, link: Link) -> Link:
+        if self.parallel.devices == 1 or link.byte_seconds >= 1 / THROUGH_LEADER:
+            return link
+        transport = "shm" if link.transport == "nccl" else link.transport
+        return Link(transport, 1 / THROUGH_LEADER, link.round_trip, "assumed")
 
     @property
     def network_link(self) -> Link:
-        return self.links.network or assumed_link(self.byte_seconds, self.round_trip, self.is_relayed)
+        return self._usable(self.links.network or assumed_link(self.byte_seconds, self.round_trip, self.is_relayed))
 
     @property
     def node_link(self) -> Link:
-        return self.links.node or self.network_link
+        return self._usable(self.links.node) if self.links.node else self.network_link
 
     def seconds(self, layout: Layout, stages: Sequence[int]) -> float:
         return microbatch_seconds(layout, stages, self.pace, self.byte_seconds, self.round_trip, self.is_relayed)

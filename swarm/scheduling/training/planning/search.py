@@ -1,14 +1,20 @@
-"""The search for a layout: an estimate of each candidate's step time and memory, and the fastest that fits."""
+"""The search for a layout: an estimate of each candidate's step time and memory, and the fastest that fits.
 
+The workers that these functions take have the pace of one device, since a group's depends on the microbatch size.
+"""
+
+import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from swarm.scheduling.training.planning.cost_model import ModelCosts
-from swarm.scheduling.training.planning.layout import Layout, best_layout, fewest_stages, interleaved
+from swarm.scheduling.training.planning.group_costs import rank_costs
+from swarm.scheduling.training.planning.layout import Layout, best_layout, capacity, fewest_stages, interleaved
 from swarm.scheduling.training.planning.links import Link
+from swarm.scheduling.training.planning.recut import balanced_bounds
 from swarm.scheduling.training.planning.replicas import SAFE_REPLICAS, WorkerSpec, place_workers
 from swarm.scheduling.training.planning.step_model import StepModel
 from swarm.wire import swarm_pb2 as pb
@@ -46,8 +52,9 @@ class Estimate:
 
     layout: Layout
     options: LayoutOptions
+    workers: list[WorkerSpec]  # These have the pace of all their devices together.
     held: list[tuple[int, ...]]  # the stages of each worker
-    peaks: list[int]  # the peak memory of each worker
+    peaks: list[int]  # the peak memory of each worker's fullest device
     host_peaks: list[int]  # that of each GPU's host
     seconds: dict[str, float]  # the time of each phase of a step
     links: dict[str, Link]  # the slowest in use within a "node" and over the "network"
@@ -81,13 +88,18 @@ def _redundancy(placed: Sequence[tuple[WorkerSpec, Sequence[int]]]) -> str:
 
 def estimate(space: SearchSpace, options: LayoutOptions, layout: Layout, workers: Sequence[WorkerSpec]) -> Estimate:
     """Place the workers as a run would, and predict a step. They must be able to cover the layout."""
+    workers = [worker.as_group(layout.model) for worker in workers]
     placement = place_workers(layout, workers)
     assert placement is not None
     placed = [(workers[index], stages) for index, stages in placement.items()]
     step = StepModel(layout, placed, space.microbatches(options))
     pipeline = step.pipeline_seconds()
-    seconds = {
-        "computing": pipeline.computing,
+    seconds = {"computing": pipeline.computing}
+    if any(worker.parallel.devices > 1 for worker, _ in placed):
+        rates = [1 / worker.pace for worker, _ in placed]
+        share = sum(worker.collective_share / worker.pace for worker, _ in placed) / sum(rates)
+        seconds = {"computing": (1 - share) * pipeline.computing, "collectives in groups": share * pipeline.computing}
+    seconds |= {
         "sending activations": pipeline.sending,
         "filling the pipeline": pipeline.bubble,
         "reducing": step.all_reduce_seconds(space.all_reduce_bytes, space.overlaps_all_reduce),
@@ -96,8 +108,9 @@ def estimate(space: SearchSpace, options: LayoutOptions, layout: Layout, workers
     held = [placement.get(index, ()) for index in range(len(workers))]
     peaks = [step.peak_memory(worker, stages) for worker, stages in zip(workers, held, strict=True)]
     host_peaks = [step.peak_host_memory(stages) for stages in held]
+    links = step.slowest_links()
     return Estimate(
-        layout, options, held, peaks, host_peaks, seconds, step.slowest_links(), _redundancy(placed), step.is_split
+        layout, options, workers, held, peaks, host_peaks, seconds, links, _redundancy(placed), step.is_split
     )
 
 
@@ -111,11 +124,15 @@ def _stage_counts(space: SearchSpace, options: LayoutOptions, workers: Sequence[
     if space.stages:
         return [space.stages]
     leanest = space.costs(options, len(workers))
-    fewest = fewest_stages(leanest, max(worker.memory for worker in workers))
+    largest = max(workers, key=capacity)
+    fewest = fewest_stages(rank_costs(leanest, largest.parallel), largest.memory)
     most = min(len(leanest.blocks), len(workers))
     counts = {fewest, fewest + 1}
     for replicas in range(1, len(workers) + 1):
         counts.add(min(most, len(workers) // replicas))
+    widest = sum(worker.parallel.devices == largest.parallel.devices for worker in workers)
+    for replicas in range(1, len(workers) - widest + 2):  # Narrower workers may share stages beside the widest ones.
+        counts.add(min(most, widest + (len(workers) - widest) // replicas))
     return sorted(count for count in counts if fewest <= count <= most)
 
 
@@ -135,6 +152,29 @@ def _estimate_candidate(
         if not layout.partition.shards or min(found.replicas) >= replicas:
             return found
         replicas = min(found.replicas)
+
+
+def _estimate_sized(
+    space: SearchSpace, options: LayoutOptions, stages: int, workers: Sequence[WorkerSpec]
+) -> Estimate | None:
+    """Estimate a layout whose stages are sized to workers with unlike numbers of devices, if there are such."""
+    if len({worker.parallel.devices for worker in workers}) == 1 or not 1 < stages <= len(workers):
+        return None
+    model = space.costs(options, even_replicas(len(workers), stages))
+    fastest_first = sorted((worker.as_group(model) for worker in workers), key=lambda worker: worker.pace)
+    # The ends come first, as the head and the embedding need the most room.
+    order = [stages - 1, *range(stages - 1)]
+    rates = [(0.0, position) for position in range(stages)]
+    held: list[tuple[int, ...]] = []
+    for worker in fastest_first:
+        rate, position = rates[0]
+        heapq.heapreplace(rates, (rate + 1 / worker.pace, position))
+        held.append((order[position],))
+    bounds = balanced_bounds(model, stages, fastest_first, held)
+    if bounds is None:
+        return None
+    layout = Layout(model, bounds, space.partition(options))
+    return estimate(space, options, layout, workers) if layout.cover(workers) else None
 
 
 def _may_gain_by_interleaving(plain: Estimate) -> bool:
@@ -164,8 +204,8 @@ def _estimate_interleaved(space: SearchSpace, plain: Estimate, workers: Sequence
 def _least_step_seconds(model: ModelCosts, microbatches: int, workers: Sequence[WorkerSpec]) -> float:
     """No step is shorter than its work spread perfectly over all workers, or than one microbatch on the fastest."""
     microbatch = model.seconds(0, len(model.blocks))
-    spread = microbatch * microbatches / sum(1 / worker.pace for worker in workers)
-    return max(spread, microbatch * min(worker.pace for worker in workers))
+    paces = [worker.as_group(model).pace for worker in workers]
+    return max(microbatch * microbatches / sum(1 / pace for pace in paces), microbatch * min(paces))
 
 
 def estimates(space: SearchSpace, workers: Sequence[WorkerSpec]) -> Iterator[Estimate]:
@@ -176,7 +216,8 @@ def estimates(space: SearchSpace, workers: Sequence[WorkerSpec]) -> Iterator[Est
             model = space.costs(options, even_replicas(len(workers), stages))
             if _least_step_seconds(model, space.microbatches(options), workers) > _HOPELESS * fastest:
                 break
-            found = _estimate_candidate(space, options, stages, workers)
+            candidates = (each(space, options, stages, workers) for each in (_estimate_candidate, _estimate_sized))
+            found = min(filter(None, candidates), key=lambda found: found.total, default=None)
             if found is None:
                 continue
             fastest = min(fastest, found.total)
@@ -186,17 +227,22 @@ def estimates(space: SearchSpace, workers: Sequence[WorkerSpec]) -> Iterator[Est
                 yield in_v
 
 
-def _complexity(found: Estimate) -> tuple[int, str, bool]:
+def _complexity(found: Estimate) -> tuple[int, str, bool, int]:
     """Fewer stages count most, since they mean more replicas, which spare rollbacks."""
-    return len(found.layout.stages), found.options.offload, found.options.recompute
+    devices = max(worker.parallel.devices for worker in found.workers)
+    return len(found.layout.stages), found.options.offload, found.options.recompute, devices
 
 
 def ranked(space: SearchSpace, workers: Sequence[WorkerSpec]) -> list[Estimate]:
+    return in_order(estimates(space, workers))
+
+
+def in_order(candidates: Iterable[Estimate]) -> list[Estimate]:
     """Return the chosen candidate, and then the others by speed.
 
     It is the simplest of the nearly fastest, among those with cheap redundancy if there are any.
     """
-    by_speed = sorted(estimates(space, workers), key=lambda found: found.total)
+    by_speed = sorted(candidates, key=lambda found: found.total)
     if not by_speed:
         return []
     affordable = [found for found in by_speed if found.total <= _CHEAP_REDUNDANCY * by_speed[0].total]

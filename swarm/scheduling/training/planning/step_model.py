@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from swarm.scheduling.training.planning.group_costs import rank_costs
 from swarm.scheduling.training.planning.layout import Layout, groups_of
 from swarm.scheduling.training.planning.links import Link
 from swarm.scheduling.training.planning.replicas import WorkerSpec, with_transfers
@@ -76,7 +77,6 @@ class StepModel:
             for group in groups_of(layout.partition, stages):
                 self._group_nodes[group][worker.node] += 1
         self._group_replicas = [nodes.total() for nodes in self._group_nodes]
-        self._activation_bytes = [layout.model.activation_bytes(*span) for span in layout.spans]
         self._passes = [self._stage_passes(stage) for stage in layout.stages]
         self._used_links: dict[tuple[str, Link], None] = {}
 
@@ -126,6 +126,9 @@ class StepModel:
 
     # Activations.
 
+    def _activation_bytes(self, worker: WorkerSpec, stage: int) -> float:
+        return rank_costs(self._layout.model, worker.parallel).activation_bytes(*self._layout.spans[stage])
+
     def _own_microbatches(self, stage: int) -> int:
         return math.ceil(self._microbatches / len(self._replicas[stage]))
 
@@ -139,10 +142,10 @@ class StepModel:
 
     def _room(self, worker: WorkerSpec, stages: Sequence[int]) -> float:
         """Count the microbatches whose activations a worker can keep, beside the one that it is computing."""
-        each = sum(self._activation_bytes[stage] for stage in stages)
+        each = sum(self._activation_bytes(worker, stage) for stage in stages)
         if not each:
             return math.inf
-        return (worker.memory - self._layout.memory(stages)) // each
+        return (worker.memory - self._layout.memory(stages, worker.parallel)) // each
 
     def _recomputed_share(self, stage: int, room: float) -> float:
         """Return the share of microbatches whose forward pass runs twice, as their activations find no room."""
@@ -160,7 +163,8 @@ class StepModel:
         room = min(self._room(worker, stages) for worker, stages in replicas)
         forward = model.forward_share * seconds
         recomputing = forward * self._recomputed_share(stage, room)
-        if recomputing or not room or not model.weight_share:
+        has_group = any(worker.parallel.devices > 1 for worker, _ in replicas)  # A group defers no weight pass.
+        if recomputing or has_group or not room or not model.weight_share:
             return _StagePasses(forward, seconds - forward + recomputing, 0.0, 0)
         weights = model.weight_share * seconds
         deferred = min(self._own_microbatches(stage), stage + 1, room)
@@ -257,15 +261,16 @@ class StepModel:
             repeating = (
                 worker.pace * sum(layout.seconds[stage] for stage in stages) if layout.partition.in_backward else 0
             )
-            slowest = max(slowest, per_parameter * parameters + repeating)
+            slowest = max(slowest, per_parameter * parameters / worker.parallel.devices + repeating)
         return slowest
 
     # Memory.
 
     def peak_memory(self, worker: WorkerSpec, stages: Sequence[int]) -> int:
+        """Return the peak of a worker's fullest device."""
         layout = self._layout
-        per_parameter = layout.model.parameter_bytes
-        total = float(layout.memory(stages))
+        per_parameter = rank_costs(layout.model, worker.parallel).parameter_bytes
+        total = float(layout.memory(stages, worker.parallel))
         for group in groups_of(layout.partition, stages):
             replicas = self._group_replicas[group]
             unused = per_parameter.buffer if replicas == 1 else per_parameter.snapshot * (1 - 1 / replicas)
@@ -274,7 +279,7 @@ class StepModel:
             # A deferred weight pass holds its activations too. The newest is among those that await a gradient.
             kept = self._awaiting_gradients(stage) + max(0, self._passes[stage].deferred - 1)
             further = min(kept, self._own_microbatches(stage)) - 1  # `Layout.memory` counts the first.
-            total += further * self._activation_bytes[stage]
+            total += further * self._activation_bytes(worker, stage)
         return int(min(total, worker.memory))  # A worker recomputes the activations that it has no room for.
 
     def peak_host_memory(self, stages: Sequence[int]) -> int:
