@@ -171,7 +171,7 @@ def _print_report(report: Report, step_tokens: int) -> None:
 def _name_replicas(devices: Sequence[int]) -> str:
     if max(devices) == 1:
         return str(len(devices))
-    return " + ".join(f"{count} of {size}" for size, count in Counter(devices).items())
+    return " + ".join(f"{count} x {size}" for size, count in Counter(devices).items())
 
 
 def _name_layout(report: Report) -> str:
@@ -191,9 +191,9 @@ def _print_stages(report: Report) -> None:
             fallback,
         )
 
-    line = "{:>9}{:>8}{:>14}{:>17}{:>18}{:>16}".format
     has_groups = any(kind["parallel"] for kind in report["kinds"])
-    columns = ("workers of GPUs", "a device's peak") if has_groups else ("workers each", "a worker's peak")
+    line = ("{:>9}{:>8}{:>14}" + ("{:>20}" if has_groups else "{:>15}") + "{:>18}{:>16}").format
+    columns = ("workers x devices", "a device's peak") if has_groups else ("workers each", "a worker's peak")
     print(line("blocks", "stages", "blocks each", *columns, "falls back on"))
     for alike, run in itertools.groupby(report["stages"], cells):
         spans = [stage["blocks"] for stage in run]

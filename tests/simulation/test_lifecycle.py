@@ -1,10 +1,12 @@
 """A run's lifecycle on virtual time: planning, restoring, stopping, and every way of waiting."""
 
 import math
+from dataclasses import replace
 
 from swarm.errors import InputError, SwarmError
 from swarm.scheduling import decisions as out
 from swarm.scheduling.decisions import SchedulerConfig
+from swarm.settings.parallel import ONE_DEVICE, Parallel
 from swarm.simulation.node import Hardware
 from swarm.simulation.world import World
 from tests.support.fault_schedules import run_to_step, small_job, small_world
@@ -90,6 +92,34 @@ def test_survivors_in_a_layout_that_is_ruled_out_are_checkpointed_and_planned_an
     assert world.outcome == out.Finished() and saved_steps(world) == [3, 8]
     assert len(logged(world, out.Planned)) == 3 and world.sent["Load"] == 4
     assert [step.step for step in logged(world, out.Stepped)] == list(range(1, 9))
+
+
+def test_survivors_with_other_degrees_save_their_steps_and_free_their_devices():
+    world = World(small_job(), SchedulerConfig(), 0, steps=8)
+    old = [world.add(Hardware(parallel=Parallel(tensor=2))).id for _ in range(2)]
+    run_to_step(world, 3)
+    world.lifecycle_config = replace(world.lifecycle_config, degrees={ONE_DEVICE})
+    restart_coordinator(world)
+    world.run(world.clock.now + 100)
+    left = [change.machine.peer.id for change in logged(world, out.WorkerChanged) if change.state == "left"]
+    assert sorted(left) == old and saved_steps(world) == [3] and world.outcome is None
+    world.add(Hardware())  # Only now would Ray have room for it.
+    world.run(world.clock.now + 1000)
+    assert world.outcome == out.Finished()
+    assert [step.step for step in logged(world, out.Stepped)] == list(range(1, 9))
+
+
+def test_a_stage_that_no_single_device_holds_goes_to_the_group():
+    job = small_job()
+    group = Parallel(fsdp=4)
+    memory = job.layout.memory(job.layout.stages, group)
+    assert memory < job.layout.memory([0])
+    world = World(job, SchedulerConfig(), 0, steps=3)
+    single = world.add(Hardware(memory=memory))
+    world.add(Hardware(memory=memory, parallel=group))
+    world.run(1000)
+    holders = {change.machine.peer.id for change in logged(world, out.WorkerChanged) if change.blocks}
+    assert world.outcome == out.Finished() and len(holders) == 1 and single.id not in holders
 
 
 def test_workers_that_are_too_few_are_waited_for_unless_no_more_can_come():

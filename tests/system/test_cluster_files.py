@@ -36,7 +36,7 @@ def read(name):
     return list(yaml.safe_load_all((ROOT / "cluster" / name).read_text()))
 
 
-@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml", "machines.yaml"])
+@pytest.mark.parametrize("name", ["aws.yaml", "aws-multi-gpu.yaml", "gcp.yaml", "machines.yaml"])
 def test_cluster_files_pass_rays_validation_and_install_the_checkout(name):
     config = prepare_config(read(name)[0])
     validate_config(config)
@@ -54,7 +54,11 @@ def test_cluster_files_pass_rays_validation_and_install_the_checkout(name):
 
 @pytest.mark.parametrize(
     ("name", "access", "spot"),
-    [("aws.yaml", "IamInstanceProfile", "InstanceMarketOptions"), ("gcp.yaml", "serviceAccounts", "scheduling")],
+    [
+        ("aws.yaml", "IamInstanceProfile", "InstanceMarketOptions"),
+        ("aws-multi-gpu.yaml", "IamInstanceProfile", "InstanceMarketOptions"),
+        ("gcp.yaml", "serviceAccounts", "scheduling"),
+    ],
 )
 def test_cloud_workers_are_spot_gpus_from_zero_with_access_to_the_bucket(name, access, spot):
     types = read(name)[0]["available_node_types"]

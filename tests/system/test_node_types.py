@@ -55,14 +55,14 @@ def selector_for(monkeypatch):
     return make
 
 
-def launches(config, selector, workers=4):
+def launches(config, selector, workers=4, gpus=1, node_type=None):
     """Return how many nodes of each type Ray's scheduler launches for a fleet's actors."""
-    demand = ResourceRequestByCount(count=workers, request={"resources_bundle": {"GPU": 1}})
-    for labels in selector.selectors():
+    demand = ResourceRequestByCount(count=workers, request={"resources_bundle": {"GPU": gpus}})
+    for labels in selector.selectors(node_type):
         constraints = demand.request.label_selectors.add().label_constraints
         for key, condition in labels.items():
             operator = LABEL_OPERATOR_NOT_IN if condition.startswith("!") else LABEL_OPERATOR_IN
-            values = condition.partition("(")[2].removesuffix(")").split(",")
+            values = condition.rpartition("(")[2].removesuffix(")").split(",")
             constraints.add(label_key=key, operator=operator, label_values=values)
     types = AutoscalingConfig(config, skip_content_hash=True).get_node_type_configs()
     request = SchedulingRequest(True, types, resource_requests=[demand])
@@ -89,6 +89,22 @@ def test_types_are_bought_by_priority_and_the_last_to_sell_out_comes_last(
     selector, _ = selector_for(config)
     selector.note_failed_launches(seconds_ago)
     assert launches(config, selector, workers) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "node_type", "seconds_ago", "expected"),
+    [
+        (4, None, {}, {"l40s-4": 2}),
+        (8, None, {}, {"h100-8": 2}),
+        (8, None, {"h100-8": 5}, {"a100-8": 2}),
+        (4, "a100-8", {}, {"a100-8": 1}),
+    ],
+)
+def test_a_group_has_a_node_bought_that_holds_it_whole(selector_for, gpus, node_type, seconds_ago, expected):
+    (config,) = read("aws-multi-gpu.yaml")
+    selector, _ = selector_for(config)
+    selector.note_failed_launches(seconds_ago)
+    assert launches(config, selector, 2, gpus, node_type) == expected
 
 
 def test_a_sold_out_type_without_its_label_draws_one_warning(selector_for):

@@ -13,13 +13,14 @@ from swarm.model.meta_model import MetaModel
 from swarm.model.training.parallel.support import check_parallel_settings
 from swarm.scheduling.training.planning.degrees import Screening, degrees_for, narrowed, screen
 from swarm.scheduling.training.planning.links import WorkerLinks
-from swarm.scheduling.training.planning.search import Estimate, in_order, ranked
+from swarm.scheduling.training.planning.search import Estimate, complexity, in_order, ranked
 from swarm.settings import TrainSettings
 from swarm.settings.parallel import DEGREES, ONE_DEVICE, Parallel, WorkerKind
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.degrees import to_degrees
 
 _SEARCHED_OF_EACH_SIZE = 2  # So many sets of degrees get a search for a layout, for each size of group.
+_AS_FAST = 1.02  # The estimates cannot tell degrees apart within this factor.
 
 
 class Node(NamedTuple):
@@ -83,6 +84,16 @@ class DegreeChoice(NamedTuple):
 
 def _only_degree(parallel: Parallel) -> str | None:
     return next((name for name in DEGREES if getattr(parallel, name) == parallel.devices), None)
+
+
+def _plainest(trials: Sequence[Trial], best: Estimate) -> Trial:
+    """Of the trials that are as good as this estimate, return the one that mixes the fewest kinds of parallelism."""
+    equals = []
+    for index, (parallel, _, _, found) in enumerate(trials):
+        is_alike = found and complexity(found) == complexity(best) and found.redundancy == best.redundancy
+        if found and is_alike and found.total <= _AS_FAST * best.total:
+            equals.append((sum(getattr(parallel, name) > 1 for name in DEGREES), found.total, index))
+    return trials[min(equals)[-1]]
 
 
 class DegreePlanner:
@@ -157,7 +168,7 @@ class DegreePlanner:
         trials = self._searched_trials(nodes, most_workers, with_rivals)
         best_first = in_order(trial.best for trial in trials if trial.best)
         if best_first:
-            chosen = next(trial for trial in trials if trial.best is best_first[0])
+            chosen = _plainest(trials, best_first[0])
         else:  # The whole search may still find a way, and otherwise says what would fit.
             chosen = max(trials, key=lambda trial: (trial.parallel.devices, trial.parallel.tensor))
         layouts = self.planner_for(chosen.placed).plan()

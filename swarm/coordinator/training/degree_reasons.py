@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from swarm.coordinator.training.degree_choice import DegreeChoice, Trial
 from swarm.scheduling.training.planning.group_costs import rank_costs
+from swarm.scheduling.training.planning.hardware import THROUGH_LEADER
 from swarm.scheduling.training.planning.layout import in_units
 from swarm.scheduling.training.planning.replicas import WorkerSpec
 from swarm.scheduling.training.planning.search import Estimate
@@ -50,7 +51,7 @@ def _drawback(rival: Estimate, chosen: Estimate) -> str:
     if rival.total <= chosen.total:
         if rival.redundancy == "none" != chosen.redundancy:
             return "but leave a stage without a second replica"
-        return "too little gain for its further stages or options"
+        return "too little gain for its further degrees, stages or options"
     phase = max(rival.seconds, key=lambda phase: rival.seconds[phase] - chosen.seconds.get(phase, 0))
     if phase == "computing":
         rows = rival.options.microbatch_size
@@ -79,7 +80,8 @@ def _comparisons(choice: DegreeChoice) -> Iterator[str]:
             shown.setdefault("closest", trial)
     for trial in shown.values():
         if trial.best is None:
-            yield f"with {_name(trial)}, the model does not fit"
+            any_zero = trial._replace(parallel=trial.parallel.model_copy(update={"zero": None}))
+            yield f"with {_name(any_zero)}, the model does not fit"
         else:
             stages = len(trial.best.layout.stages)
             drawback = _drawback(trial.best, chosen)
@@ -96,6 +98,9 @@ def reasons(choice: DegreeChoice) -> list[str]:
     if widest.parallel.devices > 1:
         texts += _what_degrees_do(widest.parallel, found)
         texts.append(_collectives(found, widest))
+        if len(working) > 1:
+            rate = THROUGH_LEADER / 1e9
+            texts.append(f"a group reaches other workers through its first rank's host, at up to {rate:g} GB/s")
     if len({worker.parallel.devices for worker in working}) > 1:
         texts.append("smaller nodes have workers with fewer devices, whose stages or shares of the work are smaller")
     if choice.chosen.leaves_nodes_out:

@@ -31,9 +31,9 @@ GPU_TYPES = {
     "A100": GpuType(40 * 10**9, 150, NVLINK),
     "A100-40G": GpuType(40 * 10**9, 150, NVLINK),
     "A100-80G": GpuType(80 * 10**9, 150, NVLINK),
-    "H100": GpuType(80 * 10**9, 340, NVLINK),
-    "H200": GpuType(141 * 10**9, 340, NVLINK),
-    "B200": GpuType(180 * 10**9, 750, NVLINK),
+    "H100": GpuType(80 * 10**9, 340, 1.5 * NVLINK),
+    "H200": GpuType(141 * 10**9, 340, 1.5 * NVLINK),
+    "B200": GpuType(180 * 10**9, 750, 3 * NVLINK),
 }
 UNKNOWN_GPU = GpuType(24 * 10**9, 40, PCIE)
 

@@ -227,7 +227,7 @@ def estimates(space: SearchSpace, workers: Sequence[WorkerSpec]) -> Iterator[Est
                 yield in_v
 
 
-def _complexity(found: Estimate) -> tuple[int, str, bool, int]:
+def complexity(found: Estimate) -> tuple[int, str, bool, int]:
     """Fewer stages count most, since they mean more replicas, which spare rollbacks."""
     devices = max(worker.parallel.devices for worker in found.workers)
     return len(found.layout.stages), found.options.offload, found.options.recompute, devices
@@ -248,6 +248,6 @@ def in_order(candidates: Iterable[Estimate]) -> list[Estimate]:
     affordable = [found for found in by_speed if found.total <= _CHEAP_REDUNDANCY * by_speed[0].total]
     preferred = [found for found in affordable if found.redundancy != "none"] or affordable
     nearly_fastest = [found for found in preferred if found.total <= _NEARLY_FASTEST * preferred[0].total]
-    chosen = min(nearly_fastest, key=_complexity)
+    chosen = min(nearly_fastest, key=complexity)
     others = [found for found in by_speed if found is not chosen]
     return [chosen, *others]
