@@ -75,6 +75,7 @@ bench: install
 	$(BIN)/python -m benchmarks.memory_options
 	$(BIN)/python -m benchmarks.in_backward
 	$(BIN)/python -m benchmarks.planner
+	$(BIN)/python -m benchmarks.planner_groups
 	$(BIN)/python -m benchmarks.slow_links
 	$(BIN)/python -m benchmarks.train_faults
 	$(BIN)/python -m benchmarks.backups

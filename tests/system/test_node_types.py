@@ -94,7 +94,7 @@ def test_types_are_bought_by_priority_and_the_last_to_sell_out_comes_last(
 @pytest.mark.parametrize(
     ("gpus", "node_type", "seconds_ago", "expected"),
     [
-        (4, None, {}, {"l40s-4": 2}),
+        (4, "l40s-4", {}, {"l40s-4": 2}),
         (8, None, {}, {"h100-8": 2}),
         (8, None, {"h100-8": 5}, {"a100-8": 2}),
         (4, "a100-8", {}, {"a100-8": 1}),
@@ -162,7 +162,7 @@ def test_the_wait_for_a_first_gpu_ends_and_withdraws_its_demand(monkeypatch):
     monkeypatch.setattr("ray.util.placement_group", lambda *_, **__: demands.add("gpu") or "gpu")
     monkeypatch.setattr("ray.util.remove_placement_group", demands.remove)
     with pytest.raises(SwarmError, match="no node with a GPU joined"):
-        resources._await_gpu("head", 0)
+        resources._await_gpus(1, "head", 0)
     assert not demands
 
 

@@ -190,9 +190,9 @@ def test_auto_takes_the_running_nodes_and_counts_each_kind(monkeypatch):
         notices = []
         settings = auto_parallel.with_chosen_degrees(run, offer, notices.append)
         assert "parallel: auto chose" in notices[0] and set(settings.parallel_kinds) <= set(checked)
-        return deal_workers(settings.worker_kinds, offer.nodes, changes["workers"])
+        return deal_workers(settings.worker_kinds, offer.nodes, changes.get("workers", 2))
 
-    slots = chosen(workers=2)
+    slots = chosen()
     assert [(slot.kind.devices, slot.node) for slot in slots] == [(8, 0), (4, 1)]
     assert all(slot.kind.context > 1 for slot in slots)
     assert {slot.node for slot in chosen(workers=4)} - {0, 1}
