@@ -35,7 +35,7 @@ from tests.unit.test_planner import first_loads
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RUN = {"model": "-", "data": {"path": "-", "seq_len": 16}, "steps": 1, "output": "-"}
-H100_NODES = "--gpus-per-node 8 --gpu H100 --host-memory 256GB --link 100Gb/s"
+H100_NODES = "--gpus-per-node 8 --gpu H100 --link 100Gb/s"
 
 
 @pytest.fixture
@@ -52,9 +52,11 @@ def says(report, *words):
     return any(all(word in reason for word in words) for reason in report["reasons"])
 
 
-def test_llama_70b_has_a_group_on_each_node_and_a_pipeline_between_them(planned):
+def test_llama_70b_has_groups_within_the_nodes_and_a_pipeline_between_them(planned):
     report = planned("llama-70b", f"batch_size=512 data.seq_len=8192 --nodes 4 {H100_NODES} --price 24")
-    assert [stage["devices"] for stage in report["stages"]] == [[8]] * 4 and report["memory"] <= 72e9
+    (kind,) = report["kinds"]
+    assert kind["devices"] in (4, 8) and kind["devices"] * kind["workers"] == 32 and report["memory"] <= 72e9
+    assert report["replicas"] == [1] * kind["workers"]
     assert says(report, "collectives stay within a node") and says(report, "one device a worker would take")
     ideal = 32 * 340e12 / (6 * report["parameters"])
     assert 0.5 * ideal < report["tokens_per_second"] < ideal

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from swarm.coordinator.training.degree_choice import DegreeChoice, Trial
-from swarm.scheduling.training.planning.group_costs import rank_costs
+from swarm.scheduling.training.planning.group_costs import token_share
 from swarm.scheduling.training.planning.hardware import THROUGH_LEADER
 from swarm.scheduling.training.planning.layout import in_units
 from swarm.scheduling.training.planning.replicas import WorkerSpec
@@ -24,11 +24,10 @@ def _what_degrees_do(parallel: Parallel, found: Estimate) -> Iterator[str]:
     if parallel.tensor > 1:
         yield f"tensor={parallel.tensor} splits each block's matrices and activations, and needs no more rows"
     if parallel.context > 1:
-        whole, own = (
-            max(each.working_bytes, *each.block_activation_bytes) for each in (model, rank_costs(model, parallel))
-        )
+        whole = max(model.working_bytes, *model.block_activation_bytes)
+        own = whole * token_share(model.shape, parallel)
         yield (
-            f"context={parallel.context} splits each row of {length:,} tokens, so a block's pass takes "
+            f"context={parallel.context} splits each row of {length:,} tokens, so a block's activations take "
             f"{in_units(own)} a device in place of {in_units(whole)}"
         )
     if parallel.expert > 1:

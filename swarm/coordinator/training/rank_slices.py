@@ -67,10 +67,13 @@ class ModelSlicer:
         sizes = {name: shape.numel() for part in names for name, shape in self._meta_model.parts[part].shapes.items()}
         own = {name: size * shares.get(name, 1) for name, size in sizes.items()}
         total = sum(sizes.values())
+        blocks = tuple(map(part_slice, names))
+        elsewhere = sum(size * (1 - degrees.get(name, 1) / parallel.devices) for name, size in own.items())
         return RankSlices(
-            blocks=tuple(map(part_slice, names)),
+            blocks=blocks,
             ends=(part_slice(EMBEDDING), part_slice(HEAD), part_slice(TIED)),
             regions=round(len(plan.regions) / len(names)) if plan else 0,
             weight_share=sum(own.values()) / total,
+            sent_share=elsewhere / max(1, sum(part.shared for part in blocks)),
             imbalance=sum(size * degrees.get(name, 1) for name, size in own.items()) / total,
         )

@@ -84,6 +84,7 @@ class RankSlices(NamedTuple):
     ends: tuple[PartSlice, PartSlice, PartSlice]  # front, back and tied
     regions: int  # Tensor parallelism splits this many of a block's attention and MLP.
     weight_share: float  # The rank computes with this share of the blocks' weights.
+    sent_share: float  # Other ranks store this share of the slices that it shares with them.
     imbalance: float  # Its slices are this much larger than even ones would be.
 
 

@@ -131,8 +131,9 @@ def _traffic(shape: GroupShape, parallel: Parallel) -> _Traffic:
     parts = (*slices.blocks, *slices.ends)
     gathers = 2 if parallel.shards_weights else 0
     weights = sum(gathers * shape.value_bytes * part.shared + _FP32 * part.shared_trained for part in parts)
-    sent_share = 1 - parallel.tensor / parallel.devices
-    return _Traffic(passes * tokens * values * shape.value_bytes, sent_share * weights, passes * (collectives + 1))
+    return _Traffic(
+        passes * tokens * values * shape.value_bytes, slices.sent_share * weights, passes * (collectives + 1)
+    )
 
 
 def group_pace(model: ModelCosts, parallel: Parallel, device_pace: float, link: float) -> GroupPace:
