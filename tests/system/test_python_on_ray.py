@@ -1,0 +1,38 @@
+"""`swarm.train` with real Ray actors, in a process that is the user's."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cli import write_run_file
+from tests.support.reference_trainer import make_settings, train_alone
+from tests.support.training_swarm import DEADLINE
+
+pytest.importorskip("ray")
+
+
+@pytest.mark.slow
+def test_an_interrupt_and_a_resume_around_the_users_own_ray_leave_the_process_as_it_was(tmp_path):
+    settings = make_settings(tmp_path, workers=1)
+    log = tmp_path / "calls"
+    tracer = []
+    if shutil.which("strace"):
+        tracer = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", log]
+    command = [*tracer, sys.executable, "-m", "tests.support.notebook", write_run_file(settings)]
+    ended = subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=2 * DEADLINE)
+    assert ended.returncode == 0, ended.stderr
+    assert "stopped after step 3;" in ended.stdout and "continuing after step 3\n" in ended.stdout
+    assert json.loads(ended.stdout.splitlines()[-1]) == pytest.approx(train_alone(settings).losses, rel=1e-4)
+    if not tracer:
+        pytest.skip("the rest passed, but the check that a run contacts only loopback needs `strace` on PATH")
+    hosts = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', log.read_text()))
+    assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_asking_for_train_loads_neither_torch_nor_ray():
+    code = "import sys, swarm; swarm.train; sys.exit(bool({'torch', 'ray', 'grpc'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
