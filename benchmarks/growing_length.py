@@ -76,7 +76,7 @@ def compare(folder, settings, seed):
     return seconds / fixed_seconds
 
 
-def main(path, steps=240, seeds=3):
+def main(path, steps=200, seeds=3):
     with tempfile.TemporaryDirectory() as name:
         settings = prepare(Path(name), Path(path).read_text(), int(steps))
         ratios = [compare(Path(name), settings, seed) for seed in range(int(seeds))]

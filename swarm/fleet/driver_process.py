@@ -124,7 +124,7 @@ class DriverProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
-            start_new_session=True,  # A terminal or a notebook interrupts the whole process group.
+            process_group=0,  # A terminal or a notebook interrupts the whole of the caller's group.
         )
         threading.Thread(target=self._read, args=(process,), name="fleet", daemon=True).start()
         return process

@@ -1,8 +1,10 @@
 """`swarm.train` with real Ray actors, in a process that is the user's."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -17,16 +19,21 @@ pytest.importorskip("ray")
 
 @pytest.mark.slow
 def test_an_interrupt_and_a_resume_around_the_users_own_ray_leave_the_process_as_it_was(tmp_path):
-    settings = make_settings(tmp_path, workers=1)
+    settings = make_settings(tmp_path, workers=1, threads=1)
     log = tmp_path / "calls"
     tracer = []
     if shutil.which("strace"):
         tracer = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", log]
     command = [*tracer, sys.executable, "-m", "tests.support.notebook", write_run_file(settings)]
-    ended = subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=2 * DEADLINE)
-    assert ended.returncode == 0, ended.stderr
-    assert "stopped after step 3;" in ended.stdout and "continuing after step 3\n" in ended.stdout
-    assert json.loads(ended.stdout.splitlines()[-1]) == pytest.approx(train_alone(settings).losses, rel=1e-4)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            printed, _ = process.communicate(timeout=2 * DEADLINE)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0
+    assert "stopped after step 3;" in printed and "continuing after step 3\n" in printed
+    assert json.loads(printed.splitlines()[-1]) == pytest.approx(train_alone(settings).losses, rel=1e-4)
     if not tracer:
         pytest.skip("the rest passed, but the check that a run contacts only loopback needs `strace` on PATH")
     hosts = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', log.read_text()))
