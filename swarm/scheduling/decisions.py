@@ -52,11 +52,13 @@ class SchedulerConfig:
     check_rate: float = 0.05  # This share of each volunteer's microbatches is run again.
     check_tolerance: float | None = None
     has_experts: bool = False
-    rounds_activations: bool = False
+    activation_compression: str | None = None
     dice: random.Random = field(default_factory=lambda: random.Random(0))  # No volunteer may foresee its draws.
 
     def tolerance(self, precision: str) -> float:
-        if self.rounds_activations and precision != "fp8":
+        if self.activation_compression == "int4":  # Each crossing is off by about a tenth.
+            precision = "fp8"
+        elif self.activation_compression and precision != "fp8":
             precision = "bf16"
         return self.check_tolerance or default_tolerance(precision, self.has_experts)
 

@@ -53,7 +53,7 @@ class Packing(Section):
 class Compression(Section):
     """Which tensors cross the network in fewer bits."""
 
-    activations: Literal["bf16", "int8"] | None = None
+    activations: Literal["bf16", "int8", "int4"] | None = None
     gradients: Literal["int8"] | None = None
 
 

@@ -33,6 +33,10 @@ BF16_ACTIVATIONS = Capability(
     "bf16-activations",
     is_required=lambda settings: isinstance(settings, TrainSettings) and settings.compression.activations == "bf16",
 )
+INT4_ACTIVATIONS = Capability(
+    "int4-activations",
+    is_required=lambda settings: isinstance(settings, TrainSettings) and settings.compression.activations == "int4",
+)
 COMPILE = Capability("compile", keys=("compile",))  # A worker without it computes the same, uncompiled.
 FP8 = Capability("fp8", is_required=lambda settings: settings.precision == "fp8")
 GPU_SHARES = Capability("gpu-shares", keys=("gpus_per_worker",))  # Only the fleet reads the key.
@@ -121,6 +125,7 @@ CAPABILITIES = [
     LINK_PROBES,
     LINKS,
     BF16_ACTIVATIONS,
+    INT4_ACTIVATIONS,
     COMPILE,
     FP8,
     DATA_SOURCES,

@@ -94,7 +94,7 @@ def to_header(message: Message, payload: Int8Tensor | Payload) -> tuple[pb.PeerM
     """Return a message's header, and the tensors whose bytes follow it."""
     header = wrap(pb.PeerMessage, message)
     if isinstance(payload, Int8Tensor):
-        header.tensors.add(dtype=_dtype_name(payload.dtype), shape=payload.shape, is_int8=True)
+        header.tensors.add(dtype=_dtype_name(payload.dtype), shape=payload.shape, is_int8=True, is_int4=payload.is_int4)
         return header, (payload.data,)
     tensors = tensors_of(payload)
     for tensor in tensors:
@@ -199,7 +199,7 @@ def check_header(header: pb.PeerMessage, limit: int) -> None:
 
 def wire_bytes(kind: pb.TensorType) -> int:
     if kind.is_int8:
-        return int8_bytes(tuple(kind.shape))
+        return int8_bytes(tuple(kind.shape), kind.is_int4)
     return math.prod(kind.shape) * _DTYPES[kind.dtype].itemsize
 
 
@@ -207,7 +207,7 @@ def from_bytes(kind: pb.TensorType, data: Tensor) -> Tensor:
     """Return the tensor that these bytes stand for. Unless it is in int8, it is a view of them."""
     shape = tuple(kind.shape)
     if kind.is_int8:
-        return decode_int8(Int8Tensor(data, shape, _DTYPES[kind.dtype]))
+        return decode_int8(Int8Tensor(data, shape, _DTYPES[kind.dtype], kind.is_int4))
     if not len(data):
         return _empty(kind)
     return data.view(_DTYPES[kind.dtype]).view(shape)
@@ -215,7 +215,7 @@ def from_bytes(kind: pb.TensorType, data: Tensor) -> Tensor:
 
 def _empty(kind: pb.TensorType) -> Tensor:
     if kind.is_int8:
-        return torch.empty(int8_bytes(tuple(kind.shape)), dtype=torch.uint8)
+        return torch.empty(int8_bytes(tuple(kind.shape), kind.is_int4), dtype=torch.uint8)
     return torch.empty(tuple(kind.shape), dtype=_DTYPES[kind.dtype])
 
 

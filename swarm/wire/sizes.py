@@ -22,12 +22,12 @@ class Int8Layout(NamedTuple):
     blocks: int  # in each row
     outliers: int  # in each row
 
-    @property
-    def section_bytes(self) -> list[int]:
+    def section_bytes(self, is_int4: bool = False) -> list[int]:
         """The sizes of the fp32 outliers, their int32 places, the bf16 scales and the int8 values, in that order."""
         outliers = self.rows * self.outliers
         scales = self.rows * self.blocks
-        return [FP32_BYTES * outliers, _INT32_BYTES * outliers, _BF16_BYTES * scales, self.rows * self.width]
+        row_bytes = math.ceil(self.width / 2) if is_int4 else self.width
+        return [FP32_BYTES * outliers, _INT32_BYTES * outliers, _BF16_BYTES * scales, self.rows * row_bytes]
 
 
 def int8_layout(shape: tuple[int, ...]) -> Int8Layout:
@@ -38,8 +38,8 @@ def int8_layout(shape: tuple[int, ...]) -> Int8Layout:
     return Int8Layout(rows, width, math.ceil(width / INT8_BLOCK), math.ceil(width / _WIDTH_PER_OUTLIER))
 
 
-def int8_bytes(shape: tuple[int, ...]) -> int:
-    return sum(int8_layout(shape).section_bytes)
+def int8_bytes(shape: tuple[int, ...], is_int4: bool = False) -> int:
+    return sum(int8_layout(shape).section_bytes(is_int4))
 
 
 def hidden_state_bytes(tokens: int, hidden_size: int, compression: str | None = None) -> int:
@@ -47,8 +47,8 @@ def hidden_state_bytes(tokens: int, hidden_size: int, compression: str | None = 
 
     Autocast narrows only the products within a block, so uncompressed hidden states are fp32 in every precision.
     """
-    if compression == "int8":
-        return int8_bytes((1, tokens, hidden_size))
+    if compression in ("int8", "int4"):
+        return int8_bytes((1, tokens, hidden_size), is_int4=compression == "int4")
     if compression == "bf16":
         return _BF16_BYTES * tokens * hidden_size
     return FP32_BYTES * tokens * hidden_size

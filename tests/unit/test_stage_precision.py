@@ -251,5 +251,5 @@ def test_fp8_is_refused_where_it_cannot_run(tmp_path, monkeypatch):
 
 
 def test_rounded_activations_do_not_tighten_the_tolerance_of_fp8():
-    config = SchedulerConfig(1, 1, 1, rounds_activations=True)
+    config = SchedulerConfig(1, 1, 1, activation_compression="int8")
     assert config.tolerance("fp8") == default_tolerance("fp8", False) > config.tolerance("bf16")

@@ -94,7 +94,7 @@ def make_scheduler_config(run: ResolvedRun, workers: int) -> SchedulerConfig:
         check_rate=settings.checks.rate,
         check_tolerance=settings.checks.tolerance,
         has_experts=run.meta_model.has_experts,
-        rounds_activations=bool(settings.compression.activations),
+        activation_compression=settings.compression.activations,
         dice=secrets.SystemRandom(),
     )
 

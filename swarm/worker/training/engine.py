@@ -199,8 +199,9 @@ class TrainingEngine:
         match self._context.settings.compression.activations:
             case "bf16":
                 return payload.bfloat16()
-            case "int8":
-                return decode_on(self._device, encode_int8(payload)) if is_local else encode_int8(payload)
+            case "int8" | "int4" as kind:
+                encoded = encode_int8(payload, is_int4=kind == "int4")
+                return decode_on(self._device, encoded) if is_local else encoded
         return payload
 
     def _reserve(self, route: pb.Forward, inputs: StageInputs) -> Reservation:
