@@ -2,7 +2,8 @@
 
 python -m benchmarks.fault_schedules [COUNT [FIRST_SEED]]
 
-Of every ten seeds one has sharded optimizer state and one has local steps. One in twenty is a long schedule.
+Of every ten seeds one has sharded optimizer state, one has local steps, and one sparse local steps. One in twenty is a
+long schedule.
 """
 
 import sys
@@ -15,7 +16,7 @@ from swarm.scheduling import decisions as out
 from swarm.simulation.values import Violation
 from tests.support.fault_schedules import hasten_moves, run_schedule
 
-OPTIONS = {0: {"is_sharded": True}, 1: {"local_steps": 3}}
+OPTIONS = {0: {"is_sharded": True}, 1: {"local_steps": 3}, 2: {"local_steps": 3, "fragments": 2}}
 
 
 def main(count=100_000, first=0):

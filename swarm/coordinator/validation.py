@@ -69,6 +69,8 @@ def validate_report(report: Any, blocks: int) -> None:
         case pb.Reduced():
             norms = report.squared_norm, *(receipt.squared_norm for receipt in report.receipts)
             _require(not any(norm < 0 or 1e300 < norm < math.inf for norm in norms), "a norm out of range")
+            receipts = report.update_receipts
+            _require(all(0 <= each.norm < 1e300 and abs(each.cosine) <= 1 for each in receipts), "a bad receipt")
 
 
 def _validate_scalars(scalars: Sequence[pb.Scalar]) -> None:

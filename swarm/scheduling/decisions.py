@@ -47,6 +47,7 @@ class SchedulerConfig:
     bucket_size: int = BUCKET_SIZE
     bundle_reports_from: int = 32  # With this many workers, reports wait for each other to spare the coordinator.
     local_steps: int = 0  # DiLoCo takes this many inner steps between two outer steps.
+    fragments: int = 0  # With sparse local steps, this many fragments of the model take turns to be synchronised.
     bars_volunteers: str = ""  # If the run takes no volunteers, this says why.
 
     check_rate: float = 0.05  # This share of each volunteer's microbatches is run again.

@@ -18,6 +18,10 @@ from swarm.settings.recipes import EarlyStopping, Growth
 from swarm.settings.section import Count, Fraction, Name, OneAsList, Positive, Section, TrueMeansDefaults
 from swarm.settings.workers import WorkerSettings
 
+_DENSITY = 1 / 32
+_BITS = 2
+_FRAGMENTS = 16
+
 
 def _switch_as_word(value: Any) -> Any:
     """YAML reads `off` as false."""
@@ -54,7 +58,15 @@ class Compression(Section):
     """Which tensors cross the network in fewer bits."""
 
     activations: Literal["bf16", "int8", "int4"] | None = None
-    gradients: Literal["int8"] | None = None
+    gradients: Literal["int8", "topk"] | None = None
+    density: Annotated[float, Field(ge=0.001, le=1)] = _DENSITY
+    bits: Annotated[int, Field(ge=1, le=4)] = _BITS
+
+    @model_validator(mode="after")
+    def _suits_its_gradients(self) -> Self:
+        if self.gradients != "topk" and (self.density, self.bits) != (_DENSITY, _BITS):
+            raise ValueError("density and bits are for gradients: topk")
+        return self
 
 
 class LocalSteps(Section):
@@ -63,6 +75,13 @@ class LocalSteps(Section):
     every: Count
     lr: Positive = 0.7
     momentum: Fraction = 0.9
+    fragments: Annotated[int, Field(gt=0, le=256)] | None = None
+
+    @model_validator(mode="after")
+    def _each_fragment_has_a_step(self) -> Self:
+        if self.fragments and self.fragments > self.every:
+            raise ValueError(f"each fragment takes at least a step, so fragments cannot be above every, {self.every}")
+        return self
 
 
 class Workers(Section):
@@ -178,6 +197,10 @@ class TrainSettings(WorkerSettings):
             raise ValueError(f"data.columns maps {min(wrong)}, which is for objective dpo or kto")
         if self.local_steps and self.optimizer.shard:
             raise ValueError("with local_steps each replica has optimizer state of its own, so none can be sharded")
+        if self.compression.gradients == "topk" and not self.local_steps:
+            raise ValueError("compression.gradients: topk needs local steps; add local_steps: {every: 10}")
+        if self.local_steps and self.local_steps.fragments and not self.fragments:
+            raise ValueError("local_steps.fragments is for compression.gradients: topk")
         if self.packing and self.packing.tokens and self.microbatch_size == "auto":
             raise ValueError("give packing.tokens or microbatch_size: auto, not both")
         if self.workers and not self.workers.max and self.bars_volunteers:
@@ -306,16 +329,27 @@ class TrainSettings(WorkerSettings):
         return bool(self.added_tokens or (self.lora and (self.lora.modules_to_save or self.lora.trainable_tokens)))
 
     @property
+    def fragments(self) -> int:
+        """How many fragments of the model take turns in sparse local steps. It is 0 without those."""
+        if not self.local_steps or self.compression.gradients != "topk":
+            return 0
+        return self.local_steps.fragments or min(_FRAGMENTS, self.local_steps.every)
+
+    @property
     def bars_volunteers(self) -> str:
         """Why volunteers cannot join, or "" if they can.
 
-        The spot checks need replicas that hold the same state, and sums that add up.
+        The spot checks need replicas that hold the same state, and sums that add up. Sparse local steps have
+        checks of their own.
         """
-        if not self.checks.rate:
+        if not self.checks.rate or self.fragments:
             return ""
         if self.local_steps:
-            option = "local_steps"
-        elif self.optimizer.magnifies_rounding:
+            return (
+                "with local_steps their results cannot be checked "
+                "(compression.gradients: topk has checks, and checks.rate: 0 trusts them)"
+            )
+        if self.optimizer.magnifies_rounding:
             option = f"optimizer.name: {self.optimizer.name}"
         elif self.optimizer.in_backward:
             option = "optimizer.in_backward"

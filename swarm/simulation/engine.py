@@ -15,6 +15,7 @@ from swarm.scheduling.training.planning.layout import Layout, groups_of
 from swarm.scheduling.training.step.optimizer_shards import numbers_in
 from swarm.scheduling.training.worker.interfaces import Bucket, Later, Measurement, PassResult, Piece
 from swarm.simulation.copies import SymbolicCopies, SymbolicCopy, pieces_of
+from swarm.simulation.sparse_updates import SymbolicUpdates
 from swarm.simulation.values import Blob, Violation
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.sizes import gradient_bytes
@@ -38,6 +39,7 @@ class SimulatedRun:
     host_bytes_per_second: float = 5e9  # A worker rebuilds a stage from its host's memory at this speed.
     update_seconds: float = 0.0  # An update takes this long beyond its memory traffic.
     weight_parts: int = 1  # A weight pass has this many parts. With none, the backward pass is not split.
+    sparse_bytes_per_parameter: float = 0.04  # A sparse update has this many.
 
     def layout_of(self, partition: pb.Partition) -> Layout:
         if partition == self.layout.partition:
@@ -63,7 +65,7 @@ def _sums_of_some(microbatches: int, stages: Sequence[int], step: int) -> set[in
 
 
 def _lineage(before: float, update: pb.Update) -> float:
-    return hash((before, update.gradient_scale)) if update.kind == pb.Update.LOCAL else 0
+    return hash((before, update.gradient_scale)) if update.progress.has_diverged else 0
 
 
 def loss_of(microbatch: int) -> float:
@@ -87,6 +89,7 @@ class _Group:
     sum_buckets: int = 0
     shards: dict[int, int | None] = field(default_factory=dict)  # This has the step of each one's optimizer state.
     lineage: float = 0  # This is a digest of the local steps since the last synchronisation.
+    anchors: dict[int, int] = field(default_factory=dict)  # Each bucket has a digest of its sparse merges.
 
 
 class SymbolicEngine:
@@ -105,6 +108,11 @@ class SymbolicEngine:
         self.overflow = False
         self._shares: Mapping[int, float] = {}
         self.copies = SymbolicCopies(job.state_bytes_per_parameter, self._maybe_fail)
+        self.sparse = SymbolicUpdates(
+            lambda group: self._groups[group].anchors,
+            lambda bucket: self._bytes(bucket, job.sparse_bytes_per_parameter),
+            self._maybe_fail,
+        )
 
     @property
     def parameters(self) -> "SymbolicEngine":
@@ -115,7 +123,7 @@ class SymbolicEngine:
             self.fail_in.remove(operation)
             raise MemoryError(f"out of memory in {operation}")
 
-    def _bytes(self, bucket: Bucket, per_parameter: int = _GRADIENT_BYTES) -> float:
+    def _bytes(self, bucket: Bucket, per_parameter: float = _GRADIENT_BYTES) -> float:
         return self._layout.group_sizes[bucket.group] * per_parameter / bucket.total
 
     def load(self, load: pb.Load) -> None:
@@ -322,10 +330,13 @@ class SymbolicEngine:
 
     def copy_state(self, bucket: Bucket) -> Blob:
         self._maybe_fail("transfer")
-        return Blob(self._groups[bucket.group].weights, self._bytes(bucket, self._job.state_bytes_per_parameter))
+        group = self._groups[bucket.group]
+        size = self._bytes(bucket, self._job.state_bytes_per_parameter)
+        return Blob(group.weights, size, group.anchors.get(bucket.number, 0))
 
     def put_state(self, bucket: Bucket, payload: Blob) -> None:
         self._groups[bucket.group].buckets[bucket.number] = payload.value
+        self._groups[bucket.group].anchors[bucket.number] = payload.state or 0
 
     def copy_sum(self, bucket: Bucket) -> Blob:
         self._require_gradient(bucket.group)
@@ -406,4 +417,5 @@ class SymbolicEngine:
         raise Violation("a trusted worker was asked for a sketch")
 
     def sketch_state(self, bucket: Bucket, seed: int) -> list[float]:
-        raise Violation("a trusted worker was asked for a sketch")
+        """Volunteers are checked here only in sparse local steps."""
+        return [1.0 + self._groups[bucket.group].anchors.get(bucket.number, 0) % 1000]

@@ -159,7 +159,7 @@ class Node:
         world = self._world
         now = self._clock.now
         start = max(now, self._sent_at)
-        size = payload.size if payload else 0.0
+        size = payload.size if payload else float(len(getattr(message, "data", b"")))
         self._sent_at = start + size / self.hardware.bytes_per_second
         if (target := world.nodes.get(to)) is None:
             return

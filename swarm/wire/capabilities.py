@@ -37,6 +37,11 @@ INT4_ACTIVATIONS = Capability(
     "int4-activations",
     is_required=lambda settings: isinstance(settings, TrainSettings) and settings.compression.activations == "int4",
 )
+SPARSE_LOCAL_STEPS = Capability(
+    "sparse-local-steps",
+    keys=("compression.density", "compression.bits", "local_steps.fragments"),
+    is_required=lambda settings: isinstance(settings, TrainSettings) and bool(settings.fragments),
+)
 COMPILE = Capability("compile", keys=("compile",))  # A worker without it computes the same, uncompiled.
 FP8 = Capability("fp8", is_required=lambda settings: settings.precision == "fp8")
 GPU_SHARES = Capability("gpu-shares", keys=("gpus_per_worker",))  # Only the fleet reads the key.
@@ -126,6 +131,7 @@ CAPABILITIES = [
     LINKS,
     BF16_ACTIVATIONS,
     INT4_ACTIVATIONS,
+    SPARSE_LOCAL_STEPS,
     COMPILE,
     FP8,
     DATA_SOURCES,

@@ -12,6 +12,7 @@ _BF16_BYTES = 2
 INT8_BLOCK = 64  # This many values share a scale.
 _WIDTH_PER_OUTLIER = 192
 _FLAT_WIDTH = 256  # A long flat tensor counts as rows of this width.
+_TOPK_CHUNK = 4096  # Top-k chooses among at most this many values at a time.
 
 
 class Int8Layout(NamedTuple):
@@ -60,3 +61,38 @@ def gradient_bytes(parameters: int, *, is_int8: bool = False) -> int:
         rows = math.ceil(parameters / _FLAT_WIDTH)  # Buckets are padded to whole rows.
         return int8_bytes((rows, _FLAT_WIDTH))
     return FP32_BYTES * parameters
+
+
+class TopKLayout(NamedTuple):
+    """How the top-k codec divides a flat tensor: into chunks of equal width, each of which keeps some values."""
+
+    chunks: int
+    width: int
+    kept: int  # in each chunk
+    bits: int  # of each value
+    low_bits: int  # Elias-Fano code stores this many of each position's as they are. It is 0 for a plain mask.
+    mask_bits: int  # in each chunk; 0 if it keeps all its values
+
+    @classmethod
+    def of(cls, length: int, density: float, bits: int) -> "TopKLayout":
+        chunks = math.ceil(length / _TOPK_CHUNK)
+        width = math.ceil(length / chunks)
+        kept = max(1, round(density * width))
+        low_bits = (width // kept).bit_length() - 1
+        mask_bits = kept + ((width - 1) >> low_bits)
+        if kept * low_bits + mask_bits >= width or not low_bits:
+            return cls(chunks, width, kept, bits, 0, width if kept < width else 0)
+        return cls(chunks, width, kept, bits, low_bits, mask_bits)
+
+    @property
+    def magnitudes(self) -> int:
+        """How many each chunk has. One bit of a value is its sign."""
+        return 1 << (self.bits - 1)
+
+    @property
+    def chunk_bits(self) -> int:
+        return self.kept * (self.bits + self.low_bits) + self.mask_bits
+
+    @property
+    def nbytes(self) -> int:
+        return _BF16_BYTES * self.chunks * self.magnitudes + math.ceil(self.chunks * self.chunk_bits / 8)

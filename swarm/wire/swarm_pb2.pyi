@@ -206,7 +206,7 @@ class Plateau(_message.Message):
     def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., evaluations: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale", "kind", "copies", "origin")
+    __slots__ = ("commit", "base", "progress", "skip", "lr", "gradient_scale", "kind", "copies", "origin", "exchange", "merges")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STEP: _ClassVar[Update.Kind]
@@ -224,6 +224,13 @@ class Update(_message.Message):
         key: str
         value: Update.Copy
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Update.Copy, _Mapping]] = ...) -> None: ...
+    class MergesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Merge
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Merge, _Mapping]] = ...) -> None: ...
     class Copy(_message.Message):
         __slots__ = ("gradient_scale", "targets", "missed")
         class TargetsEntry(_message.Message):
@@ -256,6 +263,8 @@ class Update(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    MERGES_FIELD_NUMBER: _ClassVar[int]
     commit: int
     base: int
     progress: Progress
@@ -265,7 +274,24 @@ class Update(_message.Message):
     kind: Update.Kind
     copies: _containers.MessageMap[str, Update.Copy]
     origin: int
-    def __init__(self, commit: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., skip: bool = ..., lr: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., kind: _Optional[_Union[Update.Kind, str]] = ..., copies: _Optional[_Mapping[str, Update.Copy]] = ..., origin: _Optional[int] = ...) -> None: ...
+    exchange: int
+    merges: _containers.MessageMap[int, Merge]
+    def __init__(self, commit: _Optional[int] = ..., base: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., skip: bool = ..., lr: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., kind: _Optional[_Union[Update.Kind, str]] = ..., copies: _Optional[_Mapping[str, Update.Copy]] = ..., origin: _Optional[int] = ..., exchange: _Optional[int] = ..., merges: _Optional[_Mapping[int, Merge]] = ...) -> None: ...
+
+class Merge(_message.Message):
+    __slots__ = ("terms",)
+    class Term(_message.Message):
+        __slots__ = ("sender", "share", "scale")
+        SENDER_FIELD_NUMBER: _ClassVar[int]
+        SHARE_FIELD_NUMBER: _ClassVar[int]
+        SCALE_FIELD_NUMBER: _ClassVar[int]
+        sender: str
+        share: float
+        scale: float
+        def __init__(self, sender: _Optional[str] = ..., share: _Optional[float] = ..., scale: _Optional[float] = ...) -> None: ...
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    terms: _containers.RepeatedCompositeFieldContainer[Merge.Term]
+    def __init__(self, terms: _Optional[_Iterable[_Union[Merge.Term, _Mapping]]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("part", "size", "sha256")
@@ -278,7 +304,7 @@ class Shard(_message.Message):
     def __init__(self, part: _Optional[str] = ..., size: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("welcome", "load", "hold", "forward", "release", "reduce", "update", "save", "receive_state", "send_state", "end_transfer", "leave", "bans", "span", "prepare_update", "send_copies", "receive_copies", "keep_copies", "probe_link")
+    __slots__ = ("welcome", "load", "hold", "forward", "release", "reduce", "update", "save", "receive_state", "send_state", "end_transfer", "leave", "bans", "span", "prepare_update", "send_copies", "receive_copies", "keep_copies", "probe_link", "exchange")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +324,7 @@ class Command(_message.Message):
     RECEIVE_COPIES_FIELD_NUMBER: _ClassVar[int]
     KEEP_COPIES_FIELD_NUMBER: _ClassVar[int]
     PROBE_LINK_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     load: Load
     hold: Hold
@@ -317,7 +344,8 @@ class Command(_message.Message):
     receive_copies: ReceiveCopies
     keep_copies: KeepCopies
     probe_link: ProbeLink
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., receive_state: _Optional[_Union[ReceiveState, _Mapping]] = ..., send_state: _Optional[_Union[SendState, _Mapping]] = ..., end_transfer: _Optional[_Union[EndTransfer, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., bans: _Optional[_Union[_access_pb2.Bans, _Mapping]] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ..., prepare_update: _Optional[_Union[PrepareUpdate, _Mapping]] = ..., send_copies: _Optional[_Union[SendCopies, _Mapping]] = ..., receive_copies: _Optional[_Union[ReceiveCopies, _Mapping]] = ..., keep_copies: _Optional[_Union[KeepCopies, _Mapping]] = ..., probe_link: _Optional[_Union[ProbeLink, _Mapping]] = ...) -> None: ...
+    exchange: Exchange
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reduce: _Optional[_Union[Reduce, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., receive_state: _Optional[_Union[ReceiveState, _Mapping]] = ..., send_state: _Optional[_Union[SendState, _Mapping]] = ..., end_transfer: _Optional[_Union[EndTransfer, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., bans: _Optional[_Union[_access_pb2.Bans, _Mapping]] = ..., span: _Optional[_Union[_serving_pb2.Span, _Mapping]] = ..., prepare_update: _Optional[_Union[PrepareUpdate, _Mapping]] = ..., send_copies: _Optional[_Union[SendCopies, _Mapping]] = ..., receive_copies: _Optional[_Union[ReceiveCopies, _Mapping]] = ..., keep_copies: _Optional[_Union[KeepCopies, _Mapping]] = ..., probe_link: _Optional[_Union[ProbeLink, _Mapping]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("generation",)
@@ -391,16 +419,32 @@ class ReducePlan(_message.Message):
     def __init__(self, group: _Optional[int] = ..., buckets: _Optional[int] = ..., members: _Optional[_Iterable[_Union[_access_pb2.Peer, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., owed: _Optional[_Iterable[int]] = ..., shares: _Optional[_Iterable[float]] = ..., secondaries: _Optional[_Iterable[int]] = ..., moving: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Reduce(_message.Message):
-    __slots__ = ("attempt", "plans", "resync", "is_traced")
+    __slots__ = ("attempt", "plans", "resync", "is_traced", "exchange")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PLANS_FIELD_NUMBER: _ClassVar[int]
     RESYNC_FIELD_NUMBER: _ClassVar[int]
     IS_TRACED_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     plans: _containers.RepeatedCompositeFieldContainer[ReducePlan]
     resync: bool
     is_traced: bool
-    def __init__(self, attempt: _Optional[int] = ..., plans: _Optional[_Iterable[_Union[ReducePlan, _Mapping]]] = ..., resync: bool = ..., is_traced: bool = ...) -> None: ...
+    exchange: int
+    def __init__(self, attempt: _Optional[int] = ..., plans: _Optional[_Iterable[_Union[ReducePlan, _Mapping]]] = ..., resync: bool = ..., is_traced: bool = ..., exchange: _Optional[int] = ...) -> None: ...
+
+class Exchange(_message.Message):
+    __slots__ = ("exchange", "fragment", "fragments", "plans", "is_checked")
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    PLANS_FIELD_NUMBER: _ClassVar[int]
+    IS_CHECKED_FIELD_NUMBER: _ClassVar[int]
+    exchange: int
+    fragment: int
+    fragments: int
+    plans: _containers.RepeatedCompositeFieldContainer[ReducePlan]
+    is_checked: bool
+    def __init__(self, exchange: _Optional[int] = ..., fragment: _Optional[int] = ..., fragments: _Optional[int] = ..., plans: _Optional[_Iterable[_Union[ReducePlan, _Mapping]]] = ..., is_checked: bool = ...) -> None: ...
 
 class PrepareUpdate(_message.Message):
     __slots__ = ("update",)
@@ -836,16 +880,32 @@ class Complaint(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., what: _Optional[str] = ...) -> None: ...
 
 class Reduced(_message.Message):
-    __slots__ = ("attempt", "squared_norm", "receipts", "is_prepare")
+    __slots__ = ("attempt", "squared_norm", "receipts", "is_prepare", "update_receipts")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     IS_PREPARE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     squared_norm: float
     receipts: _containers.RepeatedCompositeFieldContainer[ReduceSketch]
     is_prepare: bool
-    def __init__(self, attempt: _Optional[int] = ..., squared_norm: _Optional[float] = ..., receipts: _Optional[_Iterable[_Union[ReduceSketch, _Mapping]]] = ..., is_prepare: bool = ...) -> None: ...
+    update_receipts: _containers.RepeatedCompositeFieldContainer[UpdateReceipt]
+    def __init__(self, attempt: _Optional[int] = ..., squared_norm: _Optional[float] = ..., receipts: _Optional[_Iterable[_Union[ReduceSketch, _Mapping]]] = ..., is_prepare: bool = ..., update_receipts: _Optional[_Iterable[_Union[UpdateReceipt, _Mapping]]] = ...) -> None: ...
+
+class UpdateReceipt(_message.Message):
+    __slots__ = ("group", "sender", "sha256", "norm", "cosine")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    COSINE_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    sender: str
+    sha256: bytes
+    norm: float
+    cosine: float
+    def __init__(self, group: _Optional[int] = ..., sender: _Optional[str] = ..., sha256: _Optional[bytes] = ..., norm: _Optional[float] = ..., cosine: _Optional[float] = ...) -> None: ...
 
 class Applied(_message.Message):
     __slots__ = ("commit",)
@@ -910,19 +970,21 @@ class Frame(_message.Message):
     def __init__(self, header: _Optional[_Union[PeerMessage, _Mapping]] = ..., data: _Optional[bytes] = ..., bundle: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
 
 class TensorType(_message.Message):
-    __slots__ = ("dtype", "shape", "is_int8", "is_on_device")
+    __slots__ = ("dtype", "shape", "is_int8", "is_int4", "is_on_device")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     IS_INT8_FIELD_NUMBER: _ClassVar[int]
+    IS_INT4_FIELD_NUMBER: _ClassVar[int]
     IS_ON_DEVICE_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     is_int8: bool
+    is_int4: bool
     is_on_device: bool
-    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_int8: bool = ..., is_on_device: bool = ...) -> None: ...
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_int8: bool = ..., is_int4: bool = ..., is_on_device: bool = ...) -> None: ...
 
 class PeerMessage(_message.Message):
-    __slots__ = ("forward", "backward", "contribution", "sum", "state_bucket", "update_bucket", "open", "step", "uncached_pass", "gradient", "close", "output", "refusal", "ping", "pong", "sample", "weights", "piece", "piece_received", "open_route", "round", "find_round", "move_pages", "pages", "probe", "tensors")
+    __slots__ = ("forward", "backward", "contribution", "sum", "state_bucket", "update_bucket", "open", "step", "uncached_pass", "gradient", "close", "output", "refusal", "ping", "pong", "sample", "weights", "piece", "piece_received", "open_route", "round", "find_round", "move_pages", "pages", "probe", "sparse_update", "tensors")
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
@@ -948,6 +1010,7 @@ class PeerMessage(_message.Message):
     MOVE_PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_UPDATE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     forward: Forward
     backward: Backward
@@ -974,8 +1037,9 @@ class PeerMessage(_message.Message):
     move_pages: _serving_pb2.MovePages
     pages: _serving_pb2.Pages
     probe: Probe
+    sparse_update: SparseUpdate
     tensors: _containers.RepeatedCompositeFieldContainer[TensorType]
-    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_bucket: _Optional[_Union[StateBucket, _Mapping]] = ..., update_bucket: _Optional[_Union[UpdateBucket, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.OpenSession, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.SessionStep, _Mapping]] = ..., uncached_pass: _Optional[_Union[_serving_pb2.UncachedPass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., sample: _Optional[_Union[_serving_pb2.Sample, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., piece_received: _Optional[_Union[PieceReceived, _Mapping]] = ..., open_route: _Optional[_Union[_serving_pb2.OpenRoute, _Mapping]] = ..., round: _Optional[_Union[_serving_pb2.Round, _Mapping]] = ..., find_round: _Optional[_Union[_serving_pb2.FindRound, _Mapping]] = ..., move_pages: _Optional[_Union[_serving_pb2.MovePages, _Mapping]] = ..., pages: _Optional[_Union[_serving_pb2.Pages, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
+    def __init__(self, forward: _Optional[_Union[Forward, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., contribution: _Optional[_Union[Contribution, _Mapping]] = ..., sum: _Optional[_Union[Sum, _Mapping]] = ..., state_bucket: _Optional[_Union[StateBucket, _Mapping]] = ..., update_bucket: _Optional[_Union[UpdateBucket, _Mapping]] = ..., open: _Optional[_Union[_serving_pb2.OpenSession, _Mapping]] = ..., step: _Optional[_Union[_serving_pb2.SessionStep, _Mapping]] = ..., uncached_pass: _Optional[_Union[_serving_pb2.UncachedPass, _Mapping]] = ..., gradient: _Optional[_Union[_serving_pb2.Gradient, _Mapping]] = ..., close: _Optional[_Union[_serving_pb2.Close, _Mapping]] = ..., output: _Optional[_Union[_serving_pb2.Output, _Mapping]] = ..., refusal: _Optional[_Union[_serving_pb2.Refusal, _Mapping]] = ..., ping: _Optional[_Union[_serving_pb2.Ping, _Mapping]] = ..., pong: _Optional[_Union[_serving_pb2.Pong, _Mapping]] = ..., sample: _Optional[_Union[_serving_pb2.Sample, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., piece_received: _Optional[_Union[PieceReceived, _Mapping]] = ..., open_route: _Optional[_Union[_serving_pb2.OpenRoute, _Mapping]] = ..., round: _Optional[_Union[_serving_pb2.Round, _Mapping]] = ..., find_round: _Optional[_Union[_serving_pb2.FindRound, _Mapping]] = ..., move_pages: _Optional[_Union[_serving_pb2.MovePages, _Mapping]] = ..., pages: _Optional[_Union[_serving_pb2.Pages, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., sparse_update: _Optional[_Union[SparseUpdate, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ...) -> None: ...
 
 class StageOwner(_message.Message):
     __slots__ = ("peer", "accumulator")
@@ -1095,6 +1159,20 @@ class Sum(_message.Message):
     sender: str
     def __init__(self, attempt: _Optional[int] = ..., group: _Optional[int] = ..., bucket: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
 
+class SparseUpdate(_message.Message):
+    __slots__ = ("exchange", "group", "bucket", "sender", "data")
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    exchange: int
+    group: int
+    bucket: int
+    sender: str
+    data: bytes
+    def __init__(self, exchange: _Optional[int] = ..., group: _Optional[int] = ..., bucket: _Optional[int] = ..., sender: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
 class Weights(_message.Message):
     __slots__ = ("attempt", "group", "bucket", "sender")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -1120,18 +1198,27 @@ class StateBucket(_message.Message):
     def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., bucket: _Optional[int] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class UpdateBucket(_message.Message):
-    __slots__ = ("transfer", "group", "bucket", "update", "sender")
+    __slots__ = ("transfer", "group", "bucket", "update", "sender", "sparse_updates")
+    class SparseUpdatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_UPDATES_FIELD_NUMBER: _ClassVar[int]
     transfer: int
     group: int
     bucket: int
     update: Update
     sender: str
-    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., bucket: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., sender: _Optional[str] = ...) -> None: ...
+    sparse_updates: _containers.ScalarMap[str, bytes]
+    def __init__(self, transfer: _Optional[int] = ..., group: _Optional[int] = ..., bucket: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., sender: _Optional[str] = ..., sparse_updates: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("transfer", "part", "start", "length", "part_length", "sha256", "source", "sender")

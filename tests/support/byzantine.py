@@ -11,7 +11,9 @@ from swarm.model.training.stage import PipelineStage
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.serving.rounds import RoundRunner
 from swarm.worker.training.engine import TrainingEngine
+from swarm.worker.training.state.flat_params import FlatParams
 from swarm.worker.training.state.parameter_store import ParameterStore
+from swarm.worker.training.state.sparse_updates import TopKUpdates
 
 SPOILERS = {
     "noise": lambda tensor: tensor + 0.2 * tensor.std() * torch.randn_like(tensor),
@@ -82,6 +84,18 @@ class Cheat:
                 group.rows[0].write(group.whole, spoil(group.rows[0].read(group.whole)))
 
         ParameterStore.apply = spoilt
+
+    def _drift(self, worker, spoil):
+        drift = FlatParams.drift
+        encode = TopKUpdates.encode
+
+        def spoilt(updates, bucket):
+            FlatParams.drift = lambda *arguments: spoil(drift(*arguments))
+            data = encode(updates, bucket)
+            FlatParams.drift = drift
+            return data
+
+        TopKUpdates.encode = spoilt
 
     def _labels(self, worker, spoil):
         send = worker.send

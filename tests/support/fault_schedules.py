@@ -83,6 +83,7 @@ def run_schedule(
     is_interleaved=False,
     copies=False,
     in_backward=False,
+    fragments=0,
     **mutations,
 ):
     """A storm of faults, then calm. Returns the world and the count of each fault that struck.
@@ -102,7 +103,9 @@ def run_schedule(
     sizes = {"save_every": rng.choice([1, 3, 5]), "bucket_size": rng.choice([400 + 600 * is_brief, 2000])}
     if copies:
         sizes |= {"backup": rng.choice(["auto", "auto", 1, 2, 3, "off"]), "is_stage_count_fixed": rng.random() < 0.5}
-    config = SchedulerConfig(grace=6, pause=3, local_steps=local_steps, bundle_reports_from=4, **sizes)
+    config = SchedulerConfig(
+        grace=6, pause=3, local_steps=local_steps, fragments=fragments, bundle_reports_from=4, **sizes
+    )
     world = World(job, config, seed, steps=steps, eval_every=rng.choice([None, 3]), **mutations)
     world.network_faults = NetworkFaults(
         0.3, rng.choice([0, 0, 0.01]), rng.choice([0, 0.1]), rng.choice([0, 0.02, 0.1])

@@ -39,7 +39,7 @@ from swarm.scheduling.training.planning.search import (
 from swarm.settings import TrainSettings, overridden
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.degrees import group_fields, is_on_cpu
-from swarm.wire.sizes import FP32_BYTES, gradient_bytes, hidden_state_bytes
+from swarm.wire.sizes import FP32_BYTES, TopKLayout, gradient_bytes, hidden_state_bytes
 
 _LOGIT_COPIES = 4  # the logits, their softmax and the gradients of both
 _GPU_MEMORY_SPEED = 4e11  # bytes a second
@@ -58,7 +58,10 @@ _REMEDIES = (
 
 
 def _all_reduce_bytes(settings: TrainSettings) -> float:
-    size = gradient_bytes(BUCKET_SIZE, is_int8=bool(settings.compression.gradients)) / BUCKET_SIZE
+    compression = settings.compression
+    size = gradient_bytes(BUCKET_SIZE, is_int8=compression.gradients == "int8") / BUCKET_SIZE
+    if settings.fragments:
+        size = TopKLayout.of(BUCKET_SIZE, compression.density, compression.bits).nbytes / BUCKET_SIZE
     if settings.optimizer.shard:  # With ZeRO-1, the second half of the traffic is weights, which stay in fp32.
         size = (size + FP32_BYTES) / 2
     if settings.local_steps:
@@ -90,6 +93,7 @@ def make_scheduler_config(run: ResolvedRun, workers: int) -> SchedulerConfig:
         same_device=run.has_dropout,
         magnifies_rounding=settings.optimizer.magnifies_rounding,
         local_steps=settings.local_steps.every if settings.local_steps else 0,
+        fragments=settings.fragments,
         bars_volunteers=settings.bars_volunteers,
         check_rate=settings.checks.rate,
         check_tolerance=settings.checks.tolerance,
@@ -238,7 +242,7 @@ class Planner:
             partition=self._partition,
             microbatches=lambda options: math.ceil(settings.batch_size / options.microbatch_size),
             all_reduce_bytes=_all_reduce_bytes(settings),
-            overlaps_all_reduce=not settings.local_steps,
+            overlaps_all_reduce=not settings.local_steps or bool(settings.fragments),
         )
 
     def _offloads(self) -> list[str]:
@@ -490,7 +494,7 @@ def _backup_lag(found: Estimate, settings: TrainSettings) -> int | None:
     """Estimate the most steps that a backup is behind, or return None if there will be none."""
     if settings.backup == "off" or len(found.held) < 2:
         return None
-    least = settings.local_steps.every if settings.local_steps else 1
+    least = settings.local_steps.every if settings.local_steps and not settings.fragments else 1
     if isinstance(settings.backup, int):
         return max(least, settings.backup)
     byte_seconds = max((link.byte_seconds for link in found.links.values()), default=0.0)

@@ -143,7 +143,8 @@ class BackupScheduler:
             return
         able = [member for member in replicas if member.has_copies]
         if cluster.config.local_steps:  # Each replica has optimizer state of its own, so both keepers get one's.
-            able = sorted(able, key=lambda member: (cluster.missed(member, group), member.is_volunteer))[:1]
+            able.sort(key=lambda each: (cluster.is_doubted(each), cluster.missed(each, group), each.is_volunteer))
+            able = able[:1]
         elif keeper in able:
             able = [keeper]
         able = ([member for member in able if not member.is_volunteer] or able)[:_MAX_SENDERS]
@@ -198,6 +199,7 @@ class BackupScheduler:
         )
         state = copy.copy(update)
         state.ClearField("copies")
+        state.ClearField("merges")
         state.progress.updates -= missed
         return state
 

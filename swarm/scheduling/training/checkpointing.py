@@ -194,8 +194,9 @@ class CheckpointScheduler:
     def _choose_writer(self, group: int, written: Counter[Member]) -> Member:
         cluster = self._cluster
 
-        def unsuitability(member: Member) -> tuple[int, bool, bool, int]:
-            return cluster.missed(member, group), member.is_volunteer, member.history.is_draining, written[member]
+        def unsuitability(member: Member) -> tuple[bool, int, bool, bool, int]:
+            missed = cluster.missed(member, group)
+            return cluster.is_doubted(member), missed, member.is_volunteer, member.history.is_draining, written[member]
 
         return min(cluster.group_replicas(group), key=unsuitability)
 

@@ -194,13 +194,22 @@ class ClusterState:
         """With local steps, the updates that its optimizer state has not had."""
         return self._copy_of(member).missed.get(group, 0)
 
+    def is_doubted(self, member: Member) -> bool:
+        """Whether a replica's own state is a volunteer's that no check has compared with another's."""
+        return member.is_volunteer and bool(self.config.fragments and self.config.check_rate)
+
     def inherit(self, joiner: Member, donors: Mapping[int, Member]) -> None:
-        """In these groups the joiner has the donor's optimizer state, and its weights add nothing to the donor's."""
+        """In these groups the joiner has the donor's optimizer state, and its weights add nothing to the donor's.
+
+        In sparse local steps it has no optimizer state yet.
+        """
         state = pb.Update()
         state.CopyFrom(self.state)
         for group, donor in donors.items():
             state.copies[joiner.id].targets[group] = 0
-            state.copies[joiner.id].missed[group] = self.missed(donor, group)
+            state.copies[joiner.id].missed[group] = (
+                state.progress.updates if self.config.fragments else self.missed(donor, group)
+            )
         self.state = state
 
     def group_replicas(self, group: int) -> list[Member]:

@@ -1,15 +1,18 @@
 """Bringing a worker up to date while training goes on: a snapshot from several donors, then each later update."""
 
+import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from swarm.scheduling.training.cluster_state import ClusterState, Member
+from swarm.scheduling.training.step.streaming import fragment_plan
 from swarm.scheduling.training.verification.blame import FaultAttribution
 from swarm.scheduling.training.verification.transfer_checks import TransferCheck
 from swarm.wire import swarm_pb2 as pb
-from swarm.wire.sizes import gradient_bytes
+from swarm.wire.sizes import FP32_BYTES, gradient_bytes
 
 _DONORS_PER_GROUP = 4
 _TRANSFERS_PER_DONOR = 2  # Each transfer costs a donor a copy of its share of the state.
@@ -67,6 +70,9 @@ class StateTransfers:
                 witnesses[group] = self._choose_witness(group, donors[group])
 
         update_bytes = gradient_bytes(sum(cluster.layout.group_sizes[group] for group in donors))
+        if cluster.config.fragments:  # The log has only every replica's sparse updates.
+            each_bytes = cluster.config.all_reduce_bytes * len(cluster.replicas[stage])
+            update_bytes = math.ceil(update_bytes * each_bytes / FP32_BYTES)
         transfer = StateTransfer(
             id=cluster.serial(),
             joiner=joiner,
@@ -92,7 +98,8 @@ class StateTransfers:
         free = [member for member in staying or replicas if self._transfers_from[member] < _TRANSFERS_PER_DONOR]
         cluster.random.shuffle(free)
         free.sort(key=lambda member: (cluster.missed(member, group), self._transfers_from[member]))
-        if cluster.config.local_steps:  # After DiLoCo's local steps, no two replicas have the same state.
+        # After DiLoCo's local steps no two replicas have the same state. In sparse ones, a joiner gets only the anchor.
+        if cluster.config.local_steps and not cluster.config.fragments:
             return free[:1]
         return free[:_DONORS_PER_GROUP]
 
@@ -105,7 +112,8 @@ class StateTransfers:
         self, transfer: StateTransfer, donors: Mapping[int, Sequence[Member]], witnesses: Mapping[int, Member]
     ) -> None:
         cluster = self._cluster
-        plans = {group: cluster.plan(group, members) for group, members in donors.items()}
+        plan_of = functools.partial(fragment_plan, cluster) if cluster.config.fragments else cluster.plan
+        plans = {group: plan_of(group, members) for group, members in donors.items()}
         seed = cluster.config.dice.randrange(1, 1 << 62) if transfer.check else 0  # A seed asks for sketches.
         receive = pb.ReceiveState(
             transfer=transfer.id,

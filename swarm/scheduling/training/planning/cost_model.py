@@ -49,7 +49,7 @@ def parameter_bytes(
     buffer = 0 if in_backward else _FP32
     optimizer = settings.optimizer.slot_bytes
     outer_optimizer = 2 * _FP32 if settings.local_steps else 0  # DiLoCo has an anchor and a momentum.
-    error_feedback = 2 * _HALF if settings.compression.gradients else 0
+    error_feedback = 2 * _HALF if settings.compression.gradients == "int8" else 0
 
     resident = weight + gradient
     offloadable = master + outer_optimizer + buffer + error_feedback + optimizer

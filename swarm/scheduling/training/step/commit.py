@@ -44,7 +44,12 @@ class ReduceAttempt:
     the replicas that lack its optimizer state.
     """
 
-    def __init__(self, cluster: ClusterState, step: MicrobatchTracker, checkpoint_follows: bool) -> None:
+    def __init__(
+        self, cluster: ClusterState, step: MicrobatchTracker, checkpoint_follows: bool, exchange: int = 0
+    ) -> None:
+        """With sparse local steps, the workers also wait for all the updates of `exchange`."""
+        self._exchange = exchange
+        self.left_out: Sequence[Sequence[Member]] = ()  # These pipelines skip the step by themselves.
         self._cluster = cluster
         self._step = step
         self.attempt = cluster.serial()
@@ -55,7 +60,8 @@ class ReduceAttempt:
         self._owed = None if step.is_complete else step.owed()
         self.counts_as_overflow = False
         self.reports: dict[Member, pb.Reduced] = {}
-        self.is_traced = bool(cluster.config.check_rate) and any(member.is_volunteer for member in self._members)
+        has_volunteers = any(member.is_volunteer for member in self._members)
+        self.is_traced = bool(cluster.config.check_rate) and has_volunteers and not cluster.config.local_steps
         self.replicas = {group: cluster.group_replicas(group) for group in cluster.groups(cluster.layout.stages)}
 
         # Replicas on unlike devices drift apart, so they are made equal before a checkpoint.
@@ -87,7 +93,11 @@ class ReduceAttempt:
             if member.stages not in commands:
                 own_plans = [plans[group] for group in cluster.groups(member.stages)]
                 commands[member.stages] = pb.Reduce(
-                    attempt=self.attempt, plans=own_plans, resync=resync, is_traced=self.is_traced
+                    attempt=self.attempt,
+                    plans=own_plans,
+                    resync=resync,
+                    is_traced=self.is_traced,
+                    exchange=self._exchange,
                 )
             cluster.send(member, commands[member.stages])
 
@@ -161,12 +171,16 @@ class ReduceAttempt:
 
         gradients = []
         for workers, count in zip(worker_lists, targets, strict=True):
-            if count:
+            if count and workers not in self.left_out:
                 squared_norm = sum(self.reports[member].squared_norm for member in workers)
                 unscaled = math.sqrt(squared_norm) / self._cluster.state.progress.loss_scale
                 # Workers divide the loss by the whole step's divisor, of which a pipeline has only a part.
                 gradients.append(_Gradient(workers, count, unscaled * step.work.divisor / count))
         return gradients
+
+    def norms(self) -> list[tuple[Sequence[Member], float]]:
+        """Return each gradient's workers and norm."""
+        return [(gradient.workers, gradient.norm) for gradient in self._gradients()]
 
     @property
     def grad_norm(self) -> float:
@@ -201,7 +215,8 @@ class ReduceAttempt:
         progress.cursor = work.cursor
         if work.plateau:
             progress.plateau.CopyFrom(work.plateau)
-        progress.has_diverged = bool(self._step.pipelines)
+        # Sparse local steps keep replicas close enough for any of them to be evaluated or saved.
+        progress.has_diverged = bool(self._step.pipelines) and not self._cluster.config.fragments
         update.kind = pb.Update.LOCAL if self._step.pipelines else pb.Update.STEP
         if not is_finite or not work.targets:
             return update

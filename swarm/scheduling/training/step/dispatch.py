@@ -184,7 +184,7 @@ class MicrobatchTracker:
         if not any(owner.is_volunteer for owner in owners):
             forward.report_bundle = self._report_bundle
         elif not self.work.is_eval:
-            forward.is_traced = cluster.config.check_rate > 0
+            forward.is_traced = cluster.config.check_rate > 0 and not self.pipelines
             batch.traced[batch.route] = owners
         cluster.send(owners[0], forward)
 

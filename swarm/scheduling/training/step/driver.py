@@ -14,6 +14,8 @@ Paths are under `swarm/`.
 5. Commit. scheduling/training/step/commit.py decides the one `Update`. Each worker applies it in
    worker/training/state/flat_state.py, by worker/training/state/optimizers.py. The first `Applied` makes it an event.
    scheduling/training/backups.py has it copied to the backups, behind the next step.
+
+With local steps, step/diloco.py fixes the routes, and step/streaming.py has sparse updates exchanged beside the steps.
 """
 
 import math
@@ -30,6 +32,7 @@ from swarm.scheduling.training.state_transfer import StateTransfers
 from swarm.scheduling.training.step.commit import ReduceAttempt
 from swarm.scheduling.training.step.diloco import LocalPipelines
 from swarm.scheduling.training.step.dispatch import MicrobatchTracker
+from swarm.scheduling.training.step.streaming import ExchangeScheduler
 from swarm.scheduling.training.verification.blame import FaultAttribution
 from swarm.scheduling.training.verification.reduce_checks import check_reduce
 from swarm.scheduling.training.verification.spot_checks import SpotChecker
@@ -64,6 +67,7 @@ class StepDriver:
         self._attempt: ReduceAttempt | None = None
         self._early_reduces = 0
         self._pipelines: LocalPipelines | None = None  # With local steps, they last until the replicas change.
+        self._exchanges = ExchangeScheduler(cluster, blame)
         self._unreported: out.Stepped | None = None
         self.last_step_seconds = 0.0
         self._skips = 0
@@ -77,14 +81,17 @@ class StepDriver:
         self.abandon()
         if work.is_forward_only or work is SYNC:
             self._step = MicrobatchTracker(cluster, work)
-            if work.is_scoring:  # Training will depend on its results.
+            # Training will depend on a scoring pass. After sparse local steps, only frozen weights score alike.
+            may_differ = cluster.config.fragments and cluster.state.progress.step and not work.without_adapter
+            if work.is_scoring and not may_differ:
                 self._spot_checker = SpotChecker(cluster, self._step, self._blame)
             self._early_reduces = 0
         else:
             if cluster.config.local_steps and not self._pipelines:
                 self._pipelines = LocalPipelines(cluster)
             self._step = MicrobatchTracker(cluster, work, self._pipelines)
-            self._spot_checker = SpotChecker(cluster, self._step, self._blame)
+            if not self._pipelines:  # No other replica has a pipeline's weights.
+                self._spot_checker = SpotChecker(cluster, self._step, self._blame)
             self._early_reduces = _EARLY_REDUCES
             self.microbatches = work.microbatches
         if work.microbatches:
@@ -116,12 +123,18 @@ class StepDriver:
             return
         if not self.has_lost_its_pipelines:
             self._step.dispatch()
+        if self._is_sparse_step:
+            self._exchanges.begin_if_needed()
         if self._spot_checker:
             self._spot_checker.advance()
         if self._attempt and not self._is_accumulated and self._may_be_held_up():
             self._attempt = None
         if self._is_reduce_due() and self._cluster.is_covered and not self.has_lost_its_pipelines:
             self._reduce(self._step)
+
+    @property
+    def _is_sparse_step(self) -> bool:
+        return bool(self._cluster.config.fragments and self._step and self._step.pipelines)
 
     # 3. Accumulate.
 
@@ -158,7 +171,8 @@ class StepDriver:
     def _may_reduce_early(self) -> bool:
         if not (self._step and self._early_reduces and self._step.is_ending):
             return False
-        if self._cluster.config.check_rate and any(member.is_volunteer for member in self._cluster.members.values()):
+        is_checking = self._cluster.config.check_rate and self._spot_checker
+        if is_checking and any(member.is_volunteer for member in self._cluster.members.values()):
             self._early_reduces = 0  # Spot checks borrow the reduce buffer, and may yet fail.
         return bool(self._early_reduces)
 
@@ -198,7 +212,8 @@ class StepDriver:
             )
             self.abandon()
             return
-        self._attempt = ReduceAttempt(cluster, step, checkpoint_follows=self._checkpoints.is_due(done + 1))
+        exchange = self._exchanges.exchange if self._is_sparse_step and self._exchanges.is_merge_due else 0
+        self._attempt = ReduceAttempt(cluster, step, self._checkpoints.is_due(done + 1), exchange)
         self._attempt.counts_as_overflow = bool(self._spot_checker and self._spot_checker.saw_overflow)
         self._early_reduces = max(0, self._early_reduces - 1)
         self._failures.note_activity()
@@ -213,6 +228,8 @@ class StepDriver:
             return False
         if attempt.is_traced:
             check_reduce(attempt.replicas, attempt.reports, self._step.gradients(), self._blame)
+        if self._is_sparse_step:
+            self._exchanges.check(attempt)
         return not self._blame.has_findings
 
     # 5. Commit.
@@ -222,11 +239,14 @@ class StepDriver:
         step = self._step
         attempt = self._attempt
         assert step and attempt
+        is_sparse_step = self._is_sparse_step
         self.report_step()
         self.abandon()
         done_before = cluster.state.progress.step
         grad_norm = attempt.grad_norm
         update = attempt.decide()
+        if is_sparse_step:
+            self._exchanges.add_merge(update)
         attempt.note_commit()
         # The workers hear of the refresh first, as applying the update uses up the gradient.
         refresh = self._backups.refresh(update, cluster.now - step.started_at, self._repartitioner.needs)
@@ -283,6 +303,7 @@ class StepDriver:
 
     def add_replica(self, member: Member) -> None:
         self._attempt = None  # It would leave the new replica out.
+        self._exchanges.void()
         self.reroute(member)
 
     def reroute(self, member: Member) -> None:
@@ -295,6 +316,7 @@ class StepDriver:
     def evict(self, member: Member) -> None:
         self._attempt = None
         self._pipelines = None
+        self._exchanges.void()
         if self._step:
             self._step.evict(member)
         if self._spot_checker:
@@ -302,6 +324,7 @@ class StepDriver:
 
     def resend(self, affected: Callable[[list[Member | None]], bool] = lambda _: True) -> None:
         self._attempt = None
+        self._exchanges.void()
         if self._step:
             self._step.resend(affected)
         if self._spot_checker:
@@ -317,6 +340,7 @@ class StepDriver:
         self.abandon()
         self._unreported = None
         self._pipelines = None
+        self._exchanges.void()
 
     # What the rest of the scheduler asks.
 

@@ -11,6 +11,7 @@ from fractions import Fraction
 
 from swarm.scheduling.sketches import plus
 from swarm.scheduling.training.step.reduce_plan import owner_of
+from swarm.scheduling.training.worker.exchange import FragmentExchange
 from swarm.scheduling.training.worker.interfaces import Bucket, Parameters, Payload, SquaredNorm, Transport
 from swarm.wire import access_pb2 as access
 from swarm.wire import swarm_pb2 as pb
@@ -21,7 +22,18 @@ Key = tuple[int, int]  # This is a group and the number of a bucket.
 class AllReduce:
     """Sends, sums and awaits buckets, and reports `Reduced` once it has the whole sum."""
 
-    def __init__(self, me: str, reduce: pb.Reduce, parameters: Parameters, transport: Transport) -> None:
+    def __init__(
+        self,
+        me: str,
+        reduce: pb.Reduce,
+        parameters: Parameters,
+        transport: Transport,
+        exchange: FragmentExchange | None = None,
+    ) -> None:
+        """`exchange` is the one in progress, which the attempt may have to wait for."""
+        if reduce.exchange and not (exchange and exchange.id == reduce.exchange):
+            raise RuntimeError("told to await an exchange that it has no part in")
+        self._exchange = exchange if reduce.exchange else None
         self._me = me
         self._parameters = parameters
         self._transport = transport
@@ -46,6 +58,8 @@ class AllReduce:
 
     @property
     def is_done(self) -> bool:
+        if self._exchange and not self._exchange.is_complete:
+            return False
         return not (self._unheard or self._awaited_sums or any(self._first_final.values()))
 
     def _expect(self, plan: pb.ReducePlan) -> None:
@@ -122,6 +136,10 @@ class AllReduce:
             if is_sum or self._is_preparing:
                 self._report_if_done()
 
+    def note_complete(self, exchange: FragmentExchange) -> None:
+        if exchange is self._exchange:
+            self._report_if_done()
+
     def _has_state(self, key: Key) -> bool:
         return self._resync or key in self._moving
 
@@ -177,6 +195,8 @@ class AllReduce:
         if not self.is_done or (self._is_preparing and self._awaited_weights):
             return
         reduced = pb.Reduced(attempt=self.attempt, is_prepare=self._is_preparing, receipts=self._receipts.values())
+        if self._exchange:
+            reduced.update_receipts.extend(self._exchange.receipts())
         squared_norm = self._parameters.total(self._squared_norms)
 
         def make() -> pb.Reduced:

@@ -1,6 +1,7 @@
 """What a worker's protocol acts through. Tensors are opaque to it, so the simulator can pass numbers instead."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -60,6 +61,28 @@ class Piece(NamedTuple):
     read: Callable[[], Payload]  # Any thread may call it.
 
 
+class Comparison(NamedTuple):
+    """A sparse update beside the receiver's own drift from the anchor."""
+
+    squared_norm: float
+    product: float
+    own_squared_norm: float
+
+    @classmethod
+    def total(cls, parts: Iterable["Comparison"]) -> "Comparison":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(self.squared_norm)
+
+    @property
+    def cosine(self) -> float:
+        """It is 0 if either is zero."""
+        norms = self.norm * math.sqrt(self.own_squared_norm)
+        return max(-1.0, min(1.0, self.product / norms)) if 0 < norms < math.inf else 0.0
+
+
 class MalformedMessage(Exception):
     """What a peer sent is malformed, and nothing was done with it."""
 
@@ -77,10 +100,27 @@ class Transport(Protocol):
         """Send to another worker. The message may be lost, repeated or overtaken."""
 
 
+class SparseUpdates(Protocol):
+    """The updates of sparse local steps. A call raises `MalformedMessage` for bytes that are not an update."""
+
+    def encode(self, bucket: Bucket) -> bytes:
+        """Return the largest values of the drift from the anchor, and change nothing."""
+
+    def check(self, bucket: Bucket, data: bytes) -> None: ...
+
+    def compare(self, bucket: Bucket, data: bytes) -> Comparison: ...
+
+    def merge(self, bucket: Bucket, updates: Sequence[tuple[bytes, float]], sent: tuple[bytes, float] | None) -> None:
+        """Take the outer step by the sum of some updates, each with its factor, and take `sent` out of the drift."""
+
+
 class Parameters(Protocol):
     """Parameter groups. Each has weights, optimizer state, a gradient accumulator and a buffer for the reduced sum."""
 
     is_elementwise: bool  # The optimizer works element by element, so a bucket can be updated by itself.
+
+    @property
+    def sparse(self) -> SparseUpdates: ...
 
     def load(self, load: pb.Load) -> None:
         """Read the groups of some stages from a checkpoint or the model."""

@@ -10,6 +10,7 @@ from swarm.scheduling.training.planning.layout import groups_of
 from swarm.scheduling.training.step.optimizer_shards import from_bytes, numbers_in, to_bytes
 from swarm.scheduling.training.worker.all_reduce import AllReduce
 from swarm.scheduling.training.worker.copies import COPY_MESSAGES, WorkerCopies
+from swarm.scheduling.training.worker.exchange import FragmentExchange
 from swarm.scheduling.training.worker.interfaces import Engine, MalformedMessage, Payload, Transport
 from swarm.scheduling.training.worker.passes import Job, PassQueue
 from swarm.scheduling.training.worker.state_transfer import StateReceiver, StateSender
@@ -54,6 +55,7 @@ class WorkerProtocol:
         self._early: list[tuple[Any, Payload]] = []
         self._early_bytes = 0
         self._all_reduce: AllReduce | None = None
+        self._exchange: FragmentExchange | None = None  # Like a finished sum, it outlasts a Hello.
         self._receiver: StateReceiver | None = None
         self._senders: dict[int, StateSender] = {}
         self._copies = WorkerCopies(machine, engine, transport, explain)
@@ -189,10 +191,13 @@ class WorkerProtocol:
                 self._summed = 0
                 self._all_reduce = None
                 self._reduced_at = command.attempt
-                self._all_reduce = AllReduce(self._me, command, self._parameters, self._transport)
+                self._all_reduce = AllReduce(self._me, command, self._parameters, self._transport, self._exchange)
                 for group, mask in self._all_reduce.shard_masks.items():
                     self._parameters.keep_shards(group, numbers_in(mask | self._shards.get(group, 0)))
                 self._contribute()
+            case pb.Exchange():
+                self._newest = command.exchange
+                self._exchange = FragmentExchange(self._me, command, self._parameters.sparse, self._transport)
             case pb.PrepareUpdate() if self._all_reduce and self._all_reduce.attempt == command.update.commit:
                 self._all_reduce.prepare_update(command.update)
             case pb.Update():
@@ -284,12 +289,15 @@ class WorkerProtocol:
             return
         if (update.base, update.commit) != (self._state.commit, self._summed):
             raise RuntimeError("told to apply a sum that it does not have")
+        exchange = self._exchange if update.merges else None
+        if update.merges and not (exchange and exchange.id == update.exchange):
+            raise RuntimeError("told to merge updates that it does not have")
         self._transport.report(pb.Applied(commit=update.commit))
         own = self._own_update(update)
         self._copies.before_update(update)
         if not (self._partition.shards):
             for sender in self._senders.values():
-                sender.pass_on(own)
+                sender.pass_on(own, exchange)
         self._forget_step()
         # An error halfway spoils the weights.
         groups = self._groups()
@@ -302,6 +310,9 @@ class WorkerProtocol:
         missed = (update.copies.get(self._me) or pb.Update.Copy()).missed
         for count, alike in itertools.groupby(groups, lambda group: missed.get(group, 0)):
             self._parameters.apply(list(alike), _less_missed(own, count))
+        if exchange:
+            exchange.merge(update)
+            self._exchange = None
         self._stages = stages
         self._state = update
         self._summed = 0
@@ -334,6 +345,7 @@ class WorkerProtocol:
             return
         if is_early:  # Beyond the limit it counts as lost, and is sent again.
             size = _MESSAGE_BYTES + getattr(payload, "nbytes", 0)
+            size += len(message.data) if isinstance(message, pb.SparseUpdate) else 0
             self._early_bytes = size + (self._early_bytes if self._early else 0)
             share = 1 / 16 if self._machine.host_memory else 1 / 2  # On a GPU they wait beside the planned memory.
             if self._early_bytes <= max(_EARLY_BYTES, share * self._machine.memory):
@@ -352,11 +364,22 @@ class WorkerProtocol:
                 if self._all_reduce and self._all_reduce.attempt == message.attempt:
                     self._all_reduce.receive(message, payload)
                     self._note_sum()
+            case pb.SparseUpdate():
+                is_early = message.exchange > self._newest
+                self._take_sparse_update(message)
             case _:
                 is_early = message.transfer > self._newest
                 if self._receiver and self._receiver.transfer == message.transfer:
                     self._receiver.receive(message, payload)
         return is_early
+
+    def _take_sparse_update(self, message: pb.SparseUpdate) -> None:
+        exchange = self._exchange
+        if exchange is None or exchange.id != message.exchange or message.group not in self._groups():
+            return
+        if exchange.receive(message) and self._all_reduce:
+            self._all_reduce.note_complete(exchange)
+            self._note_sum()
 
     def _contribute(self) -> None:
         if self._all_reduce:

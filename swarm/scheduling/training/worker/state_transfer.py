@@ -1,11 +1,13 @@
 """A worker's part in a state transfer, at either end."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from swarm.scheduling.sketches import Sketch, plus
 from swarm.scheduling.training.state_transfer import MAX_LOG
 from swarm.scheduling.training.step.reduce_plan import owner_of
+from swarm.scheduling.training.worker.exchange import FragmentExchange, merge_bucket
 from swarm.scheduling.training.worker.interfaces import Bucket, MalformedMessage, Parameters, Payload, Transport
 from swarm.wire import swarm_pb2 as pb
 
@@ -47,8 +49,11 @@ class StateSender:
             transport.send(command.joiner, message, parameters.copy_state(bucket))
         self.report_sketches(commit)
 
-    def pass_on(self, update: pb.Update) -> None:
+    def pass_on(self, update: pb.Update, merged: FragmentExchange | None = None) -> None:
         """Forward an update. Call it before applying it, which uses up the sum, or with sharded state afterwards."""
+        if update.exchange:  # In sparse local steps, the joiner follows the merges and not the donor's inner steps.
+            update = copy.copy(update)
+            update.skip = True
         for bucket in self._own:
             message = pb.UpdateBucket(
                 transfer=self._command.transfer,
@@ -56,6 +61,7 @@ class StateSender:
                 bucket=bucket.number,
                 update=update,
                 sender=self._me,
+                sparse_updates=merged.updates_of(bucket) if merged else None,
             )
             self._transport.send(
                 self._command.joiner, message, None if update.skip else self._parameters.copy_sum(bucket)
@@ -81,7 +87,7 @@ class StateReceiver:
         self._plans = {plan.group: plan for plan in receive.plans}
         self.groups = list(self._plans)
         self._commits = dict.fromkeys((bucket for bucket, _ in _buckets(receive.plans)), 0)
-        self._early: dict[tuple[Bucket, int], tuple[pb.Update, Payload]] = {}
+        self._early: dict[tuple[Bucket, int], tuple[pb.UpdateBucket, Payload]] = {}
         self._reached: Counter[int] = Counter()
         self._shares: dict[int, _Shares] = defaultdict(_Shares)
         self.commit = 0  # Every bucket has reached this one.
@@ -96,7 +102,7 @@ class StateReceiver:
             if len(self._early) > MAX_LOG * len(self._commits):
                 raise MalformedMessage("updates that follow from nothing")
             if message.update.commit > max(self._commits[bucket], message.update.base):
-                self._early[bucket, message.update.base] = message.update, payload
+                self._early[bucket, message.update.base] = message, payload
         elif not self._commits[bucket]:
             self._parameters.put_state(bucket, payload)
             self._advance(bucket, self._first_commit)
@@ -105,9 +111,14 @@ class StateReceiver:
             (each, at) in self._early and self._commits[each] == at for each in buckets
         ):
             for each in buckets:
-                update, gradient = self._early.pop((each, at))
-                self._parameters.apply_bucket(each, update, gradient)
-                self._advance(each, update.commit)
+                self._apply(each, *self._early.pop((each, at)))
+
+    def _apply(self, bucket: Bucket, message: pb.UpdateBucket, gradient: Payload) -> None:
+        update = message.update
+        self._parameters.apply_bucket(bucket, update, gradient)
+        if message.sparse_updates:
+            merge_bucket(self._parameters.sparse, bucket, update.merges[bucket.group], message.sparse_updates)
+        self._advance(bucket, update.commit)
 
     def _advance(self, bucket: Bucket, commit: int) -> None:
         self._commits[bucket] = commit

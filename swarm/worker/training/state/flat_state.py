@@ -34,7 +34,7 @@ WEIGHTS = 0
 FACTORS = 1  # with Adafactor
 _MOMENTUM = 1  # with Muon
 ANCHOR = -2  # With DiLoCo, this row has the weights of the last outer step.
-_OUTER_MOMENTUM = -1
+OUTER_MOMENTUM = -1
 
 _CPU = torch.device("cpu")
 # Work that makes temporary copies goes in smaller chunks than work that does not.
@@ -248,8 +248,8 @@ class FlatState:
             self.rows[WEIGHTS].write(where, anchor - mean_drift)
             return
         assert settings.local_steps
-        momentum = self._read(self.rows[_OUTER_MOMENTUM], where)
+        momentum = self._read(self.rows[OUTER_MOMENTUM], where)
         outer_step(anchor, momentum, mean_drift, settings.local_steps)
         self.rows[WEIGHTS].write(where, anchor)
         self.rows[ANCHOR].write(where, anchor)
-        self.rows[_OUTER_MOMENTUM].write(where, momentum)
+        self.rows[OUTER_MOMENTUM].write(where, momentum)

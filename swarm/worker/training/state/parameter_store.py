@@ -16,6 +16,7 @@ from swarm.scheduling.sketches import ROUNDING
 from swarm.scheduling.training.planning.layout import groups_of, stage_count
 from swarm.scheduling.training.step.optimizer_shards import numbers_in
 from swarm.scheduling.training.worker.interfaces import Bucket, Later, MalformedMessage, Piece
+from swarm.settings import TrainSettings
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.frames import Deferred, Outgoing
 from swarm.worker.role import WorkerServices
@@ -30,6 +31,7 @@ from swarm.worker.training.state.flat_params import FlatParams, squared_norms
 from swarm.worker.training.state.flat_state import StatePlacement, compute_dtype
 from swarm.worker.training.state.in_backward import InBackwardParams, is_block
 from swarm.worker.training.state.part_copies import PartCopy, pieces_of, write_rows
+from swarm.worker.training.state.sparse_updates import TopKUpdates, shared_rows
 
 _CHUNK = 1 << 22
 
@@ -44,8 +46,10 @@ def _length(where: slice) -> int:
     return where.stop - where.start
 
 
-def _transferred_rows(group: FlatParams) -> list[Buffer]:
+def _transferred_rows(group: FlatParams, settings: TrainSettings) -> list[Buffer]:
     """A joiner gets the weights and the optimizer state. Sharded state follows in the next all-reduce instead."""
+    if settings.fragments:
+        return shared_rows(group, settings)
     return group.rows[:1] if group.placement.shards else group.rows
 
 
@@ -79,6 +83,7 @@ class ParameterStore:
         self.groups: dict[int, FlatParams] = {}
         self._made_as = WeakKeyDictionary[FlatParams, _Recipe]()
         self.is_elementwise = context.settings.optimizer.is_elementwise
+        self.sparse = TopKUpdates(context, self._locate)
 
     def load(self, load: pb.Load) -> None:
         groups = groups_of(load.partition, load.stages)
@@ -185,7 +190,7 @@ class ParameterStore:
         """Return the error feedback of a range that travels in 8 bits. With local steps, only synchronisations do."""
         settings = self._context.settings
         is_local_step = settings.local_steps and not self._shares
-        if not settings.compression.gradients or is_local_step or not _length(where):
+        if settings.compression.gradients != "int8" or is_local_step or not _length(where):
             return None
         self._rounded.add(group)
         if group not in self._feedback:
@@ -257,7 +262,7 @@ class ParameterStore:
         # State in 8 bits, and Lion's signs, can turn rounding into more.
         is_smooth = self._context.settings.optimizer.name not in ("adamw8bit", "lion")
         tolerance = ROUNDING * (0.1 if is_smooth else 10)
-        for theirs, row in zip(state, _transferred_rows(group), strict=False):
+        for theirs, row in zip(state, _transferred_rows(group, self._context.settings), strict=False):
             own = row.read(where).cpu()
             if not (theirs - own).norm() <= tolerance * own.norm():
                 raise MalformedMessage("weights that differ by more than rounding")
@@ -296,17 +301,19 @@ class ParameterStore:
 
     def copy_state(self, bucket: Bucket) -> Outgoing:
         group, where = self._locate(bucket)
-        snapshots = [group.snapshot(row, where) for row in _transferred_rows(group)]
+        snapshots = [group.snapshot(row, where) for row in _transferred_rows(group, self._context.settings)]
         return _outgoing(group, len(snapshots) * _length(where), lambda: torch.stack([read() for read in snapshots]))
 
     def put_state(self, bucket: Bucket, payload: Any) -> None:
         group, where = self._locate(bucket)
-        rows = _transferred_rows(group)
+        rows = _transferred_rows(group, self._context.settings)
         expect_tensor(payload, (len(rows), _length(where)))
         if not torch.isfinite(payload[0]).all():
             raise MalformedMessage("weights that are not finite")
         for row, values in zip(rows, payload, strict=True):
             row.write(where, values)
+        if self._context.settings.fragments:  # It starts at the anchor, with an inner optimizer that has no state.
+            group.rows[0].write(where, payload[0])
 
     def copy_sum(self, bucket: Bucket) -> Outgoing:
         group, where = self._locate(bucket)
@@ -355,4 +362,5 @@ class ParameterStore:
 
     def sketch_state(self, bucket: Bucket, seed: int) -> list[float]:
         group, where = self._locate(bucket)
-        return torch.cat([sketch(row.read(where), where.start, seed).cpu() for row in group.rows]).tolist()
+        rows = _transferred_rows(group, self._context.settings)
+        return torch.cat([sketch(row.read(where), where.start, seed).cpu() for row in rows]).tolist()
