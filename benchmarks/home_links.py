@@ -56,7 +56,7 @@ def _settings(folder, text, model=TINY_LLAMA, lr=RATES[0], **changes):
     Path(folder, "held-out.jsonl").write_text("".join(rows[training_rows:]))
     settings = {
         "data": {"path": f"{folder}/train.jsonl", "seq_len": SEQ_LEN},
-        "eval": {"path": f"{folder}/held-out.jsonl", "every": STEPS // 3, "rows": len(rows) - training_rows},
+        "eval": {"path": f"{folder}/held-out.jsonl", "every": STEPS // 3, "max_sequences": 512},
         "steps": STEPS,
         "batch_size": BATCH,
         "optimizer": {"lr": lr, "warmup_steps": 30},

@@ -14,6 +14,7 @@ class PacedSwarm:
         self._permits = threading.Semaphore(0)
         self._events = queue.SimpleQueue()
         self.workers = {}
+        self.evaluations = []
         run = TrainingRun(parse_settings(settings), RayFleets(cluster), self._events.put, ListenOptions(address), None)
         corpus = run.resolved.corpus
         batches = corpus.batches
@@ -21,25 +22,31 @@ class PacedSwarm:
         self.coordinator = run.coordinator
         self._thread = threading.Thread(target=run.train)
         self._thread.start()
-        self.invite = self._next("listening")["join"]
-        self.stages = self._next("plan")["stages"]
+        self.invite = self.next("listening")["join"]
+        self.stages = self.next("plan")["stages"]
 
-    def _next(self, kind):
-        while (event := self._events.get(timeout=600))["event"] != kind:
+    def next(self, kind):
+        while True:
+            event = self._events.get(timeout=600)
             if event["event"] == "worker":
                 self.workers[event["worker"]] = event
-        return event
+            elif event["event"] == "eval":
+                self.evaluations.append(event)
+            if event["event"] == kind:
+                return event
 
     def wait_for_workers(self, count):
         """Wait until this many hold a stage. A joiner catches up without any step."""
         self.steps(1)
         while sum(worker["state"] == "active" for worker in self.workers.values()) < count:
-            worker = self._next("worker")
-            self.workers[worker["worker"]] = worker
+            self.next("worker")
+
+    def allow(self, steps):
+        self._permits.release(steps)
 
     def steps(self, count):
-        self._permits.release(count)
-        steps = [self._next("step") for _ in range(count)]
+        self.allow(count)
+        steps = [self.next("step") for _ in range(count)]
         threading.Event().wait(0.1 * steps[-1]["seconds"])  # the last update must not slow the peer down
         return steps
 

@@ -73,8 +73,8 @@ class LocalSteps(Section):
     """DiLoCo: pipelines train apart, and an outer optimizer merges them every few steps."""
 
     every: Count
-    lr: Positive = 0.7
-    momentum: Fraction = 0.9
+    lr: Positive = 1.0
+    momentum: Fraction = 0.0
     fragments: Annotated[int, Field(gt=0, le=256)] | None = None
 
     @model_validator(mode="after")
@@ -82,6 +82,11 @@ class LocalSteps(Section):
         if self.fragments and self.fragments > self.every:
             raise ValueError(f"each fragment takes at least a step, so fragments cannot be above every, {self.every}")
         return self
+
+    def with_first_defaults(self) -> Self:
+        """Return these settings with the outer optimizer of release 0.1.0 wherever the run file names none."""
+        first = {"lr": 0.7, "momentum": 0.9}
+        return self.model_copy(update={key: first[key] for key in first.keys() - self.model_fields_set})
 
 
 class Workers(Section):
@@ -198,7 +203,7 @@ class TrainSettings(WorkerSettings):
         if self.local_steps and self.optimizer.shard:
             raise ValueError("with local_steps each replica has optimizer state of its own, so none can be sharded")
         if self.compression.gradients == "topk" and not self.local_steps:
-            raise ValueError("compression.gradients: topk needs local steps; add local_steps: {every: 10}")
+            raise ValueError("compression.gradients: topk needs local steps; add local_steps: {every: 16}")
         if self.local_steps and self.local_steps.fragments and not self.fragments:
             raise ValueError("local_steps.fragments is for compression.gradients: topk")
         if self.packing and self.packing.tokens and self.microbatch_size == "auto":

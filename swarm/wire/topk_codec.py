@@ -5,7 +5,6 @@ of the chunk's magnitudes, which are fitted by Lloyd's algorithm. Positions are 
 where that is smaller. The bytes are the magnitudes in bf16, and then the bits of each chunk in turn.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch.nn import functional
 
 from swarm.wire.sizes import TopKLayout
 
-_LLOYD_ROUNDS = 3
+_LLOYD_ROUNDS = 4
 
 
 class BadEncoding(ValueError):
@@ -69,15 +68,15 @@ def decode_topk(data: bytes, length: int, density: float, bits: int) -> SparseTe
 
 def _fit_magnitudes(sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return each row's magnitudes, and which of them each of its sizes is rounded to."""
-    quantiles = [math.floor((number + 0.5) / count * sizes.shape[1]) for number in range(count)]
-    magnitudes = sizes.sort().values[:, quantiles]
-    choices = torch.zeros_like(sizes, dtype=torch.long)
+    if count == 1:
+        return sizes.mean(1, keepdim=True), torch.zeros_like(sizes, dtype=torch.long)
+    # They start halfway between equal counts, which neglect the tail, and equal steps, which waste most on it.
+    middles = (torch.arange(count, device=sizes.device) + 0.5) / count
+    ordered = sizes.sort().values
+    magnitudes = (ordered[:, (middles * sizes.shape[1]).long()] + ordered[:, :1].lerp(ordered[:, -1:], middles)) / 2
     for _ in range(_LLOYD_ROUNDS):
-        if count > 1:
-            choices = torch.searchsorted((magnitudes[:, 1:] + magnitudes[:, :-1]) / 2, sizes)
-        magnitudes = magnitudes.scatter_reduce(1, choices, sizes, "mean", include_self=False).sort().values
-    if count > 1:
         choices = torch.searchsorted((magnitudes[:, 1:] + magnitudes[:, :-1]) / 2, sizes)
+        magnitudes = magnitudes.scatter_reduce(1, choices, sizes, "mean", include_self=False)
     return magnitudes, choices
 
 

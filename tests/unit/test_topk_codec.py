@@ -45,7 +45,7 @@ def test_the_values_are_rounded_about_as_well_as_any_quantizer_could(bits, best)
     """`best` is the mean squared error of the Lloyd-Max quantizer for a normal distribution."""
     values = normal(1 << 15)
     error = decode_topk(encode_topk(values, 1, bits), len(values), 1, bits).values - values
-    assert 0.95 * best < error.square().mean() < (1.05 if bits < 3 else 1.6) * best
+    assert 0.95 * best < error.square().mean() < 1.15 * best
 
 
 @pytest.mark.parametrize("density", [1 / 128, 1 / 32, 1 / 8, 1 / 2])

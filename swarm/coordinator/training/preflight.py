@@ -133,8 +133,11 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
                 revision=model.revision,
                 date=inputs.date.isoformat(),
                 reading=inputs.reading,
+                outer_defaults=2,
                 identity=identity,
             )
+        if settings.local_steps and record.outer_defaults == 1 and not settings.fragments:
+            settings.local_steps = settings.local_steps.with_first_defaults()
         _report_data(settings, data.corpus, notify)
         if settings.objective.loss and not settings.objective.adds_tensors_at_run_time:
             try_loss(settings.objective, inputs.loss, next(data.corpus.batches(4 * TRIAL_EXAMPLES)).examples, notify)
