@@ -3,9 +3,11 @@
 import json
 
 import pytest
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from swarm.settings import ServeSettings, parse_settings
 from swarm.wire import capabilities, coordinator_channel
+from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import parse_invite
 from swarm.wire.capabilities import Capability, own_capabilities, settings_for
 from swarm.wire.coordinator_channel import Refused, connect
@@ -71,3 +73,15 @@ def test_the_handshake_hides_an_unused_feature_and_names_a_needed_one(tmp_path, 
         with pytest.raises(Refused, match="it uses rounds, which this release lacks: install swarm"):
             channel.describe()
         channel.close()
+
+
+def test_a_route_keeps_its_signed_bytes_through_a_worker_that_lacks_the_newer_fields():
+    """Release 0.1.0 knows the first four fields of `Tokens`, and checks the signature on what it has parsed."""
+    described = descriptor_pb2.FileDescriptorProto(name="older.proto", syntax="proto3")
+    tokens = described.message_type.add()
+    pb.Tokens.DESCRIPTOR.CopyToProto(tokens)
+    del tokens.field[4:]
+    older = message_factory.GetMessages([described], descriptor_pool.DescriptorPool())["Tokens"]
+    signed = pb.Tokens(rows=2, ids=b"abcdefgh", labels=b"abcdefgh", row_lengths=[1, 1]).SerializeToString()
+    assert "row_lengths" not in older.DESCRIPTOR.fields_by_name
+    assert older.FromString(signed).SerializeToString(deterministic=True) == signed

@@ -1,10 +1,12 @@
 """What each job of a training worker asks of its GPU: three stages of a Llama in bf16, of 1, 2 and 1 blocks."""
 
+import numpy as np
 import pytest
 import torch
 
 from swarm.scheduling.training.worker.interfaces import Bucket
 from swarm.wire import swarm_pb2 as pb
+from swarm.wire.named_tensors import encode_named
 from tests.support.engines import engine_of
 from tests.support.reference_trainer import make_settings
 from tests.support.stand_in_cuda.device import counting
@@ -101,3 +103,23 @@ def test_a_job_stays_within_its_budget(counts, name):
     budget = dict(zip(KINDS, BUDGETS[name], strict=True))
     assert {kind: counts[name][kind] for kind in KINDS if counts[name][kind] > budget[kind]} == {}
     assert counts[name]["launches"] >= budget["launches"] / 2, "the budget is too loose to catch anything"
+
+
+def test_a_loss_on_pairs_and_its_scoring_pass_copy_little_and_never_wait(tmp_path):
+    """The scalars come back in the loss's copy. The reference's numbers take one more upload than the ids."""
+    engine = engine_of(make_settings(tmp_path, objective="dpo"), stages=(2,), kind="cuda", bounds=[0, 1, 3, 4])
+    training = route(2)
+    training.tokens.per_sequence.extend(encode_named({"reference_log_probs": np.array([-70.0, -75.0])}))
+    scoring = route(2)
+    scoring.is_scoring = True
+    scoring.first_backward = 3
+    measured = []
+    for work, uploads in ((training, 3), (scoring, 2)):
+        engine.last_stage(work, torch.ones(ROWS, TOKENS, 32), work is training, False)
+        with counting() as count:
+            result = engine.last_stage(work, torch.ones(ROWS, TOKENS, 32), work is training, False)
+        assert (count["uploads"], count["downloads"]) == (uploads, 1)
+        assert not any(count[kind] for kind in ("blocking_uploads", "blocking_reads", "device_syncs", "stream_syncs"))
+        measured.append(result.measure())
+    scalars = {scalar.name: scalar.totals[0] for scalar in measured[0].scalars}
+    assert scalars["logps/chosen"] == pytest.approx(sum(measured[1].log_probs[: TOKENS - 1]), rel=1e-4)
