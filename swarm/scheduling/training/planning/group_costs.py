@@ -63,7 +63,7 @@ def _rank_costs(model: ModelCosts, parallel: Parallel) -> ModelCosts:
         end_extra_bytes=(front, back, tied),
         block_activation_bytes=tuple(int(share * size) for size in model.block_activation_bytes),
         head_activation_bytes=int(share * model.head_activation_bytes),
-        working_bytes=int(share * model.working_bytes),
+        working_bytes=int(share * model.working_bytes) + _assembled_bytes(model),
         weight_share=0.0,
     )
     if shape is None:
@@ -71,8 +71,17 @@ def _rank_costs(model: ModelCosts, parallel: Parallel) -> ModelCosts:
     return _with_exchanged_tokens(_with_gathered_weights(sharded, shape, parallel), shape, parallel)
 
 
+def _assembled_bytes(model: ModelCosts) -> int:
+    """For a checkpoint the first rank puts each part together, one row after another. A GPU's host does that."""
+    snapshot = model.parameter_bytes.snapshot
+    if not snapshot:
+        return 0
+    largest = max(part.size for part in (*model.front, *model.blocks, *model.back, *model.tied))
+    return int((snapshot + _FP32) * largest)
+
+
 def _with_gathered_weights(rank: ModelCosts, shape: GroupShape, parallel: Parallel) -> ModelCosts:
-    """Add the slices that a rank shares with others, and their whole gradients."""
+    """Add the slices that a rank shares with others, and their whole gradients. The ends stay in fp32."""
     slices = shape.slices(parallel)
 
     def weights(part: PartSlice) -> int:
@@ -88,7 +97,7 @@ def _with_gathered_weights(rank: ModelCosts, shape: GroupShape, parallel: Parall
     else:
         extras = tuple(size + weights(part) for size, part in zip(extras, slices.blocks, strict=True))
     ends = zip(rank.end_extra_bytes, slices.ends, strict=True)
-    front, back, tied = (size + weights(part) + gradients(part) for size, part in ends)
+    front, back, tied = (size + _FP32 * part.shared + gradients(part) for size, part in ends)
     return replace(
         rank, block_extra_bytes=extras, end_extra_bytes=(front, back, tied), working_bytes=rank.working_bytes + working
     )
