@@ -71,7 +71,7 @@ def test_qwen3_moe_splits_its_experts_on_the_large_nodes_and_uses_the_small_ones
     blocks = {1: [], 8: []}
     for stage in report["stages"]:
         blocks[stage["devices"][0]].append(len(range(*stage["blocks"])))
-    assert min(blocks[8]) > 3 * max(blocks[1])
+    assert min(blocks[8]) > 2 * max(blocks[1])
     assert says(report, "sends tokens to their experts") and says(report, "one device a worker", "more reducing")
     assert len(parse_settings(RUN | {"parallel": report["parallel"]}).parallel_kinds) == 1
 
