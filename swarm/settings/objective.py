@@ -9,6 +9,7 @@ from swarm.settings.generation import Rewards, Sampling
 from swarm.settings.section import Count, Positive, Section
 
 IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+MAX_SERVED_TOP_K = 20  # The serving engine gives this many of the likeliest tokens.
 
 
 def _scaling_as_word(value: Any) -> Any:
@@ -97,8 +98,24 @@ class Distill(Objective):
     name: str = "distill"
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     cross_entropy_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
+    teacher: SecretStr | None = None  # Without one, the rows have its log-probabilities.
+    top_k: Annotated[Count, Field(le=MAX_SERVED_TOP_K)] = MAX_SERVED_TOP_K
 
     loss_keys = "temperature", "cross_entropy_weight"
+
+    @model_validator(mode="after")
+    def _top_k_is_served(self) -> Self:
+        if self.top_k != MAX_SERVED_TOP_K and not self.teacher:
+            raise ValueError("top_k is for a served teacher; stored log-probabilities are used as they are")
+        return self
+
+    @property
+    def served_model(self) -> tuple[str, str] | None:
+        return ("objective.teacher", self.teacher.get_secret_value()) if self.teacher else None
+
+    @property
+    def adds_tensors_at_run_time(self) -> bool:
+        return bool(self.teacher)
 
 
 class Grpo(Objective, Sampling):

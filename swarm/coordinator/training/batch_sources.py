@@ -8,11 +8,12 @@ from swarm.coordinator.inbox import Inbox
 from swarm.coordinator.training.generation.grpo_source import GrpoSource
 from swarm.coordinator.training.generation.inference import Inference
 from swarm.coordinator.training.generation.samples import WithSamples
+from swarm.coordinator.training.generation.teacher_source import TeacherSource
 from swarm.coordinator.training.prefetch import BatchPrefetcher
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.coordinator.training.scored_batches import ScoredBatches
 from swarm.scheduling.training.lifecycle import BatchSource
-from swarm.settings import Grpo
+from swarm.settings.objective import Distill, Grpo
 
 
 class OpenBatchSource(BatchSource, Protocol):
@@ -28,6 +29,8 @@ def open_batch_source(
     source: OpenBatchSource
     if isinstance(objective, Grpo):
         source = GrpoSource(run, objective, inference, version, inbox, reporter)
+    elif isinstance(objective, Distill) and inference.teacher:
+        source = TeacherSource(run, inference.teacher, objective.top_k, inbox.wake, reporter)
     elif run.loss.needs_reference or objective.name == "kto":
         source = ScoredBatches(run, inbox.wake, reporter)
     else:

@@ -25,13 +25,20 @@ class BatchPrefetcher:
     """The `BatchSource` of data that needs nothing from the model."""
 
     def __init__(
-        self, run: ResolvedRun, wake: Callable[[], None], on_batch: Callable[[Batch], None], splits: bool = True
+        self,
+        run: ResolvedRun,
+        wake: Callable[[], None],
+        on_batch: Callable[[Batch], None],
+        splits: bool = True,
+        extend: Callable[[Batch], Batch] = lambda batch: batch,
     ) -> None:
         """It calls `wake` when a batch is ready, and `on_batch` when one is taken.
 
-        A source that adds to the batches passes `splits=False`, and takes them from `batch_after`.
+        A source that adds to the batches passes `splits=False`, and takes them from `batch_after`. What it can add
+        ahead of time, `extend` adds on the prefetcher's thread.
         """
         self._splits = splits
+        self._extend = extend
         self._run = run
         self._wake = wake
         self._on_batch = on_batch
@@ -129,12 +136,15 @@ class BatchPrefetcher:
         try:
             with self._reading:
                 batch = next(batches)
+            batch = self._extend(batch)
             return _Prepared(batch, prepare_batch(self._run, batch, step, size) if self._splits else None)
         except SwarmError as error:
             return error
         except StopIteration:  # The error of an earlier step has ended the iterator.
             return SwarmError("cannot read the data")
         except Exception as error:
+            if self._is_closed:  # Closing has cut it short.
+                return SwarmError("the run is over")
             return SwarmError(f"cannot read the data: {log_exception(error, 'reading the data')}")
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ class DistillationLoss(Loss):
     candidates = TEACHER_IDS
 
     def __init__(self, settings: Distill) -> None:
-        self.target_columns = TEACHER_IDS, TEACHER_LOG_PROBS
+        self.target_columns = () if settings.teacher else (TEACHER_IDS, TEACHER_LOG_PROBS)
         self.candidate_temperature = settings.temperature
         self._cross_entropy_weight = settings.cross_entropy_weight
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from swarm.model.labels import REFERENCE
 from swarm.model.losses.base import Loss, LossResult, Scalar, Targets
 from swarm.settings import Grpo
 
@@ -21,7 +22,7 @@ class GrpoLoss(Loss):
         ratio = torch.exp(log_probs - log_probs.detach())  # Its value is 1, so PPO's clipping would never act.
         if not self._beta:
             return -(weight * advantage * ratio).sum()
-        difference = targets.per_target["reference_log_probs"] - log_probs
+        difference = targets.per_target[REFERENCE] - log_probs
         divergence = torch.expm1(difference) - difference
         loss = (weight * (self._beta * divergence - advantage) * ratio).sum()
         return loss, {"kl": Scalar(divergence.sum(), len(divergence))}

@@ -75,7 +75,7 @@ class Replica:
         span = self.context.span
         if runner := self.context.runner:
             runner.reset_graphs()
-            runner.pool.tensor = torch.empty(0)
+            runner.close()
         for index in self.context.blocks:
             span.drop(index)
         self._ends = None

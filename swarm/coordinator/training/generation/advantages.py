@@ -58,7 +58,7 @@ def training_examples(rollouts: Rollouts, prompts: Sequence[Example], objective:
         for rollout, advantage in zip(group.completions, own, strict=True)
     ]
     counted = [each for each in every if not (objective.mask_truncated_completions and each[1].is_truncated)]
-    trained = [each for each in counted if objective.beta or each[2]]
+    trained = [each for each in counted if objective.beta or objective.loss or each[2]]
     counted_targets = sum(len(rollout.ids) for _, rollout, _ in counted)
     trained_targets = sum(len(rollout.ids) for _, rollout, _ in trained)
     examples = []

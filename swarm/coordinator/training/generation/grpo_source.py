@@ -23,18 +23,17 @@ from swarm.coordinator.training.microbatching import ScoringPass, microbatch_siz
 from swarm.coordinator.training.prefetch import BatchPrefetcher
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.data.batches import Batch
+from swarm.model.labels import REFERENCE
 from swarm.scheduling.decisions import Evaluated, StepSpec
 from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.waiting import Awaited
 from swarm.settings import Grpo
 from swarm.wire import swarm_pb2 as pb
 
-_REFERENCE = "reference_log_probs"
-
 
 def _with_reference(batch: Batch, log_probs: Sequence[Any]) -> Batch:
     pairs = zip(batch.examples, log_probs, strict=True)
-    return replace(batch, examples=[example._replace(per_target={_REFERENCE: own}) for example, own in pairs])
+    return replace(batch, examples=[example._replace(per_target={REFERENCE: own}) for example, own in pairs])
 
 
 class GrpoSource:
@@ -77,7 +76,7 @@ class GrpoSource:
                 return self._awaited(f"the rollouts of step {step}")
             self._newest = step, made
         batch = self._newest[1]
-        if self._objective.beta and _REFERENCE not in batch.examples[0].per_target:
+        if self._objective.beta and REFERENCE not in batch.examples[0].per_target:
             self._scoring = ScoringPass(self._run, batch.examples, self._size, without_adapter=True)
             return self._scoring.work
         return prepare_batch(self._run, batch, step, self._size)
