@@ -6,6 +6,7 @@ from dataclasses import replace
 from swarm.errors import InputError, SwarmError
 from swarm.scheduling import decisions as out
 from swarm.scheduling.decisions import SchedulerConfig
+from swarm.scheduling.training.waiting import Awaited
 from swarm.settings.parallel import ONE_DEVICE, Parallel
 from swarm.simulation.node import Hardware
 from swarm.simulation.world import World
@@ -159,3 +160,33 @@ def test_a_run_that_gets_no_worker_says_so_once_and_gives_up():
     world.run(1000)
     assert said(world) == ["waiting for a first worker"]
     assert world.outcome == out.Failed("gave up after waiting 100 s for a first worker")
+
+
+def test_a_source_that_generates_holds_the_weights_still_and_evaluates_them_itself():
+    """Each answer takes longer than `wait` on one version of the weights, and a rollback comes in the second step's."""
+    world = World(small_job(), SchedulerConfig(wait=200, save_every=1), 0, steps=4, eval_every=2)
+    sole_worker = world.add(Hardware())
+    batch_after = world.inputs.after
+    began = {}
+
+    def slowly(what, step, result):
+        started_at = began.setdefault((what, step, world.scheduler.version), world.clock.now)
+        return result if world.clock.now - started_at > 210 else Awaited(f"{what} {step}", has_deadline=False)
+
+    def held_out(progress):
+        result = out.Evaluated(2, -1.0) if progress.step == 2 else out.NO_EVALUATION
+        return slowly("samples", progress.step, result)
+
+    world.inputs.after = lambda progress: slowly("rollouts", progress.step + 1, batch_after(progress))
+    world.inputs.held_out = held_out
+    world.run(300)
+    sole_worker.kill()
+    world.add(Hardware())
+    world.run(5000)
+    assert world.outcome == out.Finished() and saved_steps(world)[-1] == 4
+    assert [(what, step) for what, step, _ in began] == [
+        *[("rollouts", 1), ("rollouts", 2), ("rollouts", 2), ("samples", 2)],
+        *[("rollouts", 3), ("rollouts", 4), ("samples", 4)],
+    ]
+    assert logged(world, out.Evaluated) == [out.Evaluated(2, -1.0)]
+    assert "waiting for rollouts 3" in said(world)

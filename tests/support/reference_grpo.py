@@ -5,6 +5,7 @@ import json
 import random
 from pathlib import Path
 
+import pytest
 import torch
 
 from swarm.client.generation.completion import Completion, SamplingRows
@@ -12,7 +13,7 @@ from swarm.client.generation.requests import GenerationRequest, SamplingParams
 from swarm.model.ops.sampling import sample
 from swarm.model.weights import derive_seed
 from tests.support import byte_tokenizer
-from tests.support.reference_trainer import OPTIMIZERS, Outcome, load
+from tests.support.reference_trainer import OPTIMIZERS, Outcome, load, outcome_of, weight_error
 from tests.support.tiny_models import save_tiny_model
 
 STOPS = [*range(100, 130), 256, 258]
@@ -140,3 +141,11 @@ def replay(settings, model=None, after_step=lambda step, model: None):
     assert min(stale) < 1, "the weights move too little for stale ones to show"
     outcome.weights = (model.merge_and_unload() if hasattr(model, "peft_config") else model).state_dict()
     return outcome
+
+
+def assert_replayed(settings, expected, *runs):
+    """The advantages of a group cancel, so a loss may be near 0."""
+    actual = outcome_of(settings, *runs)
+    assert actual.losses == pytest.approx(expected.losses, rel=1e-4, abs=1e-6)
+    assert actual.norms == pytest.approx(expected.norms, rel=1e-4)
+    assert weight_error(settings, actual, expected) < 0.005

@@ -23,6 +23,7 @@ from swarm.web.run_summary import RunSummary
 from swarm.wire.auth.pki import COORDINATOR
 from swarm.wire.channels import dial
 from tests.support.browser import browser, fits
+from tests.support.byte_tokenizer import VOCABULARY, byte_tokenizer
 from tests.support.cli import SWARM
 from tests.support.reference_trainer import GENTLE, make_settings
 from tests.support.serving_swarm import Serving, prompts
@@ -192,7 +193,9 @@ def test_trackers_get_every_step_across_a_resume(tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
-    settings = make_settings(tmp_path, stages=1)
+    settings = make_settings(tmp_path, stages=1, model_changes={"vocab_size": VOCABULARY})
+    byte_tokenizer().save_pretrained(settings["model"])
+    settings["eval"] = {"prompts": "![a](b)\n# c", "max_completion_length": 4}
     losses = []
     for steps, wandb in ((3, False), (5, {"project": "tested"})):
         with Swarm(
@@ -200,7 +203,13 @@ def test_trackers_get_every_step_across_a_resume(tmp_path, monkeypatch):
         ) as run:
             losses += [event["loss"] for event in run.finish().steps()]
     fsspec.filesystem("memory").get("board", str(tmp_path / "board"), recursive=True)
-    scalars = reader.EventAccumulator(str(tmp_path / "board")).Reload().Scalars("train/loss")
+    board = reader.EventAccumulator(str(tmp_path / "board")).Reload()
+    samples = board.Tensors("samples/0/text_summary")
+    assert [sample.step for sample in samples] == [3, 5]
+    assert samples[1].tensor_proto.string_val[0].startswith(b"    ![a](b)\n    # c\n    ---")
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/samples*")
+    assert json.loads(table.read_text())["data"][0][:2] == [5, "![a](b)\n# c"]
+    scalars = board.Scalars("train/loss")
     assert [(scalar.step, scalar.value) for scalar in scalars] == [
         (number, pytest.approx(loss)) for number, loss in enumerate(losses, 1)
     ]

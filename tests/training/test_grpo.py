@@ -12,19 +12,20 @@ import torch
 from swarm.errors import SwarmError
 from swarm.model.weights import derive_seed
 from tests.support.byte_tokenizer import byte_tokenizer
-from tests.support.reference_grpo import STOPS, grpo_settings, remainder, replay, stored_rollouts, write_prompts
-from tests.support.reference_trainer import load, outcome_of, weight_error
+from tests.support.reference_grpo import (
+    STOPS,
+    assert_replayed,
+    grpo_settings,
+    remainder,
+    replay,
+    stored_rollouts,
+    write_prompts,
+)
+from tests.support.reference_trainer import load
 from tests.support.training_swarm import Fault, Swarm, train
 
 pytestmark = pytest.mark.slow
 PROMPTS = ["Once upon a time", [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]]
-
-
-def assert_replayed(settings, expected, *runs):
-    actual = outcome_of(settings, *runs)
-    assert actual.losses == pytest.approx(expected.losses, rel=1e-4, abs=1e-6)
-    assert actual.norms == pytest.approx(expected.norms, rel=1e-4)
-    assert weight_error(settings, actual, expected) < 0.005
 
 
 def greedy_reply(model, prompt, length):
