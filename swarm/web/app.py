@@ -73,7 +73,7 @@ class WebApp:
             self._summary.add(make_event("notice", text=f"earlier events cannot be read: {problem}"))
         for event in iter(self._events.get, None):
             self._summary.add(event)
-            if event["event"] in ("step", "eval", "restore"):
+            if event["event"] in ("step", "eval", "samples", "restore"):
                 self._track(event)
         for tracker in self._trackers:
             try:

@@ -165,7 +165,7 @@ def test_a_run_that_gets_no_worker_says_so_once_and_gives_up():
 def test_a_source_that_generates_holds_the_weights_still_and_evaluates_them_itself():
     """Each answer takes longer than `wait` on one version of the weights, and a rollback comes in the second step's."""
     world = World(small_job(), SchedulerConfig(wait=200, save_every=1), 0, steps=4, eval_every=2)
-    sole_worker = world.add(Hardware())
+    world.add(Hardware())
     batch_after = world.inputs.after
     began = {}
 
@@ -180,7 +180,7 @@ def test_a_source_that_generates_holds_the_weights_still_and_evaluates_them_itse
     world.inputs.after = lambda progress: slowly("rollouts", progress.step + 1, batch_after(progress))
     world.inputs.held_out = held_out
     world.run(300)
-    sole_worker.kill()
+    world.crash(*world.nodes)
     world.add(Hardware())
     world.run(5000)
     assert world.outcome == out.Finished() and saved_steps(world)[-1] == 4

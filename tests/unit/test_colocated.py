@@ -31,7 +31,7 @@ class Worker:
         settings = parse_settings(make_settings(folder, family, **changes))
         config = tiny_config(family).to_json_string()
         spec = pb.RunSpec(settings=settings.model_dump_json(), config=config, colocated=sv.ServedModel())
-        services = mock.Mock(file_access=DirectFileAccess())
+        services = mock.Mock(file_access=DirectFileAccess(), group=None)
         device = find_device(memory, kind="cpu")
         self.engine = TrainingEngine(TrainingContext(spec), device, pb.Profile(), services)
         partition = pb.Partition(bounds=[0, 4], precision=precision)
