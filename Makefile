@@ -68,6 +68,7 @@ bench: install
 	$(BIN)/python -m benchmarks.train_throughput
 	$(BIN)/python -m benchmarks.device_groups
 	$(BIN)/python -m benchmarks.dpo
+	$(BIN)/python -m benchmarks.grpo
 	$(BIN)/python -m benchmarks.transport
 	$(BIN)/python -m benchmarks.pipeline_idle
 	$(BIN)/python -m benchmarks.coordinator_load

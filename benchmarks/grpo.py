@@ -1,4 +1,4 @@
-"""GRPO on SmolLM2-135M-Instruct, with the sums of examples/grpo.py, on two workers of one thread.
+"""GRPO on SmolLM2-135M-Instruct, with the sums of examples/grpo, on two workers of one thread.
 
 python -m benchmarks.grpo [learning] [speed] [speed-with-skipping]
 
@@ -19,7 +19,7 @@ import time
 
 import swarm
 from benchmarks.common import report, spread
-from examples.grpo import RUN, correct, problems
+from examples.grpo.train import RUN, correct, problems
 
 WORKERS = {"workers": 2, "threads": 1, "precision": "fp32", "device": "cpu", "backup": "off", "rebalance": False}
 KILLED_AFTER = 4, 11

@@ -168,13 +168,14 @@ def test_a_source_that_generates_holds_the_weights_still_and_evaluates_them_itse
     world.add(Hardware())
     batch_after = world.inputs.after
     began = {}
+    evaluated = out.Evaluated(2, world._loss, scalars={"reward": 0.5})
 
     def slowly(what, step, result):
         started_at = began.setdefault((what, step, world.scheduler.version), world.clock.now)
         return result if world.clock.now - started_at > 210 else Awaited(f"{what} {step}", has_deadline=False)
 
     def held_out(progress):
-        result = out.Evaluated(2, -1.0) if progress.step == 2 else out.NO_EVALUATION
+        result = evaluated if progress.step == 2 else out.NO_EVALUATION
         return slowly("samples", progress.step, result)
 
     world.inputs.after = lambda progress: slowly("rollouts", progress.step + 1, batch_after(progress))
@@ -188,5 +189,5 @@ def test_a_source_that_generates_holds_the_weights_still_and_evaluates_them_itse
         *[("rollouts", 1), ("rollouts", 2), ("rollouts", 2), ("samples", 2)],
         *[("rollouts", 3), ("rollouts", 4), ("samples", 4)],
     ]
-    assert logged(world, out.Evaluated) == [out.Evaluated(2, -1.0)]
+    assert logged(world, out.Evaluated) == [evaluated]
     assert "waiting for rollouts 3" in said(world)

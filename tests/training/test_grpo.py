@@ -4,13 +4,17 @@ import itertools
 import math
 import random
 import statistics
+import threading
+from contextlib import closing
 
 import peft
 import pytest
 import torch
 
-from swarm.errors import SwarmError
+from swarm.client.offline.policy import Policy
+from swarm.errors import MissingBlocks, SwarmError
 from swarm.model.weights import derive_seed
+from swarm.settings import Sampling
 from tests.support.byte_tokenizer import byte_tokenizer
 from tests.support.reference_grpo import (
     STOPS,
@@ -37,6 +41,13 @@ def greedy_reply(model, prompt, length):
     return tokenizer.decode(reply, skip_special_tokens=True)
 
 
+def assert_refuses_clients(invite):
+    with closing(Policy(invite, None, timeout=1)) as outsider:
+        with pytest.raises(MissingBlocks):
+            outsider.complete(1, [([5], 0)], 1, Sampling(), (), threading.Event())
+        assert not any(known.connection and known.connection.round_trip for known in outsider._client._known.values())
+
+
 def test_grpo_on_two_by_two_workers_is_the_plain_loop_through_kills_and_a_resume(tmp_path):
     evaluation = {"path": write_prompts(tmp_path / "held.jsonl", 4, seed=1), "every": 4, "prompts": PROMPTS}
     settings = grpo_settings(
@@ -46,6 +57,7 @@ def test_grpo_on_two_by_two_workers_is_the_plain_loop_through_kills_and_a_resume
     faults = [Fault("send:Round", "kill", 3, stage=0), Fault("receive:Round", "kill", 9, stage=1)]
     with Swarm(settings, 4, faults, hold_at=5) as swarm:
         swarm.events.wait("eval", step=4)
+        assert_refuses_clients(swarm.events.wait("listening")["connect"])
         swarm.coordinator.stop()
         first = swarm.finish()
     assert len(first.of("worker", state="lost")) == 2 and not first.of("restore")
@@ -84,6 +96,13 @@ def test_grpo_on_two_by_two_workers_is_the_plain_loop_through_kills_and_a_resume
     assert step["tokens"] == sum(len(each["ids"]) for group in with_signal for each in group["completions"])
     (held_out,) = second.of("eval")
     assert held_out["step"] == 6 and held_out["loss"] == -held_out["scalars"]["reward"] < 0
+
+
+@pytest.mark.gpu
+def test_grpo_on_a_gpu_is_the_plain_loop(tmp_path):
+    settings = grpo_settings(tmp_path, steps=2, precision="fp32", compile=False)
+    events = train(settings, [{"kind": "cuda", "memory": 64 << 20}] * 2)
+    assert_replayed(settings, replay(settings), events)
 
 
 def with_first_factors(settings):

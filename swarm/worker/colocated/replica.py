@@ -11,7 +11,7 @@ from swarm.errors import BadCall
 from swarm.model.ops.sampling import sample
 from swarm.model.ops.sampling_batch import SamplingBatch
 from swarm.model.serving.embed_head import EmbeddingAndHead
-from swarm.model.serving.span import SpanModel
+from swarm.model.serving.span import SpanModel, avoid_cudnn_attention
 from swarm.wire import serving_pb2 as sv
 from swarm.wire.rounds import decode_entries, encode_samples
 from swarm.worker.colocated.weights import ServingWeights
@@ -53,6 +53,8 @@ class Replica:
         self.rounds = RoundRunner(self.context, self.sessions, self if converted.has_head else None, push, False)
         self._has_embedding = converted.has_embedding
         self._ends: EmbeddingAndHead | None = None
+        self._trains_with_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        avoid_cudnn_attention()
         try:
             self._load(converted, served.blocks_return_tuples)
         except BaseException:
@@ -79,6 +81,7 @@ class Replica:
         for index in self.context.blocks:
             span.drop(index)
         self._ends = None
+        torch.backends.cuda.enable_cudnn_sdp(self._trains_with_cudnn)
         if span.device.type == "cuda":  # A small tensor that landed in the pool's block would keep all of it.
             torch.cuda.empty_cache()
 

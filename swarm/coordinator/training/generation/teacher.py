@@ -91,12 +91,20 @@ class CheckedTeacher:
         except SwarmError as error:
             raise SwarmError(f"{self._key} cannot score the batch: {describe(error)}") from None
         nothing = Scores(np.zeros(0, np.float32), np.zeros((0, top_k), np.int32), np.zeros((0, top_k), np.float32))
-        return [self._at(next(answers), own - own[0]) if own.size else nothing for own in places]
+        return [
+            self._at_targets(next(answers), own - own[0], sequence.labels[own]) if own.size else nothing
+            for sequence, own in zip(sequences, places, strict=True)
+        ]
 
-    def _at(self, scores: Scores, rows: np.ndarray) -> Scores:
+    def _at_targets(self, scores: Scores, rows: np.ndarray, targets: np.ndarray) -> Scores:
         logprobs, top_ids, top_logprobs = (array[rows] for array in scores)
         is_unknown = top_ids >= self._vocabulary
-        return Scores(logprobs, np.where(is_unknown, 0, top_ids), np.where(is_unknown, -np.inf, top_logprobs))
+        top_ids[is_unknown] = 0
+        top_logprobs[is_unknown] = -np.inf
+        has_none = is_unknown.all(1)  # The target itself then stands in, as a distribution needs some token.
+        top_ids[has_none, :1] = targets[has_none, None]
+        top_logprobs[has_none, :1] = logprobs[has_none, None]
+        return Scores(logprobs, top_ids, top_logprobs)
 
     def close(self) -> None:
         self._teacher.close()

@@ -1,6 +1,6 @@
 """GRPO: teach a small chat model to get sums right in a few tokens. It takes some minutes on two CPU cores.
 
-python examples/grpo.py
+python examples/grpo/train.py
 """
 
 import random
