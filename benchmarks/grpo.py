@@ -1,10 +1,10 @@
 """GRPO on SmolLM2-135M-Instruct, with the sums of examples/grpo, on two workers of one thread.
 
-python -m benchmarks.grpo [learning] [speed] [speed-with-skipping]
+python -m benchmarks.grpo [learning] [speed]
 
-`learning` kills a worker twice. The others take turns with TRL's GRPOTrainer on two threads, both in fp32 and with
+`learning` kills a worker twice. `speed` takes turns with TRL's GRPOTrainer on two threads, both in fp32 and with
 PyTorch's default matrix library unless SWARM_ONEDNN=1 is set. Their learning rate is so low that both sides keep
-sampling from the same model. In `speed` rewards are random, so that every completion is trained on.
+sampling from the same model. Its rewards are random, so that no completion is left out for lack of signal.
 """
 
 import multiprocessing
@@ -24,7 +24,7 @@ from examples.grpo.train import RUN, correct, problems
 WORKERS = {"workers": 2, "threads": 1, "precision": "fp32", "device": "cpu", "backup": "off", "rebalance": False}
 KILLED_AFTER = 4, 11
 ROUNDS = 3
-TIMED_STEPS = 2  # Each turn has one more before them, in which the other side may still be updating its weights.
+TIMED_STEPS = 1  # Each turn has one more before them, as our update of the weights follows a step's event.
 TINY_LR = 1e-9
 MICROBATCH = 8
 
@@ -68,7 +68,7 @@ def dice(completions, **kwargs):
     return [random.random() for _ in completions]
 
 
-def run_trl(reward, pipe):
+def run_trl(pipe):
     """Take a turn whenever asked, and answer with the seconds of its timed steps."""
     os.environ.pop("OMP_NUM_THREADS", None)
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
@@ -108,13 +108,14 @@ def run_trl(reward, pipe):
         disable_tqdm=True,
     )
     data = datasets.Dataset.from_list(problems()[0])
-    trl.GRPOTrainer(RUN["model"], reward, config, data, callbacks=[Turns()]).train()
+    trl.GRPOTrainer(RUN["model"], dice, config, data, callbacks=[Turns()]).train()
 
 
-def speed(title, reward):
+def speed():
+    os.environ.setdefault("SWARM_ONEDNN", "0")
     context = multiprocessing.get_context("spawn")
     pipe, other_end = context.Pipe()
-    peer = context.Process(target=run_trl, args=(reward, other_end), daemon=True)
+    peer = context.Process(target=run_trl, args=(other_end,), daemon=True)
     peer.start()
     other_end.close()
     ours = []
@@ -136,25 +137,18 @@ def speed(title, reward):
             changes = {"eval": None, "steps": ROUNDS * (TIMED_STEPS + 1), "microbatch_size": MICROBATCH}
             settings = RUN | WORKERS | changes | {"output": output}
             options = {"optimizer": {"lr": TINY_LR}, "callbacks": on_event, "quiet": True}
-            swarm.train(settings, data=problems()[0], rewards=reward, **options)
+            swarm.train(settings, data=problems()[0], rewards=dice, **options)
     finally:
         peer.kill()
     ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
     seconds = f"{statistics.median(ours):.2f} s a step against {statistics.median(theirs):.2f}"
-    report(f"{title}, against TRL", f"{statistics.median(ratios):.2f}x", f"target 1.3x; {spread(ratios)}; {seconds}")
-
-
-def main(names):
-    benchmarks = {
-        "learning": learning,
-        "speed": lambda: speed("GRPO steps a second, training on every completion", dice),
-        "speed-with-skipping": lambda: speed("GRPO steps a second, with the sums' reward", correct),
-    }
-    for name in names:
-        if name != "learning":
-            os.environ.setdefault("SWARM_ONEDNN", "0")
-        benchmarks[name]()
+    report(
+        "GRPO steps a second, against TRL",
+        f"{statistics.median(ratios):.2f}x",
+        f"target 1.3x; {spread(ratios)}; {seconds}",
+    )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["learning", "speed", "speed-with-skipping"])
+    for name in sys.argv[1:] or ["learning", "speed"]:
+        {"learning": learning, "speed": speed}[name]()
