@@ -297,8 +297,6 @@ class TrainSettings(WorkerSettings):
             raise ValueError(f"{key} goes by the held-out loss, so it needs eval.path or eval.fraction")
         if self.growth.batch_size and self.growth.batch_size.start > self.batch_size:
             raise ValueError(f"growth.batch_size.start is above batch_size, {self.batch_size}, which it grows to")
-        if self.growth.batch_size and self.growth.batch_size.start < 2 and self.objective.name == "kto":
-            raise ValueError("kto compares the rows of a batch, so growth.batch_size.start must be at least 2")
         if self.growth.seq_len and self.objective.name != "sft":
             raise ValueError(f"growth.seq_len cuts plain text, and so is for sft, not {self.objective.name}")
         return self

@@ -58,7 +58,7 @@ def test_a_file_saved_on_windows(load):
         (MINIMAL, ["checkpoint.keep_best=true"], "checkpoint.keep_best goes by the held-out loss"),
         (MINIMAL, ["patience=3"], "did you mean early_stopping.patience?"),
         (MINIMAL, ["growth.batch_size={start: 64, steps: 5}"], "start is above batch_size, 32"),
-        (MINIMAL, ["objective=kto", "growth.batch_size={start: 1, steps: 5}"], "start must be at least 2"),
+        (MINIMAL, ["objective=kto", "growth.batch_size={start: 1, steps: 5}"], "must be at least 2"),
         (MINIMAL, ["objective=dpo", "growth.seq_len={start: 8, steps: 5}"], "is for sft, not dpo"),
         (MINIMAL, ["growth.seq_len.start=8"], "growth.seq_len.steps is required"),
         (MINIMAL, ["local_steps.every=5", "optimizer.shard=true"], "none can be sharded"),
