@@ -14,6 +14,7 @@ from swarm.cli.main import app
 from swarm.coordinator.training import auto_parallel
 from swarm.coordinator.training.model_preflight import resolve_model
 from swarm.coordinator.training.planning import Planner, summary
+from swarm.coordinator.training.preflight import resolve_run
 from swarm.coordinator.validation import validate_report
 from swarm.errors import InputError
 from swarm.model.meta_model import MetaModel
@@ -30,6 +31,7 @@ from swarm.wire import swarm_pb2 as pb
 from swarm.wire.degrees import to_degrees
 from swarm.wire.frames import BadFrame
 from swarm.worker import resource_limits
+from tests.support.reference_trainer import make_settings
 from tests.support.tiny_models import tiny_config
 from tests.unit.test_planner import first_loads
 
@@ -287,3 +289,26 @@ def test_nonsense_degrees_are_refused(degrees):
     validate_report(pb.Hello(machine={"precision": "fp32", "parallel": {"tensor": 2, "fsdp": 4, "zero": 2}}), 4)
     with pytest.raises(BadFrame, match="degrees"):
         validate_report(pb.Hello(machine={"precision": "fp32", "parallel": degrees}), 4)
+
+
+def test_auto_on_this_machine_makes_a_group_only_where_one_process_is_too_small(tmp_path, monkeypatch):
+    monkeypatch.setattr(auto_parallel.os, "cpu_count", lambda: 2)
+
+    def chosen(memory):
+        changes = {
+            "parallel": "auto",
+            "workers": 1,
+            "memory": memory,
+            "optimizer": {"name": "adamw"},
+            "offload": {"optimizer": "none"},
+        }
+        run = resolve_run(parse_settings(make_settings(tmp_path / str(memory), **changes)), print)
+        try:
+            return run, auto_parallel.with_chosen_degrees(run, ClusterOffer([], False, "fp32", True), print).settings
+        finally:
+            run.corpus.close()
+
+    run, roomy = chosen(1 << 30)
+    state_bytes = 28 * sum(part.size for part in run.meta_model.parts.values())
+    _, tight = chosen(state_bytes)
+    assert roomy.parallel.devices == 1 and tight.parallel.devices == 2
