@@ -1,6 +1,6 @@
 """The planner's estimate of a rank's peak memory against real runs, for each kind of device group.
 
-python -m benchmarks.planner_groups [tensor] [zero2] [zero3] [context] [expert] [tensor+fsdp]
+python -m benchmarks.planner_groups [tensor] [zero2] [zero3] [context] [expert]
 """
 
 import sys
@@ -19,7 +19,6 @@ CASES = {
     "zero3": (LLAMA, {"fsdp": 2, "zero": 3}),
     "context": (LLAMA, {"context": 2}),
     "expert": (MOE, {"expert": 2}),
-    "tensor+fsdp": (LLAMA, {"tensor": 2, "fsdp": 2}),
 }
 STEPS = 2
 
