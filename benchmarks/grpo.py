@@ -23,8 +23,8 @@ from examples.grpo.train import RUN, correct, problems
 
 WORKERS = {"workers": 2, "threads": 1, "precision": "fp32", "device": "cpu", "backup": "off", "rebalance": False}
 KILLED_AFTER = 4, 11
-ROUNDS = 3
-TIMED_STEPS = 1  # Each turn has one more before them, as our update of the weights follows a step's event.
+ROUNDS = 2
+TIMED_STEPS = 2  # Each turn has one more before them, as our update of the weights follows a step's event.
 TINY_LR = 1e-9
 MICROBATCH = 8
 

@@ -64,7 +64,9 @@ def show_data(run_file: Path, overrides: Sequence[str], rows: int, counts_all: b
                 reporter.notice(f"warning: {warning}")
             for problem in totals.bad[:_BAD_ROWS_SHOWN]:
                 reporter.notice(f"warning: one of {len(totals.bad):,} bad rows that would be skipped is {problem}")
-    if data.held_out:
+    if data.held_out and data.held_out.examples[0].prompt_row:
+        notices.append(f"held out: {len(data.held_out.examples):,} prompts")
+    elif data.held_out:
         notices.append(f"held out: {len(data.held_out.sequences):,} sequences with {data.held_out.targets:,} targets")
     for notice in notices:
         reporter.notice(notice)
