@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from benchmarks.common import SMOL, report, run_file
 from benchmarks.paced_run import PacedSwarm
 from swarm.fleet.cluster import ray_cluster
 from swarm.wire.int8_codec import decode_int8, encode_int8
+from tests.support import training_swarm
 
 TINY_LLAMA = {
     "model_type": "llama",
@@ -41,7 +42,7 @@ SEQ_LEN = 64
 BATCH = 16
 STEPS = 900
 RATES = 3e-3, 2e-3, 5e-3  # Exact training tries each. Every other run has the first.
-SPARSE = {"local_steps": {"every": 16}, "compression": {"gradients": "topk"}}
+SPARSE = {"local_steps": {"every": 16, "lr": 1.5}, "compression": {"gradients": "topk"}}
 HOME = 20e6, 0.1  # bits a second, and the round trip's seconds
 LINK_BATCH = 256
 LINK_STEPS = 15, 45  # before the kill, and after it
@@ -84,56 +85,67 @@ class Result(NamedTuple):
     all_bytes: float
 
 
-def _train(cluster, text, workers, counted=STEPS - 2, **changes):
-    """Count bytes over `counted` steps. A run with fewer than it could have ends there."""
+def _train(text, workers, counted=None, **changes):
+    """Run a coordinator and forked workers, without Ray. With `counted`, stop after counting that many steps' bytes."""
     replicas = workers // changes.get("stages", 1)
+    last = counted or STEPS - 1
     with tempfile.TemporaryDirectory() as folder:
-        settings = _settings(folder, text, workers=workers, microbatch_size=BATCH // replicas, **changes)
-        with closing(PacedSwarm(cluster, settings)) as swarm:
-            swarm.wait_for_workers(workers)
-            pids = {worker["pid"] for worker in swarm.workers.values()}
+        settings = _settings(folder, text, microbatch_size=BATCH // replicas, timeouts={"silence": 60}, **changes)
+        with training_swarm.Swarm(settings, workers, hold_at=1) as swarm:
+            events = swarm.events
+            events.wait_for(lambda: len(events.active()) == workers)
+            pids = {worker["pid"] for worker in events.active()}
             before = _bytes_between(pids), network.loopback_bytes()
-            swarm.steps(counted)
+            swarm.release(until=last + 1)
+            events.wait_for(lambda: any(each["event"] == "step" and each["step"] == last for each in events.all[-9:]))
             after = _bytes_between(pids), network.loopback_bytes()
-            if counted == STEPS - 2:
-                swarm.steps(1)
-                swarm.next("eval")
-            losses = [event["loss"] for event in swarm.evaluations]
-    return Result(losses, *((end - start) / counted for start, end in zip(before, after, strict=True)))
+            if events.of("worker", state="lost"):
+                raise RuntimeError("a worker was lost")
+            if not counted:
+                swarm.release()
+                swarm.finish()
+    losses = [event["loss"] for event in events.of("eval")]
+    return Result(losses, *((end - start) / last for start, end in zip(before, after, strict=True)))
 
 
-def _curve(result):
-    return ", ".join(f"{loss:.4f}" for loss in result.losses)
+def _report_loss(name, result):
+    curve = ", ".join(f"{loss:.4f}" for loss in result.losses)
+    report(f"{name}: held-out loss", f"{result.losses[-1]:.4f}", f"after each third {curve}")
+    return result.losses[-1]
 
 
-def _compare(name, result, best, plain, target=""):
-    change = f"{result.losses[-1] / best.losses[-1] - 1:+.1%}"
-    report(f"{name}: held-out loss", change, f"{_curve(result)}; {target and 'target +3%'}")
+def _report_bytes(result, plain, target=""):
     for what, own, other in zip(("between workers", "in all"), result[1:], plain[1:], strict=True):
-        report(f"  fewer bytes {what}", f"{other / own:,.1f}x", f"{own:,.0f} a step against {other:,.0f}; {target}")
+        report(f"  fewer bytes {what}", f"{other / own:,.1f}x", f"{own:,.0f} a step against {other:,.0f}{target}")
+        target = ""
 
 
+@contextmanager
+def _isolated():
+    network.isolate()
+    training_swarm.DEADLINE = 3600
+    with tempfile.TemporaryDirectory() as os.environ["XDG_STATE_HOME"]:
+        yield
+
+
+@_isolated()
 def loss(text):
-    network.isolate()
-    with ray_cluster() as cluster:
-        exact = []
-        for lr in RATES:  # The loss of exact training does not depend on the number of workers.
-            exact.append(_train(cluster, text, 1, lr=lr))
-            report(f"exact training at lr {lr:g}: held-out loss", f"{exact[-1].losses[-1]:.4f}", _curve(exact[-1]))
-        best = min(exact, key=lambda result: result.losses[-1])
-        for replicas in (4, 2):
-            sparse = _train(cluster, text, replicas, **SPARSE)
-            plain = _train(cluster, text, replicas, counted=20)
-            _compare(f"sparse local steps on {replicas} replicas", sparse, best, plain, "target 500x between workers")
+    losses = {}
+    for replicas in (4, 2):
+        sparse = _train(text, replicas, **SPARSE)
+        losses[replicas] = _report_loss(f"sparse local steps on {replicas} replicas", sparse)
+        _report_bytes(sparse, _train(text, replicas, counted=20), "; target 500x")
+    # The loss of exact training does not depend on the number of workers.
+    best = min(_report_loss(f"exact training at lr {lr:g}", _train(text, 1, lr=lr)) for lr in RATES)
+    for replicas, own in losses.items():
+        report(f"{replicas} replicas against the best of those", f"{own / best - 1:+.1%}", "target +3%")
 
 
+@_isolated()
 def activations(text):
-    network.isolate()
-    with ray_cluster() as cluster:
-        plain = _train(cluster, text, 2, stages=2)
-        rounded = _train(cluster, text, 2, stages=2, compression={"activations": "int4"})
-        report("exact training on 2 stages: held-out loss", f"{plain.losses[-1]:.4f}", _curve(plain))
-        _compare("4-bit activations", rounded, plain, plain)
+    rounded = _train(text, 2, stages=2, compression={"activations": "int4"})
+    _report_loss("4-bit activations between 2 stages, beside exact training in `loss`", rounded)
+    _report_bytes(rounded, _train(text, 2, counted=20, stages=2))
 
 
 class _Boundary(torch.autograd.Function):
