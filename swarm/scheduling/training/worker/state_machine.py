@@ -234,6 +234,7 @@ class WorkerProtocol:
 
     def _load(self, load: pb.Load) -> None:
         self._generation = max(self._generation, generation_of(load.state.commit))
+        self._exchange = None  # Its late updates may not fit the new groups.
         if load.state.origin:
             self._load_copies(load)
         else:
@@ -273,6 +274,7 @@ class WorkerProtocol:
         self._stages = list(hold.stages)
         self._state = hold.state
         if not hold.stages:
+            self._exchange = None
             self._receiver = None
             self._senders.clear()
         self._retain()
