@@ -1,10 +1,10 @@
 """Sparse local steps and 4-bit activations against exact training. All but `gradients` need root.
 
-python -m benchmarks.home_links (loss | link | activations | gradients) TEXT_FILE
+python -m benchmarks.home_links (exact | sparse | link | activations | gradients) TEXT_FILE
 
-`loss` compares held-out loss and bytes on 2 and 4 replicas. `link` compares speeds over a slow link, through a kill and
-a join. `activations` trains through a 4-bit stage boundary, and `gradients` measures what such boundaries do to a
-pretrained model. The text must be ASCII.
+`exact` gives the held-out loss to compare with. `sparse` gives the loss and the bytes on 2 and 4 replicas, and
+`activations` those of a 4-bit stage boundary. `gradients` measures what such boundaries do to a pretrained model.
+`link` compares speeds over a slow link, through a kill and a join. The text must be ASCII.
 """
 
 import json
@@ -111,7 +111,6 @@ def _train(text, workers, counted=None, **changes):
 def _report_loss(name, result):
     curve = ", ".join(f"{loss:.4f}" for loss in result.losses)
     report(f"{name}: held-out loss", f"{result.losses[-1]:.4f}", f"after each third {curve}")
-    return result.losses[-1]
 
 
 def _report_bytes(result, plain, target=""):
@@ -129,22 +128,24 @@ def _isolated():
 
 
 @_isolated()
-def loss(text):
-    losses = {}
+def exact(text):
+    """Its loss does not depend on the number of workers."""
+    for lr in RATES:
+        _report_loss(f"exact training at lr {lr:g}", _train(text, 1, lr=lr))
+
+
+@_isolated()
+def sparse(text):
     for replicas in (4, 2):
-        sparse = _train(text, replicas, **SPARSE)
-        losses[replicas] = _report_loss(f"sparse local steps on {replicas} replicas", sparse)
-        _report_bytes(sparse, _train(text, replicas, counted=20), "; target 500x")
-    # The loss of exact training does not depend on the number of workers.
-    best = min(_report_loss(f"exact training at lr {lr:g}", _train(text, 1, lr=lr)) for lr in RATES)
-    for replicas, own in losses.items():
-        report(f"{replicas} replicas against the best of those", f"{own / best - 1:+.1%}", "target +3%")
+        result = _train(text, replicas, **SPARSE)
+        _report_loss(f"sparse local steps on {replicas} replicas", result)
+        _report_bytes(result, _train(text, replicas, counted=20), "; target 500x")
 
 
 @_isolated()
 def activations(text):
     rounded = _train(text, 2, stages=2, compression={"activations": "int4"})
-    _report_loss("4-bit activations between 2 stages, beside exact training in `loss`", rounded)
+    _report_loss("4-bit activations between 2 stages", rounded)
     _report_bytes(rounded, _train(text, 2, counted=20, stages=2))
 
 
@@ -231,5 +232,5 @@ def link(text):
 
 
 if __name__ == "__main__":
-    measurements = {"loss": loss, "link": link, "activations": activations, "gradients": gradients}
+    measurements = {"exact": exact, "sparse": sparse, "link": link, "activations": activations, "gradients": gradients}
     measurements[sys.argv[1]](Path(sys.argv[2]).read_bytes())
