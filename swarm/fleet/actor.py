@@ -55,7 +55,8 @@ class WorkerActor:
         group = None
         if options.parallel.devices > 1:  # Ray shows the actor only its own GPUs.
             ranks = tuple(f"cuda:{rank}" if options.gpus else "cpu" for rank in range(options.parallel.devices))
-            group = DeviceGroup(GroupOptions(options.parallel, ranks, threads, options.memory))
+            cap = None if options.gpus else options.memory  # On the fleet's GPUs it is only a budget.
+            group = DeviceGroup(GroupOptions(options.parallel, ranks, threads, cap))
         worker_options = WorkerOptions(
             threads, options.max_blocks, options.orphan_seconds, node=self._node, group=group
         )

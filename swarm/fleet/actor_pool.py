@@ -339,8 +339,9 @@ class RayFleet:
 
 
 def _actor_name(id: str, kind: WorkerKind) -> str:
-    """The name tells the next coordinator a survivor's degrees."""
-    return f"{id} {kind.degrees}" if kind.devices > 1 else id
+    """The name tells the next coordinator a survivor's kind."""
+    degrees = str(kind.degrees) if kind.devices > 1 else None
+    return " ".join(filter(None, [id, degrees, kind.node_type]))
 
 
 def _has_process(actor: Any) -> bool:

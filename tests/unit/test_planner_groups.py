@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from swarm.cli.main import app
-from swarm.coordinator.training import auto_parallel
+from swarm.coordinator.training import auto_parallel, degree_choice
 from swarm.coordinator.training.model_preflight import resolve_model
 from swarm.coordinator.training.planning import Planner, summary
 from swarm.coordinator.training.preflight import resolve_run
@@ -41,7 +41,9 @@ H100_NODES = "--gpus-per-node 8 --gpu H100 --link 100Gb/s"
 
 
 @pytest.fixture
-def planned(capsys):
+def planned(capsys, monkeypatch):
+    monkeypatch.setattr(degree_choice, "check_parallel_training", lambda *_: None)  # It takes seconds.
+
     def run(model, arguments, as_json=True):
         app(["plan", str(EXAMPLES / model), *shlex.split(arguments), *["--json"] * as_json], standalone_mode=False)
         output = capsys.readouterr().out
@@ -82,6 +84,16 @@ def test_rows_of_128k_tokens_are_split_along_their_positions(planned):
     text = planned("llama-8b-128k", f"batch_size=8 data.seq_len=131072 --nodes 1 {H100_NODES}", as_json=False)
     assert "parallel: {context: 8" in text and "splits each row of 131,072 tokens" in text
     assert "with fsdp=8, the model does not fit" in text and "one device a worker would take" in text
+
+
+def test_a_degree_that_fails_the_parity_check_gives_way_to_the_next_choice(planned, monkeypatch):
+    def check(settings, meta_model, parallel):
+        if parallel.context > 1:
+            raise InputError("it cannot be trained so")
+
+    monkeypatch.setattr(degree_choice, "check_parallel_training", check)
+    parallel = planned("llama-8b-128k", f"batch_size=8 data.seq_len=131072 --nodes 1 {H100_NODES}")["parallel"]
+    assert "context" not in parallel and parallel["tensor"] > 1
 
 
 def test_a_slow_link_within_a_node_and_unsupported_options_rule_groups_out(planned):
@@ -181,7 +193,7 @@ def test_a_group_gets_more_blocks_than_a_single_device_and_keeps_them_at_a_recut
 
 def test_auto_takes_the_running_nodes_and_counts_each_kind(monkeypatch):
     checked = []
-    monkeypatch.setattr(auto_parallel, "check_parallel_training", lambda *arguments: checked.append(arguments[-1]))
+    monkeypatch.setattr(degree_choice, "check_parallel_training", lambda *arguments: checked.append(arguments[-1]))
     monkeypatch.setattr(auto_parallel, "replace", lambda run, settings: settings)
     running = [NodeOffer(8, "a", gpu="H100"), NodeOffer(4, "b", gpu="H100")]
     offer = ClusterOffer([*running, *[NodeOffer(8, gpu="H100")] * 3], True, "bf16", False)
@@ -194,12 +206,13 @@ def test_auto_takes_the_running_nodes_and_counts_each_kind(monkeypatch):
         notices = []
         settings = auto_parallel.with_chosen_degrees(run, offer, notices.append)
         assert "parallel: auto chose" in notices[0] and set(settings.parallel_kinds) <= set(checked)
-        return deal_workers(settings.worker_kinds, offer.nodes, changes.get("workers", 2))
+        return deal_workers(settings.worker_kinds, offer.nodes, settings.workers.max if settings.workers else 2)
 
     slots = chosen()
     assert [(slot.kind.devices, slot.node) for slot in slots] == [(8, 0), (4, 1)]
     assert all(slot.kind.context > 1 for slot in slots)
-    assert {slot.node for slot in chosen(workers=4)} - {0, 1}
+    slots = chosen(workers=40)
+    assert {slot.node for slot in slots} - {0, 1} and None not in {slot.node for slot in slots}
 
 
 def dealt(kinds, sizes, count):
@@ -311,4 +324,4 @@ def test_auto_on_this_machine_makes_a_group_only_where_one_process_is_too_small(
     run, roomy = chosen(1 << 30)
     state_bytes = 28 * sum(part.size for part in run.meta_model.parts.values())
     _, tight = chosen(state_bytes)
-    assert roomy.parallel.devices == 1 and tight.parallel.devices == 2
+    assert not roomy.parallel_kinds and [(kind.devices, kind.workers) for kind in tight.parallel] == [(2, 1)]

@@ -11,7 +11,6 @@ from swarm.coordinator.training.degree_choice import DegreeChoice, DegreePlanner
 from swarm.coordinator.training.degree_reasons import reasons
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.errors import InputError
-from swarm.model.training.parallel.support import check_parallel_training
 from swarm.model.training.profiler import estimate_costs
 from swarm.model.training.stage import StageOptions
 from swarm.precision import training_precision
@@ -114,12 +113,14 @@ def with_chosen_degrees(run: ResolvedRun, cluster: ClusterOffer, notify: Callabl
     except InputError as error:
         raise InputError(f"parallel: auto, going by the GPUs' names or by `memory`: {error}") from None
     kinds = choice.kinds
-    settings.parallel = kinds if len(kinds) > 1 else kinds[0].degrees
-    if settings.workers and len(kinds) > 1:
+    settings.parallel = kinds
+    if settings.workers:
         count = sum(kind.workers or 0 for kind in kinds)
-        settings.workers = Workers(min=min(settings.workers.min, count), max=count)
-    for parallel in settings.parallel_kinds:
-        check_parallel_training(settings, run.meta_model, parallel)
+        most = count
+        if len(kinds) == 1 and not cluster.is_local and all(node.id for node in cluster.nodes):
+            settings.parallel = kinds[0].degrees  # Nodes may come that nobody has named, as on KubeRay.
+            most = settings.workers.max
+        settings.workers = Workers(min=min(settings.workers.min, count), max=most)
     named = " and ".join(
         f"{kind.workers} worker(s) with {kind if kind.devices > 1 else 'one device'}" for kind in kinds
     )

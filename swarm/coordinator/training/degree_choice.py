@@ -10,7 +10,7 @@ from typing import NamedTuple
 from swarm.coordinator.training.planning import Planner
 from swarm.errors import InputError
 from swarm.model.meta_model import MetaModel
-from swarm.model.training.parallel.support import check_parallel_settings
+from swarm.model.training.parallel.support import check_parallel_settings, check_parallel_training
 from swarm.scheduling.training.planning.degrees import Screening, degrees_for, narrowed, screen
 from swarm.scheduling.training.planning.links import WorkerLinks
 from swarm.scheduling.training.planning.search import Estimate, complexity, in_order, ranked
@@ -105,19 +105,34 @@ class DegreePlanner:
         self._meta_model = meta_model
         self._planner = Planner(settings, meta_model, [node.machine for node in nodes])
         self._refusal = functools.cache(self._find_refusal)
+        self._parity_refusal = functools.cache(functools.partial(self._find_refusal, has_parity_check=True))
+        self._banned: dict[str, str] = {}  # The model failed the parity check with these degrees, for these reasons.
 
-    def _find_refusal(self, parallel: Parallel) -> str:
+    def _find_refusal(self, parallel: Parallel, has_parity_check: bool = False) -> str:
+        check = check_parallel_training if has_parity_check else check_parallel_settings
         try:
             if parallel.devices > 1:
-                check_parallel_settings(self._settings, self._meta_model, parallel)
+                check(self._settings, self._meta_model, parallel)
         except InputError as error:
             return str(error).removeprefix("parallel: ")
         return ""
 
     def _is_allowed(self, parallel: Parallel) -> bool:
         """No check depends on the stage of ZeRO, or on how large `fsdp` is."""
+        if any(getattr(parallel, name) > 1 for name in self._banned):
+            return False
         fsdp = 2 if parallel.fsdp == parallel.devices > 1 else 1
         return not self._refusal(parallel.model_copy(update={"fsdp": fsdp, "zero": None}))
+
+    def _passes_parity_check(self, parallel: Parallel) -> bool:
+        """If it fails, ban those of its degrees that fail alone, or else all of them."""
+        refusal = self._parity_refusal(parallel)
+        if not refusal:
+            return True
+        used = [name for name in DEGREES if getattr(parallel, name) > 1]
+        alone = {name: self._parity_refusal(Parallel.model_validate({name: 2})) for name in used}
+        self._banned |= {name: why for name, why in alone.items() if why} or dict.fromkeys(used, refusal)
+        return False
 
     def planner_for(self, placed: Sequence[Placed]) -> Planner:
         return self._planner.on(*described_workers(placed))
@@ -164,7 +179,16 @@ class DegreePlanner:
         return searched
 
     def choose(self, nodes: Sequence[Node], most_workers: int | None = None, with_rivals: bool = True) -> DegreeChoice:
-        """Fill the nodes with workers, in order. If no degrees make the model fit, raise an InputError."""
+        """Fill the nodes with workers, in order. If no degrees make the model fit, raise an InputError.
+
+        The parity check takes seconds, so only a choice gets it. Without `with_rivals` the choice is only an estimate.
+        """
+        while True:
+            choice = self._choose(nodes, most_workers, with_rivals)
+            if not with_rivals or all(self._passes_parity_check(kind.degrees) for kind in choice.kinds):
+                return choice
+
+    def _choose(self, nodes: Sequence[Node], most_workers: int | None, with_rivals: bool) -> DegreeChoice:
         trials = self._searched_trials(nodes, most_workers, with_rivals)
         best_first = in_order(trial.best for trial in trials if trial.best)
         if best_first:
@@ -174,5 +198,7 @@ class DegreePlanner:
         layouts = self.planner_for(chosen.placed).plan()
         rivals = [trial for trial in trials if trial is not chosen]
         has_groups = any(trial.parallel != ONE_DEVICE for trial in trials)
-        refusal = "" if has_groups or all(node.devices == 1 for node in nodes) else self._refusal(Parallel(fsdp=2))
+        refusal = ""
+        if not has_groups and any(node.devices > 1 for node in nodes):
+            refusal = self._banned.get("fsdp") or self._refusal(Parallel(fsdp=2))
         return DegreeChoice(chosen._replace(best=layouts[0]), layouts, rivals, refusal)
