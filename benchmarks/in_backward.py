@@ -5,6 +5,9 @@ python -m benchmarks.in_backward [smol] [billion]
 
 import sys
 import tempfile
+from contextlib import suppress
+
+import psutil
 
 from benchmarks.common import MIB, SMOL, Training, interpreter, peak_of, report, run_file
 from benchmarks.memory_options import BILLION_LLAMA
@@ -27,7 +30,13 @@ def run(model, optimizer, in_backward):
     ):
         training.until("checkpoint")
         (worker,) = training.active()
-        return [event for event in training.events if event["event"] == "step"][:STEPS], peak_of(worker["pid"])
+        peak = peak_of(worker["pid"])
+        processes = psutil.Process(training.process.pid).children(recursive=True)
+        for process in (training.process, *processes):  # A stop would finish a step and write another checkpoint.
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        training.process.wait()
+    return [event for event in training.events if event["event"] == "step"][:STEPS], peak
 
 
 def measure(name, model, optimizer, with_peer):

@@ -32,6 +32,7 @@ from swarm.cli.options import (
     MaxBlocks,
     MaxRequests,
     Memory,
+    Offload,
     Operator,
     Overrides,
     RunFile,
@@ -224,6 +225,13 @@ def serve(
     activations: Annotated[
         str | None, typer.Option(metavar="int8", help="Quantize the hidden states that sessions send.")
     ] = None,
+    kv_cache: Annotated[
+        str | None, typer.Option(metavar="int8", help="Keep keys and values in 8 bits, which is lossy.")
+    ] = None,
+    offload: Offload = None,
+    offload_folder: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The workers' folder for --offload disk; by default their cache.")
+    ] = None,
     cache_share: Annotated[
         float | None, typer.Option(help="The KV cache's share of the memory beside the weights.")
     ] = None,
@@ -277,6 +285,9 @@ def serve(
         "quantize_head": quantize_head,
         "integer_products": integer_products,
         "activations": activations,
+        "kv_cache": kv_cache,
+        "offload_to": offload and offload.value,
+        "offload_folder": offload_folder,
         "cache_share": cache_share,
         "checks": None if check_rate is None else {"rate": check_rate},
     }
@@ -334,6 +345,7 @@ def join(
     ] = None,
     memory: Memory = None,
     max_blocks: MaxBlocks = None,
+    offload: Offload = None,
     threads: Threads = None,
     port: Annotated[
         int, typer.Option(min=0, max=65000, help="The port to listen on, if your router forwards one.")
@@ -378,6 +390,7 @@ def join(
         port=port,
         cache=str(cache) if cache else None,
         cache_size=bytes_in(cache_size, "--cache-size"),
+        offload=offload.value if offload else "",
         verbose=verbose,
         allowed_losses=allow_loss or (),
         parallel=parallel,

@@ -1,9 +1,16 @@
 """The arguments and options that several commands take."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+
+class OffloadPlace(StrEnum):
+    host = "host"
+    disk = "disk"
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Also print the tracebacks of unexpected errors.")]
@@ -26,6 +33,10 @@ HttpPort = Annotated[
 ]
 HttpsPort = Annotated[
     int | None, typer.Option(min=0, max=65535, help="A TLS port for the same, where the coordinator listens.")
+]
+Offload = Annotated[
+    OffloadPlace | None,
+    typer.Option(help="Serve the blocks that do not fit too, slowly, from a GPU's host memory or from disk."),
 ]
 RunFile = Annotated[Path, typer.Argument(metavar="RUN.yaml", help="The run file.")]
 Overrides = Annotated[

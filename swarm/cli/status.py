@@ -32,6 +32,7 @@ def _worker(member: pb.WorkerInfo) -> dict[str, Any]:
         "blocks": blocks,
         "sessions": member.load.sessions,
         "prefill": member.is_prefill,
+        "offload": member.machine.offload or None,
         "volunteer": machine.is_volunteer,
         "invite": machine.invite if machine.is_volunteer else None,
         "relayed": not machine.peer.address,
@@ -109,6 +110,8 @@ def _table(workers: list[dict[str, Any]], is_serving: bool) -> Table:
             details.append("relayed")
         host = ", ".join(filter(None, details))
         state = f"{worker['state']}, prefill" if worker["prefill"] else worker["state"]
+        if worker["offload"]:
+            state += f", offloads to {worker['offload']}"
         cells = [name_ranges(worker["blocks"]), worker["worker"], state, host, worker["device"]]
         if is_serving:
             cells += [worker["sessions"], worker["tokens_per_second"] or ""]

@@ -28,7 +28,7 @@ from swarm.wire.degrees import is_on_cpu
 
 DEFAULT_TIMEOUT = 120.0
 _HOP_SECONDS = 0.0005  # What a hop costs beyond its round trip.
-_LAST_RESORT_FACTOR = 1000  # Draining, being a prefill worker, and each error multiply a worker's cost by this.
+_LAST_RESORT_FACTOR = 1000  # Draining, only prefilling, offloading and each error multiply a worker's cost by this.
 _POLL_SECONDS = 0.05
 _WARN_AFTER_SECONDS = 5.0
 _SPOT_CHECK_TIMEOUT = 5.0
@@ -109,7 +109,8 @@ class Client:
         self._silence = settings.timeouts.silence
         self.hang_seconds = settings.timeouts.hang
 
-        coarsest_precision = "bf16" if served.int8_activations or served.integer_products else served.precision
+        rounds_to_int8 = served.int8_activations or served.integer_products or served.int8_kv_cache
+        coarsest_precision = "bf16" if rounds_to_int8 else served.precision
         self.tolerance = settings.checks.tolerance or default_tolerance(coarsest_precision, served.has_experts)
         self.check_rate = settings.checks.rate
         self.reports_suspects = True
@@ -173,6 +174,10 @@ class Client:
     def is_draining(self, worker: str) -> bool:
         member = self._watcher.members.get(worker)
         return member is not None and member.state == "draining"
+
+    def is_offloading(self, worker: str) -> bool:
+        member = self._watcher.members.get(worker)
+        return member is not None and bool(member.machine.offload)
 
     def device_of(self, worker: str) -> str:
         member = self._watcher.members.get(worker)
@@ -321,6 +326,8 @@ class Client:
             round_trip = connection.round_trip or time.monotonic() - connection.opened_at
         strikes = retry.errors[id]
         if member.state == "draining" or member.is_prefill:
+            strikes += 1
+        if member.machine.offload:
             strikes += 1
         penalty = _LAST_RESORT_FACTOR**strikes
         further_tokens = max(0, workload.tokens - 1 - workload.cached.get(id, 0))

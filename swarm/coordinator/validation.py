@@ -89,6 +89,7 @@ def _validate_machine(machine: pb.Machine, blocks: int) -> None:
     profile = machine.profile
     _require(profile.flops == 0 or 1 <= profile.flops < 1e20, "a speed out of range")
     _require(machine.precision in _PRECISIONS, "an unknown precision")
+    _require(machine.offload in ("", "host", "disk"), "an unknown place to offload to")
     _require_seconds(*profile.block_seconds, profile.head_seconds, machine.round_trip, machine.byte_seconds)
     sizes = {len(profile.block_seconds), len(profile.block_activation_bytes)}
     _require(sizes in ({0}, {blocks}) and all(profile.block_seconds), "a profile of another model")

@@ -145,9 +145,11 @@ class Pretrained:
     def _read_narrow(self, names: Sequence[str]) -> NarrowTensors:
         packed = [name for name in names if self._stays_packed(name)]
         yield from self.read(name for name in names if name not in packed)
+        # A span that has held a stack of experts no longer has its parameter.
+        shapes = {name: shape for part in self._meta_model.parts.values() for name, shape in part.shapes.items()}
         for name in packed:
             weight = self._read_packed(self._sources[name])
-            expected = tuple(self._meta_model.model.get_parameter(name).shape)
+            expected = tuple(shapes[name])
             if is_transposed(self._meta_model.module_of(name)):
                 expected = expected[::-1]
             if weight.shape != expected:

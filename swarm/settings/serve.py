@@ -12,6 +12,8 @@ from swarm.settings.section import Count, Name, Section
 from swarm.settings.workers import WorkerSettings
 
 ADAPTER_NAME = r"^[\w][\w./:-]{0,199}$"
+HOST_NEEDS_CUDA = "--offload host needs a CUDA GPU, as other devices' memory is the host's already; use --offload disk"
+NOT_IN_GROUPS = "a worker with --parallel takes neither --offload nor the swarm's --kv-cache"
 _SHRINK_AFTER = 60.0
 
 
@@ -31,6 +33,9 @@ class ServeSettings(WorkerSettings):
     quantize_head: Literal["int8"] | None = None
     integer_products: bool = False
     activations: Literal["int8"] | None = None
+    kv_cache: Literal["int8"] | None = None
+    offload_to: Literal["host", "disk"] | None = None
+    offload_folder: Name | None = None
     cache_share: Annotated[float, Field(ge=0.05, le=0.95)] = 0.6
 
     @model_validator(mode="after")
@@ -51,6 +56,18 @@ class ServeSettings(WorkerSettings):
             raise ValueError("--parallel takes one set of degrees, as in tensor=2")
         if self.parallel and (self.parallel.fsdp > 1 or self.parallel.context > 1 or self.parallel.zero):
             raise ValueError("a served model takes --parallel tensor=N and expert=N; the others are for training")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_offloading(self) -> Self:
+        if self.offload_folder and self.offload_to != "disk":
+            raise ValueError("--offload-folder needs --offload disk")
+        if self.offload_to == "host" and self.device == "cpu":
+            raise ValueError(HOST_NEEDS_CUDA)
+        if self.offload_to and self.workers == 0:
+            raise ValueError("--offload is for the fleet's workers, and there are none; volunteers give it to join")
+        if self.parallel_kinds and (self.offload_to or self.kv_cache):
+            raise ValueError(NOT_IN_GROUPS)
         return self
 
     @model_validator(mode="after")

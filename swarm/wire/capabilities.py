@@ -113,8 +113,16 @@ IN_BACKWARD = Capability(
     keys=("optimizer.in_backward",),
     is_required=lambda settings: isinstance(settings, TrainSettings) and settings.optimizer.in_backward,
 )
+OFFLOADED_SPANS = Capability("offloaded-spans", keys=("offload_to", "offload_folder"))  # The fleet reads them.
+INT8_KV_CACHE = Capability(
+    "int8-kv-cache",
+    keys=("kv_cache",),
+    is_required=lambda settings: isinstance(settings, ServeSettings) and bool(settings.kv_cache),
+)
 
 CAPABILITIES = [
+    OFFLOADED_SPANS,
+    INT8_KV_CACHE,
     IN_BACKWARD,
     COLOCATED,
     MUON,

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ServedModel(_message.Message):
-    __slots__ = ("name", "precision", "has_dropout", "blocks_return_tuples", "has_experts", "is_paged", "quantize", "int8_activations", "quantize_head", "integer_products")
+    __slots__ = ("name", "precision", "has_dropout", "blocks_return_tuples", "has_experts", "is_paged", "quantize", "int8_activations", "quantize_head", "integer_products", "int8_kv_cache")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     HAS_DROPOUT_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class ServedModel(_message.Message):
     INT8_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_HEAD_FIELD_NUMBER: _ClassVar[int]
     INTEGER_PRODUCTS_FIELD_NUMBER: _ClassVar[int]
+    INT8_KV_CACHE_FIELD_NUMBER: _ClassVar[int]
     name: str
     precision: str
     has_dropout: bool
@@ -29,7 +30,8 @@ class ServedModel(_message.Message):
     int8_activations: bool
     quantize_head: str
     integer_products: bool
-    def __init__(self, name: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ..., has_experts: bool = ..., is_paged: bool = ..., quantize: _Optional[str] = ..., int8_activations: bool = ..., quantize_head: _Optional[str] = ..., integer_products: bool = ...) -> None: ...
+    int8_kv_cache: bool
+    def __init__(self, name: _Optional[str] = ..., precision: _Optional[str] = ..., has_dropout: bool = ..., blocks_return_tuples: bool = ..., has_experts: bool = ..., is_paged: bool = ..., quantize: _Optional[str] = ..., int8_activations: bool = ..., quantize_head: _Optional[str] = ..., integer_products: bool = ..., int8_kv_cache: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end")

@@ -653,7 +653,7 @@ class Degrees(_message.Message):
     def __init__(self, tensor: _Optional[int] = ..., context: _Optional[int] = ..., expert: _Optional[int] = ..., fsdp: _Optional[int] = ..., zero: _Optional[int] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "round_trip", "byte_seconds", "node", "host_memory", "capabilities", "parallel")
+    __slots__ = ("peer", "host", "pid", "device", "precision", "memory", "profile", "capacity", "is_volunteer", "invite", "round_trip", "byte_seconds", "node", "host_memory", "capabilities", "offload", "parallel")
     PEER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -669,6 +669,7 @@ class Machine(_message.Message):
     NODE_FIELD_NUMBER: _ClassVar[int]
     HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    OFFLOAD_FIELD_NUMBER: _ClassVar[int]
     PARALLEL_FIELD_NUMBER: _ClassVar[int]
     peer: _access_pb2.Peer
     host: str
@@ -685,8 +686,9 @@ class Machine(_message.Message):
     node: str
     host_memory: int
     capabilities: _containers.RepeatedScalarFieldContainer[str]
+    offload: str
     parallel: Degrees
-    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., round_trip: _Optional[float] = ..., byte_seconds: _Optional[float] = ..., node: _Optional[str] = ..., host_memory: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., parallel: _Optional[_Union[Degrees, _Mapping]] = ...) -> None: ...
+    def __init__(self, peer: _Optional[_Union[_access_pb2.Peer, _Mapping]] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., memory: _Optional[int] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., capacity: _Optional[int] = ..., is_volunteer: bool = ..., invite: _Optional[str] = ..., round_trip: _Optional[float] = ..., byte_seconds: _Optional[float] = ..., node: _Optional[str] = ..., host_memory: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., offload: _Optional[str] = ..., parallel: _Optional[_Union[Degrees, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("machine", "generation", "partition", "stages", "state", "summed", "error", "damaged_shard", "span", "shard_masks", "next_shard_masks", "parts", "copies")

@@ -56,6 +56,7 @@ class WorkerOptions:
     max_blocks: int | None = None
     orphan_seconds: float = 300.0  # A fleet's worker ends by itself after this long without a coordinator.
     port: int = 0
+    offload: str = ""  # A volunteer serves the blocks that do not fit from its "host" or its "disk".
     cache: DownloadCache | None = None  # Only a volunteer has one.
     node: str = ""  # By default it is the host's name.
     group: DeviceGroup | None = None  # The worker leads this, and its own device is the first rank's.
@@ -274,6 +275,7 @@ class Worker:
             memory=device.memory,
             host_memory=device.host_memory,
             capacity=self._options.max_blocks or 0,
+            offload=self._options.offload,
             capabilities=own_capabilities(),
             parallel=to_degrees(self.group.parallel) if self.group else None,
         )

@@ -86,9 +86,9 @@ class SimulatedSwarm:
         self.log = []
         self.alive = {}
 
-    def join(self, id, capacity, span=None, is_volunteer=False):
+    def join(self, id, capacity, span=None, is_volunteer=False, offload=""):
         self.alive[id] = 0
-        machine = pb.Machine(peer=access.Peer(id=id), capacity=capacity, is_volunteer=is_volunteer)
+        machine = pb.Machine(peer=access.Peer(id=id), capacity=capacity, is_volunteer=is_volunteer, offload=offload)
         self.scheduler.at(self.now).report(id, pb.Hello(machine=machine, span=span))
 
     def run(self, seconds):
@@ -130,6 +130,43 @@ def swarm_of(ids, blocks=4, capacity=2, **options):
         swarm.join(id, capacity)
     swarm.run(5)
     return swarm
+
+
+def test_quick_workers_cover_what_they_can_and_those_that_offload_cover_the_rest():
+    covered_by_quick = 0
+    for seed in range(30):
+        rng = random.Random(seed)
+        blocks = rng.randint(4, 16)
+        swarm = SimulatedSwarm(blocks)
+        capacities = {f"quick{n}": rng.randint(1, blocks // 2) for n in range(rng.randint(1, 4))}
+        capacities |= {f"slow{n}": rng.randint(blocks // 2, blocks) for n in range(rng.randint(1, 2))}
+        for id in rng.sample(sorted(capacities), len(capacities)):
+            first = rng.randint(0, blocks - capacities[id])
+            span = rng.choice([None, sv.Span(first=first, end=first + capacities[id])])
+            swarm.join(id, capacities[id], span, offload="disk" if id.startswith("slow") else "")
+        swarm.run(100)
+        loads = swarm.loads()
+        swarm.run(40)
+        assert swarm.loads() == loads, seed
+        spans = swarm.pool(False)
+        quick = [span for id, span in spans.items() if id.startswith("quick")]
+        if sum(map(len, quick)) >= blocks:
+            assert not gaps(blocks, quick), seed
+            covered_by_quick += 1
+        if sum(capacities.values()) >= blocks:
+            assert not gaps(blocks, spans.values()), seed
+    assert covered_by_quick > 5
+
+
+def test_a_newcomer_takes_the_blocks_that_only_an_offloading_worker_holds():
+    swarm = SimulatedSwarm(4)
+    swarm.join("quick", 2, sv.Span(first=0, end=2))
+    for id in ("slow", "also slow"):
+        swarm.join(id, 2, sv.Span(first=2, end=4), offload="host")
+    swarm.run(1)
+    swarm.join("new", 2)
+    swarm.run(1)
+    assert swarm.pool(False)["new"] == range(2, 4)
 
 
 def test_prefill_workers_copy_the_decoding_spans_and_load_once():

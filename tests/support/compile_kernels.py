@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 
 from swarm.model.common import DTYPES
-from swarm.model.ops import elementwise, gpu_attention, gpu_kernels, gpu_sampling, linear, lora
+from swarm.model.ops import elementwise, gpu_attention, gpu_kernels, gpu_sampling, int8_kv, linear, lora
 from swarm.model.ops.experts import ExpertMatrices, route
 from swarm.model.ops.matrix_form import dense_matrix
 from tests.support import stand_in_cuda
@@ -51,6 +51,7 @@ def use_kernels(dtype, forms):
     pool = x.new_zeros(1, 16, 2, 8, 128)
     gpu_kernels._TOLERANCES[dtype] = torch.inf
     gpu_attention.tile_sizes(pool, 32)
+    gpu_attention.tile_sizes(int8_kv.quantize(pool), 32, dtype)
     if not gpu_kernels.has_tensor_cores(CUDA, dtype):  # Large heads in a large group take the most shared memory there.
         gpu_attention.tile_sizes(x.new_zeros(1, 16, 2, 1, 256), 32)
     elementwise.rms_norm(x, x[0], 1e-5)

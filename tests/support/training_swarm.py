@@ -204,7 +204,14 @@ def _work(id, invite, environment, faults, folder, memory=None, kind="cpu", devi
     group = forked_group(Parallel(**rest["parallel"]), kind, memory) if rest.get("parallel") else None
     device = find_device(memory, kind=kind, gpu_share=rest.get("gpu_share", 1 / 8))  # A test's workers share a card.
     device = type(device)(**vars(device) | {"name": device_name or device.name, "lacks": rest.get("lacks", ())})
-    offer = WorkerOptions(1, rest.get("max_blocks"), 10, allowed_losses=rest.get("allowed_losses", ()), group=group)
+    offer = WorkerOptions(
+        1,
+        rest.get("max_blocks"),
+        10,
+        offload=rest.get("offload", ""),
+        allowed_losses=rest.get("allowed_losses", ()),
+        group=group,
+    )
     faults = rest.get("own_faults", faults)
     worker = FaultyWorker(invite, device, offer, id, faults=faults, folder=folder, unreachable=unreachable)
     if "host" in rest:

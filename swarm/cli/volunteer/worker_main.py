@@ -16,6 +16,7 @@ from swarm.coordinator.events import make_event
 from swarm.errors import InputError, SwarmError
 from swarm.settings.parallel import ONE_DEVICE, Parallel
 from swarm.settings.parsing import parse_parallel
+from swarm.settings.serve import HOST_NEEDS_CUDA, NOT_IN_GROUPS
 from swarm.terminal.display import Event, display
 
 if TYPE_CHECKING:
@@ -136,6 +137,10 @@ def _work(
     from swarm.worker.resource_limits import ResourceLimits
     from swarm.worker.worker import Worker, WorkerOptions
 
+    if options.offload and len(ranks) > 1:
+        raise InputError(NOT_IN_GROUPS)
+    if options.offload == "host" and not ranks[0].startswith("cuda"):
+        raise InputError(HOST_NEEDS_CUDA)
     limits = ResourceLimits(ranks[0], options.memory, len(ranks))
     threads = options.threads or limits.threads
     group = None
@@ -145,6 +150,7 @@ def _work(
         threads,
         options.max_blocks,
         port=options.port and options.port + index,
+        offload=options.offload,
         cache=DownloadCache(Path(options.cache) if options.cache else None, options.cache_size),
         allowed_losses=tuple(options.allowed_losses),
         group=group,

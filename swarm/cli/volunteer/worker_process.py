@@ -33,6 +33,7 @@ class WorkerProcessOptions:
     port: int
     cache: str | None
     cache_size: int
+    offload: str = ""
     verbose: bool = False
     allowed_losses: Sequence[str] = ()
     parallel: str | None = None  # This is the text of --parallel.

@@ -130,7 +130,7 @@ class RoundBuilder:
         """Take one hop's share of the route's sequences. If all moved together, every hop but one would stand idle."""
         route = self._route
         sent = self._sent
-        most = math.ceil(len(route.sequences) / len(route.hops))
+        most = math.ceil(len(route.sequences) / route.depth)
         rows: Counter[Generation] = Counter()
         for sequence in decoding:
             count = 1 + len(sequence.draft)

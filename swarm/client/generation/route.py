@@ -94,6 +94,8 @@ class Route:
         # These two have the sequences that are ready for a round. The one that has waited longest comes first.
         self.decoding: dict[Sequence, None] = {}
         self.prefilling: dict[Sequence, None] = {}
+        # This many rounds keep the hops busy. Each costs a worker that offloads all its weights, so only those count.
+        self.depth = sum(client.is_offloading(hop.worker) for hop in hops) or len(hops)
         self.in_flight: dict[int, SentRound] = {}
         self.turn = 0
         self.busy_turn = 0  # These two count the rounds in which busy owners had a part, and the latest with none.

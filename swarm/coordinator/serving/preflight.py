@@ -10,8 +10,10 @@ from typing import Any
 from swarm.coordinator.file_proxy import public_name
 from swarm.errors import InputError
 from swarm.model.meta_model import MetaModel, parse_config
+from swarm.model.ops.int8_kv import SCALE_BYTES
 from swarm.model.parity_check import check_serving_parity
 from swarm.model.serving.group_check import check_group_parity
+from swarm.model.serving.model_runner import kv_shape
 from swarm.model.weights import Pretrained
 from swarm.precision import serving_precision
 from swarm.settings import ServeSettings
@@ -57,6 +59,10 @@ def resolve_served_model(settings: ServeSettings, notify: Callable[[str], None])
     parity = check_serving_parity(meta_model.config, settings.quantize)
     if settings.prefill_workers and not parity.is_paged:
         raise InputError("--prefill-workers: this model's KV cache is not paged, so it cannot move between workers")
+    if settings.kv_cache and not parity.is_paged:
+        raise InputError("--kv-cache: this model's KV cache is not paged, and only pages are kept in 8 bits")
+    if settings.kv_cache and kv_shape(meta_model.config)[1] % SCALE_BYTES:
+        raise InputError(f"--kv-cache needs attention heads whose size is a multiple of {SCALE_BYTES}")
     for parallel in settings.parallel_kinds:
         check_group_parity(meta_model.config, parallel, settings.quantize, parity.is_paged)
     Pretrained(meta_model, files).check(files.known_shapes())
@@ -69,6 +75,7 @@ def resolve_served_model(settings: ServeSettings, notify: Callable[[str], None])
         quantize=settings.quantize,
         quantize_head=settings.quantize_head,
         integer_products=settings.integer_products,
+        int8_kv_cache=bool(settings.kv_cache),
         int8_activations=bool(settings.activations),
     )
     return ResolvedModel(settings, files, config, len(meta_model.blocks), model)

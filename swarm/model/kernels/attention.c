@@ -5,6 +5,8 @@
  */
 #include "attention.h"
 
+#include <float.h>
+
 enum {
     TILE_QUERIES = 6,
     TILE_VECTORS = SUMS / TILE_QUERIES,
@@ -90,17 +92,29 @@ typedef struct {
     int32_t visible[BLOCK];
     const float *values[BLOCK];
     int64_t start, count;
+    _Alignas(64) float widened[BLOCK * 2 * MAX_HEAD]; /* An 8-bit pool's keys and values are here in fp32. */
 } Block;
 
-INLINE const float *key_at(const Layer *layer, const AttentionTask *task, int64_t index) {
+INLINE const void *key_at(const Layer *layer, const AttentionTask *task, int64_t index) {
     const Batch *b = &layer->plan->batch;
     int64_t slot = layer->table[task->sequence.first_page + index / PAGE];
-    return b->pool + ((slot * PAGE + index % PAGE) * 2 * b->kv_heads + task->kv_head) * b->size;
+    return b->pool + ((slot * PAGE + index % PAGE) * 2 * b->kv_heads + task->kv_head) * head_bytes(b);
+}
+
+/* Writes LANES tokens' keys and values of one head, as a pool in fp32 with only that head would have them. */
+static void widen_heads(const Batch *b, const int8_t *key, float *widened) {
+    int64_t size = b->size, stride = b->kv_heads * head_bytes(b);
+    for (int64_t row = 0; row < 2 * LANES; row++) {
+        const int8_t *restrict codes = key + row * stride;
+        float *restrict values = widened + row * size, scale;
+        memcpy(&scale, codes + size, SCALE_BYTES);
+        for (int64_t i = 0; i < size; i++) values[i] = codes[i] * scale;
+    }
 }
 
 static void load_block(const Layer *layer, const AttentionTask *task, int64_t start, int64_t end, Block *block) {
     const Batch *b = &layer->plan->batch;
-    int64_t size = b->size, half = b->kv_heads * size;
+    int64_t size = b->size, half = b->is_int8 ? size : b->kv_heads * size;
     block->start = start;
     block->count = least(BLOCK, end - start);
     for (int64_t first = 0; first < BLOCK; first += LANES) {
@@ -110,6 +124,10 @@ static void load_block(const Layer *layer, const AttentionTask *task, int64_t st
         }
         const float *keys = key_at(layer, task, start + first);
         const float *next_keys = start + first + LANES < end ? key_at(layer, task, start + first + LANES) : keys;
+        if (b->is_int8) {
+            widen_heads(b, (const int8_t *)keys, block->widened + first * 2 * size);
+            keys = next_keys = block->widened + first * 2 * size;
+        }
         EACH(n, LANES) block->values[first + n] = keys + (2 * n + 1) * half;
         for (int64_t i = 0; i < size; i += LANES) {
             Floats square[LANES];
@@ -283,10 +301,26 @@ AttentionPlan *plan_attention(const Batch *b) {
     return plan;
 }
 
-float *cache_entry(const AttentionPlan *plan, int64_t layer, int64_t token) {
+void *cache_entry(const AttentionPlan *plan, int64_t layer, int64_t token) {
     const Batch *b = &plan->batch;
     int64_t place = plan->places[token], slot = b->tables[layer * b->pages + place / PAGE];
-    return b->pool + (slot * PAGE + place % PAGE) * 2 * b->kv_heads * b->size;
+    return b->pool + (slot * PAGE + place % PAGE) * 2 * b->kv_heads * head_bytes(b);
+}
+
+void store_keys_and_values(const AttentionPlan *plan, int64_t layer, int64_t token, const float *heads) {
+    const Batch *b = &plan->batch;
+    int8_t *codes = cache_entry(plan, layer, token);
+    if (!b->is_int8) {
+        memcpy(codes, heads, 2 * b->kv_heads * head_bytes(b));
+        return;
+    }
+    for (int64_t head = 0; head < 2 * b->kv_heads; head++, heads += b->size, codes += head_bytes(b)) {
+        Floats top = SPLAT(0);
+        for (int64_t i = 0; i < b->size; i += LANES) top = MAX(top, MAX(AT(heads + i), -AT(heads + i)));
+        float scale = largest(top) / 127, divisor = fmaxf(scale, FLT_MIN);
+        for (int64_t i = 0; i < b->size; i++) codes[i] = (int32_t)rintf(heads[i] / divisor);
+        memcpy(codes + b->size, &scale, SCALE_BYTES);
+    }
 }
 
 /* Stores every token's keys and values, and attends. It returns whether it had the memory. */
@@ -296,7 +330,7 @@ EXPORT int attend(const Batch *b, int64_t layer, const float *qkv, double scale,
     if (!plan) return 0;
     int64_t query_width = b->heads * b->size, kv_width = 2 * b->kv_heads * b->size;
     for (int64_t token = 0; token < b->tokens; token++)
-        memcpy(cache_entry(plan, layer, token), qkv + token * (query_width + kv_width) + query_width, kv_width * sizeof(float));
+        store_keys_and_values(plan, layer, token, qkv + token * (query_width + kv_width) + query_width);
     run_attention(team, plan, layer, qkv, scale, window, cap, y);
     free(plan);
     return 1;

@@ -11,7 +11,7 @@ import torch
 
 BUILDS = "avx512", "avx2"  # The fastest comes first.
 OPENMP_THREADS, OWN_THREADS, LATEST_THREADS = range(3)  # team.h explains these.
-_INTERFACE_VERSION = 4  # rows.c has the same constant.
+_INTERFACE_VERSION = 5  # rows.c has the same constant.
 _ARGUMENT_TYPES = {
     "multiply": [c_void_p, c_int64, c_void_p, c_void_p, c_double, c_void_p, c_void_p, c_int64, c_int64],
     "compress": [c_void_p, c_int64, c_int64, *[c_void_p] * 4, c_int64],
@@ -61,7 +61,7 @@ class KernelBatch(ctypes.Structure):
         ("pool", c_void_p),
         *((name, c_char_p) for name in ("tables", "counts", "lengths", "visible")),
         *((name, c_int64) for name in ("sequences", "tokens", "pages", "heads", "kv_heads", "size")),
-        *((name, c_int64) for name in ("first_kv_head", "all_kv_heads")),
+        *((name, c_int64) for name in ("first_kv_head", "all_kv_heads", "is_int8")),
     )
 
 

@@ -2,7 +2,7 @@
 #include "rows.h"
 
 /* It rises whenever an exported function or a layout changes, and cpu.py ignores a build with another. */
-EXPORT const int64_t interface_version = 4;
+EXPORT const int64_t interface_version = 5;
 
 EXPORT void normalize(int64_t rows, int64_t width, const float *x, const float *weight, double epsilon, float *y) {
     for (; rows--; x += width, y += width) normalize_row(x, width, weight, epsilon, y);

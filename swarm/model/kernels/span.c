@@ -41,18 +41,19 @@ static void rotate_and_store(const void *context, int64_t task) {
             if (norm) normalize_row(x, b->size, norm, step->block->epsilon, x);
             rotate_head(x, b->size, step->rope.cos + angles, step->rope.sin + angles);
         }
-        memcpy(cache_entry(step->plan, step->layer, token), row + b->heads * b->size, 2 * b->kv_heads * b->size * sizeof(float));
+        store_keys_and_values(step->plan, step->layer, token, row + b->heads * b->size);
     }
 }
 
 /* The slots after the blocks' hold the span's outputs, for the prefix cache. A rank has what falls on its heads. */
 static void store_outputs(const Batch *b, const AttentionPlan *plan, int64_t layers, const float *hidden, int64_t width) {
-    int64_t own_half = b->kv_heads * b->size, whole_half = b->all_kv_heads * b->size;
+    int64_t head = head_bytes(b) / sizeof(float); /* In an 8-bit pool too, the outputs stay in fp32. */
+    int64_t own_half = b->kv_heads * head, whole_half = b->all_kv_heads * head;
     int64_t halves = 2 * divide_up(width, 2 * whole_half);
     for (int64_t token = 0; token < b->tokens; token++) {
         for (int64_t half = 0; half < halves; half++) {
-            float *entry = cache_entry(plan, layers + half / 2, token) + half % 2 * own_half;
-            int64_t start = least(width, half * whole_half + b->first_kv_head * b->size), count = least(own_half, width - start);
+            float *entry = (float *)cache_entry(plan, layers + half / 2, token) + half % 2 * own_half;
+            int64_t start = least(width, half * whole_half + b->first_kv_head * head), count = least(own_half, width - start);
             memcpy(entry, hidden + token * width + start, count * sizeof(float));
             memset(entry + count, 0, (own_half - count) * sizeof(float)); /* Whole slots travel to other workers. */
         }

@@ -1,6 +1,6 @@
 """A frozen weight matrix, as narrow as it can be kept: as it was stored, or quantized."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -112,6 +112,12 @@ class FrozenLinear:
         bias = None if self.bias is None else self.bias[start:end]
         return FrozenLinear(self.values[start:end], scales, bias, self.inputs, self.dtype)
 
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> "FrozenLinear":
+        """Return the same layer on other memory. `replace` gives what stands for each of its tensors."""
+        assert type(self) is FrozenLinear
+        scales, bias = (None if tensor is None else replace(tensor) for tensor in (self.scales, self.bias))
+        return FrozenLinear(replace(self.values), scales, bias, self.inputs, self.dtype)
+
     def split(self, sizes: Sequence[int]) -> list["FrozenLinear"]:
         return [self.rows(sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]
 
@@ -179,6 +185,9 @@ class PanelLinear(FrozenLinear):
     def rows(self, start: int, end: int) -> FrozenLinear:
         return PanelLinear(self.panels.rows(start, end))
 
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> FrozenLinear:
+        return PanelLinear(self.panels.with_tensors(replace))
+
     def dense(self) -> Tensor:
         return self.panels.dense()
 
@@ -203,6 +212,11 @@ class PackedLinear(FrozenLinear):
         self.gpu_pieces = [linear.QuantizedMatrix.of_packed(piece) for piece in self._pieces if device.type == "cuda"]
         self._has_kernels = all(cpu_kernels.suits_packed_kernels(piece, dtype) for piece in self._pieces)
 
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> FrozenLinear:
+        pieces = [piece.with_tensors(replace) for piece in self._pieces]
+        bias = None if self.bias is None else replace(self.bias)
+        return PackedLinear(pieces, bias, pieces[0].codes.device, self.dtype)
+
     def dense(self) -> Tensor:
         pieces = [cpu_kernels.unpack(piece) if self._has_kernels else piece.dense(self.dtype) for piece in self._pieces]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
@@ -225,6 +239,9 @@ class JoinedLinear(FrozenLinear):
         self.dtype = layers[0].dtype
         self.outputs = sum(layer.outputs for layer in layers)
         self.inputs = layers[0].inputs
+
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> FrozenLinear:
+        return JoinedLinear([layer.with_tensors(replace) for layer in self._layers])
 
     def dense(self) -> Tensor:
         return torch.cat([layer.dense() for layer in self._layers])

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from swarm.model.ops import int8_kv
+
 
 @dataclass
 class PagedTokens:
     """Where a batch's tokens have their keys and values. The pages of all its sequences are numbered in one row."""
 
-    pool: Tensor  # [slots, tokens of a page, 2, key heads, head size]
+    pool: Tensor  # [slots, tokens of a page, 2, key heads, head size], or in int8 as int8_kv.py has it
     places: Tensor  # int32, [tokens, 2]: its sequence's first page, and its index in that sequence.
     # Each page's row has a slot for each layer, and last a bit for each of its tokens that is not masked.
     pages: Tensor  # int32
@@ -51,18 +53,22 @@ class PagedTokens:
 def store(paged: PagedTokens, layer: int, keys_and_values: Tensor) -> None:
     """Write a row for each token into its page."""
     pages, offsets = paged.own_slots()
-    paged.pool[pages[:, layer], offsets] = keys_and_values.unflatten(1, paged.pool.shape[2:])
+    heads = keys_and_values.unflatten(1, (2, paged.pool.shape[3], -1))
+    paged.pool[pages[:, layer], offsets] = int8_kv.quantize(heads) if paged.pool.dtype == torch.int8 else heads
 
 
 def attend(
     paged: PagedTokens, layer: int, queries: Tensor, scale: float, window: int, softcap: float, output: Tensor
 ) -> None:
     """Write the rows of `output` for the tokens that are in a group."""
-    head_size = paged.pool.shape[-1]
+    head_size = int8_kv.head_size_of(paged.pool)
     for number, (tokens, _) in enumerate(paged.groups):
         pages, mask = paged.visible_pages(number, window)
         own_queries = queries[tokens].unflatten(2, (-1, head_size)).transpose(1, 2)
-        keys, values = paged.pool[pages[..., layer]].flatten(1, 2).permute(2, 0, 3, 1, 4)
+        stored = paged.pool[pages[..., layer]]
+        if stored.dtype == torch.int8:
+            stored = int8_kv.dequantize(stored, queries.dtype)
+        keys, values = stored.flatten(1, 2).permute(2, 0, 3, 1, 4)
         output[tokens] = _attention(own_queries, keys, values, mask, scale, softcap).transpose(1, 2).flatten(2)
 
 

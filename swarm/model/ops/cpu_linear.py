@@ -1,6 +1,7 @@
 """A frozen matrix in the layout of the CPU kernels: panels of 32 outputs, each in the order of its inputs."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,6 +113,11 @@ class PanelMatrix:
         if values.dtype == torch.bfloat16 and (compressed := _compress(panels)):
             return cls(compressed[0], None, bias, _BF12, *shape, compressed[1])
         return cls(panels, scales, bias, _FORMATS[values.dtype, has_integer_products], *shape)
+
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> "PanelMatrix":
+        scales, bias = (None if tensor is None else replace(tensor) for tensor in (self.scales, self.bias))
+        compression = _Compression(*map(replace, self.compression)) if self.compression else None
+        return PanelMatrix(replace(self.values), scales, bias, self.format, self.outputs, self.inputs, compression)
 
     def rows(self, start: int, end: int) -> "PanelMatrix":
         """Return some of the outputs: as a view if they begin a panel, and otherwise as a copy."""

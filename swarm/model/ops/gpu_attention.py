@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swarm.model.ops import attention, gpu_kernels
+from swarm.model.ops import attention, gpu_kernels, int8_kv
 from swarm.model.ops.attention import PagedTokens
 from swarm.model.ops.gpu_kernels import random_values, relative_error
 from swarm.model.ops.tiles import cut_into_tiles
@@ -31,14 +31,18 @@ class Tiling(NamedTuple):
     splits: int
 
 
-def tile_sizes(pool: Tensor, heads: int) -> TileSizes | None:
-    """Return the sizes for this pool and this many query heads, or None if the kernel may not run."""
-    if gpu_kernels.obstacle(pool.device, pool.dtype):
+def tile_sizes(pool: Tensor, heads: int, dtype: torch.dtype | None = None) -> TileSizes | None:
+    """Return the sizes for this pool and this many query heads, or None if the kernel may not run.
+
+    `dtype` is the type of the queries, if that is not the pool's.
+    """
+    dtype = dtype or pool.dtype
+    if gpu_kernels.obstacle(pool.device, dtype):
         return None
     group = heads // pool.shape[3]
-    is_tall = gpu_kernels.has_tensor_cores(pool.device, pool.dtype) and pool.shape[4] <= _MAX_PREFILL_HEAD_SIZE
+    is_tall = gpu_kernels.has_tensor_cores(pool.device, dtype) and int8_kv.head_size_of(pool) <= _MAX_PREFILL_HEAD_SIZE
     sizes = TileSizes(max(1, _DECODE_ROWS // group), max(1, (_PREFILL_ROWS if is_tall else _DECODE_ROWS) // group))
-    return sizes if all(_passes(pool, heads, tile_tokens) for tile_tokens in sizes) else None
+    return sizes if all(_passes(pool, dtype, heads, tile_tokens) for tile_tokens in sizes) else None
 
 
 def token_tiles(counts: np.ndarray, tile_tokens: int, padded_to: int = 0) -> np.ndarray:
@@ -55,8 +59,8 @@ def attend(
     paged: PagedTokens, tiling: Tiling, layer: int, qkv: Tensor, scale: float, window: int, softcap: float
 ) -> Tensor:
     """Store the tokens' keys and values, and return their outputs."""
-    _, _, _, kv_heads, head_size = paged.pool.shape
-    if not _passes(paged.pool, qkv.shape[1] // head_size - 2 * kv_heads, tiling.tile_tokens):
+    heads = qkv.shape[1] // int8_kv.head_size_of(paged.pool) - 2 * paged.pool.shape[3]
+    if not _passes(paged.pool, qkv.dtype, heads, tiling.tile_tokens):
         # `tile_sizes` has checked the config's number of heads, so this block has another.
         raise RuntimeError("the attention kernel failed its check for this block; set SWARM_KERNELS=none")
     return _launch(paged, tiling, layer, qkv, scale, window, softcap)
@@ -66,17 +70,21 @@ def _launch(
     paged: PagedTokens, tiling: Tiling, layer: int, qkv: Tensor, scale: float, window: int, softcap: float
 ) -> Tensor:
     kernels = gpu_kernels.load("attention")
+    if paged.pool.dtype == torch.int8:  # The kernel stores only what needs no rounding.
+        attention.store(paged, layer, qkv[:, -2 * paged.pool.shape[3] * int8_kv.head_size_of(paged.pool) :])
     return kernels.attend(qkv, paged.pool, paged.places, paged.pages, *tiling, layer, scale, window, softcap)
 
 
-def _passes(pool: Tensor, heads: int, tile_tokens: int) -> bool:
-    sizes = (heads, *pool.shape[1:], tile_tokens)
-    return gpu_kernels.passes("attention", pool.device, pool.dtype, sizes, lambda: _error(pool, heads, tile_tokens))
+def _passes(pool: Tensor, dtype: torch.dtype, heads: int, tile_tokens: int) -> bool:
+    sizes = (heads, *pool.shape[1:], tile_tokens, *(["int8"] if pool.dtype == torch.int8 else []))
+    return gpu_kernels.passes("attention", pool.device, dtype, sizes, lambda: _error(pool, dtype, heads, tile_tokens))
 
 
-def _error(like: Tensor, heads: int, tile_tokens: int) -> float:
+def _error(like_pool: Tensor, dtype: torch.dtype, heads: int, tile_tokens: int) -> float:
     """Attend for one token after a masked context and for a chunk of two tiles, whose pages are shuffled."""
-    _, page, _, kv_heads, head_size = like.shape
+    _, page, _, kv_heads, _ = like_pool.shape
+    head_size = int8_kv.head_size_of(like_pool)
+    like = like_pool.new_empty(0, dtype=dtype)
     device = like.device
     rng = np.random.default_rng(0)
     counts = np.array([1, tile_tokens + 1])
@@ -95,7 +103,9 @@ def _error(like: Tensor, heads: int, tile_tokens: int) -> float:
     errors = []
     for splits, window, softcap in ((1, 9, 1.5), (2, 0, 0.0)):
         options = (head_size**-0.5, window, softcap)
-        pool = random_values((2 * len(pages), *like.shape[1:]), like)
+        pool = random_values((2 * len(pages), page, 2, kv_heads, head_size), like)
+        if like_pool.dtype == torch.int8:
+            pool = int8_kv.quantize(pool)
         plain = PagedTokens(pool.clone(), *indices, groups)
         actual = _launch(PagedTokens(pool, *indices), Tiling(tiles, tile_tokens, splits), 1, qkv, *options)
         expected = torch.empty_like(actual)

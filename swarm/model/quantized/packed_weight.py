@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,8 +52,10 @@ class PackedWeight:
             raise ValueError(f"its table does not have {1 << self.bits} values")
 
     def to(self, device: torch.device) -> "PackedWeight":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        moved = {name: tensor.contiguous().to(device) for name, tensor in tensors.items()}
+        return self.with_tensors(lambda tensor: tensor.contiguous().to(device))
+
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> "PackedWeight":
+        moved = {name: replace(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -15,8 +15,7 @@ _HEAD_SIZES = range(16, 257, 16)
 
 
 def suits_cpu_attention(pool: PagePool) -> bool:
-    storage = pool.tensor
-    return cpu.serves(pool.device, storage.dtype) and storage.shape[-1] in _HEAD_SIZES
+    return cpu.serves(pool.device, pool.output_dtype) and pool.head_size in _HEAD_SIZES
 
 
 class CpuBatch:
@@ -36,8 +35,8 @@ class CpuBatch:
             inputs.counts.astype(np.int64, copy=False).tobytes(),
             np.array([table.length for table in page_tables], np.int64).tobytes(),
             None if visible is None else visible.tobytes(),
-            *(len(page_tables), len(inputs.positions), slots.shape[1], heads, *storage.shape[3:]),
-            *(pool.own_heads.start, pool.kv_heads),
+            *(len(page_tables), len(inputs.positions), slots.shape[1], heads, storage.shape[3], pool.head_size),
+            *(pool.own_heads.start, pool.kv_heads, pool.dtype == torch.int8),
         )
         self.address = ctypes.addressof(self._struct)
 

@@ -58,14 +58,18 @@ class CpuSpan:
         rope = (cos.data_ptr(), sin.data_ptr(), rows.astype(np.int64, copy=False).tobytes())
         weights = first.qkv.inputs * (first.qkv.outputs + first.out.inputs + 3 * first.down.inputs)
         step = max(1, _CALL_PRODUCTS // (weights * max(tokens, _MIN_TOKENS)))
+        if self._span.is_offloaded:
+            step = 1
         output = torch.empty_like(x)
         threads = torch.get_num_threads()
         for start in range(0, len(blocks), step):
             end = min(start + step, len(blocks))
             source = output if start else x
             addresses = (source.data_ptr(), output.data_ptr(), self._exchange)
+            self._span.fetch(blocks[start], blocks)
             cpu.kernels.run_blocks(described, start, end, len(blocks), batch.address, *rope, *addresses, threads)
             self._span.on_progress()
+        self._span.fetch(blocks.stop, blocks)
         return output
 
     def _described(self, blocks: range) -> ctypes.Array[cpu.KernelBlock] | None:

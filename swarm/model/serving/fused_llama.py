@@ -3,8 +3,7 @@
 The parity check holds it equal to the family's own block.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -14,6 +13,9 @@ from swarm.model.layers.frozen_linear import FrozenLinear
 from swarm.model.ops import elementwise
 from swarm.model.parallel.mesh import Axis
 from swarm.model.serving.paged_attention import RaggedBatch
+
+if TYPE_CHECKING:
+    from swarm.model.serving.span import SpanModel
 
 # Each of these groups of linear layers becomes one matrix.
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -128,13 +130,14 @@ class FusedLlamaBlock:
             elementwise.rotate(qkv, cos, sin, self.query_heads, norms)
 
 
-def run_fused(
-    blocks: Sequence[FusedLlamaBlock], batch: RaggedBatch, cos: Tensor, sin: Tensor, on_progress: Callable[[], None]
-) -> Tensor:
+def run_fused(span: "SpanModel", batch: RaggedBatch, cos: Tensor, sin: Tensor) -> Tensor:
     """Return the last block's output for every token of the batch."""
     hidden = batch.hidden
-    buffers = blocks[0].buffers(hidden)
-    for block in blocks:
-        hidden = block(hidden, batch, cos, sin, buffers)
-        on_progress()
+    blocks = batch.blocks
+    buffers = span.fused_blocks[blocks.start].buffers(hidden)
+    for index in blocks:
+        span.fetch(index, blocks)
+        hidden = span.fused_blocks[index](hidden, batch, cos, sin, buffers)
+        span.on_progress()
+    span.fetch(blocks.stop, blocks)
     return hidden

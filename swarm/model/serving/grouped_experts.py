@@ -79,7 +79,8 @@ class GroupedExperts:
         """The first call for a block prepares and checks its experts."""
         span = self._span
         if blocks not in self._ranges:
-            may_run = span.meta_model.has_experts and not gpu_kernels.obstacle(span.device, span.dtype)
+            has_stacks = span.meta_model.has_experts and not span.is_offloaded
+            may_run = has_stacks and not gpu_kernels.obstacle(span.device, span.dtype)
             self._ranges[blocks] = may_run and all(self._serves_block(index) for index in blocks)
         return self._ranges[blocks]
 

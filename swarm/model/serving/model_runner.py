@@ -36,7 +36,7 @@ _current = threading.local()
 def _paged_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any) -> Any:
     """The attention function for a family's own blocks. The parity check finds a family that needs further options."""
     batch: RaggedBatch = _current.batch
-    if key.shape != value.shape or key.shape[1::2] != batch.pool.tensor.shape[-2:]:
+    if key.shape != value.shape or key.shape[1::2] != (len(batch.pool.own_heads), batch.pool.head_size):
         raise TypeError("its keys and values are not of the size that its config gives")
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], 1).flatten(1).to(batch.hidden.dtype)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
@@ -64,20 +64,22 @@ def kv_shape(config: Any) -> tuple[int, int]:
 class ModelRunner:
     """Owns the paged KV cache, and executes the batches that the batch scheduler chooses."""
 
-    def __init__(self, span: SpanModel, memory: float) -> None:
-        """`memory` is the size of the page pool in bytes."""
+    def __init__(self, span: SpanModel, memory: float, is_int8: bool = False) -> None:
+        """`memory` is the size of the page pool in bytes. With `is_int8`, it has keys and values in 8 bits."""
         config = span.meta_model.config
         self._span = span
         kv_heads, head_size = kv_shape(config)
         own_heads = span.shard.own_heads(kv_heads) if span.shard else range(kv_heads)
         heads = config.num_attention_heads * len(own_heads) // kv_heads
-        self.pool = PagePool(memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype, own_heads)
+        self.pool = PagePool(
+            memory, kv_heads, head_size, config.hidden_size, span.device, span.dtype, own_heads, is_int8
+        )
         # All ranks of a device group must pad a batch alike, and run it as often.
         self._on_all_ranks: Callable[[bool], bool] = span.shard.axes.on_all_ranks if span.shard else bool
         self._cpu_span = CpuSpan(span, self.pool)
         self._rope: RopeTables | None = None
         self._long_rope_start = rope_threshold(config) or math.inf
-        self._tile_sizes = gpu_attention.tile_sizes(self.pool.tensor, heads)
+        self._tile_sizes = gpu_attention.tile_sizes(self.pool.tensor, heads, span.dtype)
         if not self._on_all_ranks(bool(self._tile_sizes)):
             self._tile_sizes = None
         self._lora_tables: LoraTables | None = None
@@ -91,7 +93,7 @@ class ModelRunner:
         """Drop the CUDA graphs. They point into the blocks' weights, so call this before any block is dropped."""
         span = self._span
         self._experts.forget()
-        if span.device.type == "cuda":
+        if span.device.type == "cuda" and not span.is_offloaded:  # A graph could not wait for a block to arrive.
             width = stream_width(span.meta_model.config)
             self.graphs = CudaGraphCache(span.device, span.dtype, width, self._on_all_ranks)
 
@@ -134,8 +136,8 @@ class ModelRunner:
         # PyTorch's attention gathers as many pages for every token as for the longest sequence.
         pages = [pages_for(table.length) for table in inputs.page_tables]
         shape = StaticShape(self.graphs, tokens, next_power_of_two(max(pages)))
-        needed_bytes = sum(pages) * self.pool.slot_bytes
-        padded_bytes = shape.tokens * shape.pages * self.pool.slot_bytes
+        needed_bytes = sum(pages) * self.pool.gathered_slot_bytes
+        padded_bytes = shape.tokens * shape.pages * self.pool.gathered_slot_bytes
         is_small = padded_bytes <= min(_MAX_GRAPH_BYTES, max(_NEGLIGIBLE_GRAPH_BYTES, 4 * needed_bytes))
         return shape if is_small and inputs.counts.max() <= _MAX_DECODE_TOKENS else None
 
@@ -153,10 +155,8 @@ class ModelRunner:
         return output
 
     def _run_fused(self, batch: RaggedBatch) -> Tensor:
-        span = self._span
         cos, sin = self._rope_tables()(batch.hidden, batch.positions)
-        blocks = [span.fused_blocks[index] for index in batch.blocks]
-        return run_fused(blocks, batch, cos, sin, span.on_progress)
+        return run_fused(self._span, batch, cos, sin)
 
     def _run_family(self, batch: RaggedBatch) -> Tensor:
         call = ForwardArgs(

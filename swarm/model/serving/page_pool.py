@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from swarm.model.common import upload
+from swarm.model.ops.int8_kv import SCALE_BYTES
 
 PAGE = 16  # Tokens in a page. kernels/attention.h has the same constant.
 _MAX_SLOTS = 1 << 22
@@ -51,20 +52,30 @@ class PagePool:
         device: torch.device,
         dtype: torch.dtype,
         own_heads: range | None = None,
+        is_int8: bool = False,
     ) -> None:
-        """A rank of a device group stores only `own_heads` of each slot. Sizes in bytes are of whole slots."""
+        """A rank of a device group stores only `own_heads` of each slot. Sizes in bytes are of whole slots.
+
+        With `is_int8`, keys and values are as ops/int8_kv.py has them. The stored outputs keep all their bytes.
+        """
+        self.head_size = head_size
+        self.output_dtype = dtype
         self.kv_heads = kv_heads
         self.own_heads = range(kv_heads) if own_heads is None else own_heads
         self.kv_width = 2 * len(self.own_heads) * head_size
-        self.dtype = dtype
-        self.slot_shape = torch.Size([PAGE, 2, kv_heads, head_size])
-        self.slot_bytes = self.slot_shape.numel() * dtype.itemsize
-        self.output_slots = math.ceil(hidden_size / (2 * kv_heads * head_size))
+        self.dtype = torch.int8 if is_int8 else dtype
+        stored_size = head_size + SCALE_BYTES if is_int8 else head_size
+        self.slot_shape = torch.Size([PAGE, 2, kv_heads, stored_size])
+        self.slot_bytes = self.slot_shape.numel() * self.dtype.itemsize
+        # PyTorch's attention needs this much for a slot that it reads: the codes, in fp32, and in the model's type.
+        self.gathered_slot_bytes = self.slot_bytes * (5 + dtype.itemsize if is_int8 else 1)
+        self.output_slots = math.ceil(PAGE * hidden_size * dtype.itemsize / self.slot_bytes)
         self.total = min(int(size // self.slot_bytes), _MAX_SLOTS)
         self.used = 0  # The slots of the pages that are referenced.
         self.device = device
         self.padding_slot = self.total  # A batch's padding writes its keys and values here.
-        self._tensor = torch.empty(self.total + 1, PAGE, 2, len(self.own_heads), head_size, device=device, dtype=dtype)
+        shape = (self.total + 1, PAGE, 2, len(self.own_heads), stored_size)
+        self._tensor = torch.empty(shape, device=device, dtype=self.dtype)
         self._tensor[self.padding_slot].zero_()
         self._copies: dict[Page, np.ndarray] = {}  # These pages have yet to be filled from these slots.
         self._free = np.arange(self.total)[::-1].copy()  # A stack, whose top is at `_free_count`.

@@ -117,6 +117,8 @@ class RaggedBatch:
         """Store the last block's output in the pages, for the prefix cache."""
         pool = self.pool
         storage = pool.tensor
+        if output.dtype != pool.dtype:  # An 8-bit pool takes its bytes.
+            output = output.contiguous().view(pool.dtype)
         spare_width = -output.shape[1] % pool.slot_shape[1:].numel()
         padded = functional.pad(output, (0, spare_width)) if spare_width else output
         own = padded.unflatten(1, (-1, *pool.slot_shape[1:]))
@@ -127,11 +129,11 @@ class RaggedBatch:
             storage[pages[:, len(self.blocks) : -1], offsets[:, None]] = own
         else:
             rows = self.layout.pool_rows(len(self.blocks))
-            storage.numpy().reshape(-1, pool.kv_width)[rows] = own.numpy(force=True).reshape(*rows.shape, -1)
+            storage.flatten(2).flatten(0, 1).numpy()[rows] = own.numpy(force=True).reshape(*rows.shape, -1)
 
 
 def stored_output(pool: PagePool, page_table: PageTable, start: int, end: int, hidden_size: int) -> Tensor:
     """Return what `store_output` stored for a sequence's tokens from `start` to `end`."""
     slots = page_table.slots[-pool.output_slots :, start // PAGE : pages_for(end)].T.copy()
-    by_token = pool.read(slots).transpose(1, 2).flatten(0, 1).flatten(1)
+    by_token = pool.read(slots).transpose(1, 2).flatten(0, 1).flatten(1).view(pool.output_dtype)
     return by_token[start % PAGE :][: end - start, :hidden_size]

@@ -74,6 +74,8 @@ class _OriginalBlock(nn.Module):
 class SpanModel:
     """The blocks that a worker holds. It starts with none, and they are loaded and dropped one by one."""
 
+    is_offloaded = False
+
     def __init__(
         self,
         config: Any,
@@ -95,7 +97,7 @@ class SpanModel:
         self._model = meta_model.model.eval().requires_grad_(False)
         self._embedding_width = input_width(self._model)
         self._kinds = block_kinds(config)
-        self._quantize = quantize
+        self.quantize = quantize
         self._integer_products = integer_products
         self._matrices: dict[nn.Module, FrozenLinear] = {}
         # These two are set while `run` runs.
@@ -132,9 +134,9 @@ class SpanModel:
             elif isinstance(tensor, Tensor) and is_linear(module):
                 needs_transpose = is_transposed(module) and attribute == "weight"
                 linear_tensors[name] = tensor.T if needs_transpose else tensor
-            elif isinstance(tensor, PackedStack) or (self._quantize and self.meta_model.is_stack(full_name)):
+            elif isinstance(tensor, PackedStack) or (self.quantize and self.meta_model.is_stack(full_name)):
                 module._parameters.pop(attribute, None)
-                setattr(module, attribute, QuantizedExperts(tensor, self.device, self.dtype, self._quantize))
+                setattr(module, attribute, QuantizedExperts(tensor, self.device, self.dtype, self.quantize))
             elif full_name in self.meta_model.aliases:
                 set_tensor(block, name, nn.Parameter(tensor.to(self.device, self.dtype), False))
             else:
@@ -158,7 +160,7 @@ class SpanModel:
         biases = [tensors.pop(f"{name}.bias") for name in names if f"{name}.bias" in tensors]
         bias = torch.cat(biases) if biases else None
         first_name = f"{self.meta_model.blocks_name}.{index}.{names[0]}.weight"
-        quantize = self._quantize if self.meta_model.is_quantizable(first_name) else None
+        quantize = self.quantize if self.meta_model.is_quantizable(first_name) else None
         columns = self.shard.columns_to_keep(first_name) if self.shard else None
         matrix: FrozenLinear
         views: list[FrozenLinear]
@@ -194,7 +196,7 @@ class SpanModel:
 
     def block_bytes(self, index: int) -> float:
         """Return the memory of one block's weights."""
-        return self.meta_model.frozen_bytes(self.meta_model.parts[block_part(index)], self.dtype, self._quantize)
+        return self.meta_model.frozen_bytes(self.meta_model.parts[block_part(index)], self.dtype, self.quantize)
 
     # Adapters.
 
@@ -250,6 +252,9 @@ class SpanModel:
         return matrix.dense().T if is_transposed(module) else matrix.dense()
 
     # The forward pass.
+
+    def fetch(self, index: int, blocks: range) -> None:
+        """Have a block's weights on the device, in a pass through these blocks. After the last, give their end."""
 
     def new_cache(self, adapter: Adapter | None) -> ContiguousKVCache:
         return ContiguousKVCache(self.meta_model.config, adapter, self.dtype)

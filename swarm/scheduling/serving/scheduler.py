@@ -19,6 +19,7 @@ _REST_SECONDS = 30.0  # This long passes between one worker's moves, unless some
 _REVIEW_SECONDS = 5.0
 _MOVE_OUT_SECONDS = 3.0  # Sessions have this long to leave a draining worker. Idle ones recover later.
 _QUIET_WAIT_SECONDS = 5.0
+_OFFLOADING_SPEED = 1e-3  # Clients take a worker that offloads only as a last resort, so it counts this little.
 
 
 @dataclass(eq=False)
@@ -36,6 +37,10 @@ class _ServingWorker:
     @property
     def id(self) -> str:
         return self.machine.peer.id
+
+    @property
+    def speed_factor(self) -> float:
+        return _OFFLOADING_SPEED if self.machine.offload else 1.0
 
 
 class _Shortage:
@@ -165,8 +170,11 @@ class ServingScheduler:
         if hello.error or not assignment.capacity:
             self._dismiss(member, hello.error or "it lacks the memory for one block", has_failed=True)
             return
-        speeds = [other.assignment.speed for other in self._workers.values() if other.is_measured]
-        assignment.speed = statistics.median(speeds) if speeds else 1.0
+        speeds = [other.assignment.speed / other.speed_factor for other in self._workers.values() if other.is_measured]
+        assignment.speed = member.speed_factor * (statistics.median(speeds) if speeds else 1.0)
+        if member.machine.offload and not earlier:
+            text = f"worker {member.id} offloads its blocks, so it is used only where no quicker worker is"
+            self._decisions.append(out.Notice(text))
         kept = range(hello.span.first, min(hello.span.end, self._blocks))
         decoders = _pool(others, is_prefill=False)
         prefillers = _pool(others, is_prefill=True)
@@ -202,7 +210,7 @@ class ServingScheduler:
             assignment.held = assignment.span
             self._failures = 0
             if not member.is_measured:  # It is measured once, or noise would move workers about.
-                assignment.speed = 1 / max(1e-9, report.load.block_seconds)
+                assignment.speed = member.speed_factor / max(1e-9, report.load.block_seconds)
                 member.is_measured = True
             self._reclaim_for_decoding(self._dependable())
             self._announce(member)
@@ -276,8 +284,16 @@ class ServingScheduler:
 
     def _move_decoders(self, staying: list[_ServingWorker]) -> None:
         decoders = {member.assignment: member for member in staying if not member.is_prefill}
-        while move := next_move(self._blocks, list(decoders)):
-            self._move(decoders[move.holder], move.span, move.reason)
+        fast = [worker for worker, member in decoders.items() if not member.machine.offload]
+        if 0 < len(fast) < len(decoders):  # They cover what they can by themselves, and the others fill the gaps.
+            self._move_among(fast, decoders)
+            for worker in fast:
+                worker.may_move = False
+        self._move_among(list(decoders), decoders)
+
+    def _move_among(self, workers: list[SpanAssignment], members: dict[SpanAssignment, _ServingWorker]) -> None:
+        while move := next_move(self._blocks, workers):
+            self._move(members[move.holder], move.span, move.reason)
 
     def _say_what_lacks(self, staying: list[_ServingWorker]) -> None:
         spans = [

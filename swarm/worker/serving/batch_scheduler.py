@@ -190,6 +190,8 @@ class BatchScheduler:
 
     def _max_requests(self, blocks: range, users: int) -> int:
         """Return one hop's share of the users. If all moved as one batch, every hop but one would stand idle."""
+        if self._context.span.is_offloaded:  # Each iteration costs it all its weights.
+            return users
         model_blocks = len(self._context.span.meta_model.blocks)
         hops = max(1, round(model_blocks / len(blocks)))
         return math.ceil(users / hops)
@@ -198,6 +200,8 @@ class BatchScheduler:
         """Return how many prompt tokens one iteration may compute."""
         profile = self._context.profile
         seconds = _SHARED_PREFILL_SECONDS if users > 1 else _SOLE_PREFILL_SECONDS
+        if self._context.span.is_offloaded:  # The tokens are computed while the weights arrive.
+            seconds = max(seconds, profile.block_seconds * len(blocks))
         seconds_per_token = max(1e-9, profile.token_seconds * len(blocks))
         tokens = int(min(_MAX_BATCH_TOKENS, seconds / seconds_per_token))
         tokens = max(2, tokens // PAGE) * PAGE

@@ -28,7 +28,9 @@ class ServingContext:
 
     profile: SpanProfile  # It is measured when the first span has loaded.
 
-    def __init__(self, span: SpanModel | GroupSpan, memory: float, paged_share: float) -> None:
+    def __init__(
+        self, span: SpanModel | GroupSpan, memory: float, paged_share: float, has_int8_cache: bool = False
+    ) -> None:
         """`memory` is what the weights leave of a device, and `paged_share` is the part for the paged KV cache."""
         config = span.meta_model.config
         self.span = span
@@ -37,7 +39,7 @@ class ServingContext:
         if paged_share and isinstance(span, GroupSpan):
             self.runner = GroupRunner(span, memory * paged_share)
         elif paged_share and isinstance(span, SpanModel):
-            self.runner = ModelRunner(span, memory * paged_share)
+            self.runner = ModelRunner(span, memory * paged_share, has_int8_cache)
         self.adapters = AdapterCache(self.budget, span.device)
         self.users = ActiveUsers()
         self.max_positions: int = getattr(config, "max_position_embeddings", None) or _UNLIMITED_POSITIONS

@@ -64,6 +64,7 @@ class PageTransfers:
         pages = table.pages[first : min(total, first + count)]
         try:
             values = pool.read(np.stack([page.slots for page in pages])).flatten(1).cpu()
+            values = values.view(pool.output_dtype)  # The bytes of an 8-bit pool travel as such values too.
         except Exception as error:
             session.stream.refuse(self._context.refusal_for(error, "sending pages"), session.id)
             return
@@ -99,10 +100,10 @@ class PageTransfers:
         pool = self._context.runner.pool
         slots = pool.slots_for(len(session.blocks), 1)
         (values,) = tensors
-        values = values.view(len(values), slots, *pool.slot_shape)
         data = message.digests
-        if len(data) != len(values) * PAGE * _DIGEST_BYTES or values.dtype != pool.dtype:
+        if len(data) != len(values) * PAGE * _DIGEST_BYTES or values.dtype != pool.output_dtype:
             raise BadCall("the pages do not match their hashes, or the KV cache's type")
+        values = values.view(pool.dtype).view(len(values), slots, *pool.slot_shape)
         digests = [data[at : at + _DIGEST_BYTES] for at in range(0, len(data), _DIGEST_BYTES)]
         shared = table.reuse_prefix(digests) // PAGE
         self._sessions.use_reservation(session, shared * slots)

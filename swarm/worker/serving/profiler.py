@@ -20,6 +20,7 @@ from swarm.worker.serving.group.group_span import GroupSpan
 _TIMING_SECONDS = 0.25
 _MIN_RUNS = 4
 _PROMPT_TOKENS = 32
+_OFFLOADED_BLOCKS = 8  # Offloaded blocks are slow, so only this many are timed.
 _SLOWDOWN_HALF_LIFE = 30.0  # An observed slowdown fades, so that a worker that was slow once is tried again.
 _MAX_COMPARABLE_TOKENS = 512  # With more cached tokens, the cost of attention would pass for slowness.
 _MIN_TOKEN_SHARE = 0.003  # Noise may hide a further token's cost, which is at least this share of the first's.
@@ -41,6 +42,8 @@ class SpanProfile:
     def __init__(self, span: Span, runner: Runner | None, blocks: range, max_positions: int, has_dropout: bool) -> None:
         # A device group's memory is measured on its leader, and must suit its widest rank.
         imbalance = span.plan.imbalance if isinstance(span, GroupSpan) else 1.0
+        if span.is_offloaded and not is_recurrent(span.meta_model.config):
+            blocks = blocks[:_OFFLOADED_BLOCKS]
         with torch.inference_mode():
             cache = span.new_cache(None)
             span.run(_random_call(span, blocks, 1), cache)
@@ -52,6 +55,8 @@ class SpanProfile:
             prefill_seconds = _seconds_per_block(span, runner, blocks[:2], prompt_tokens, seconds)
             # This is what each further token of a prompt adds in one block.
             added_seconds = (prefill_seconds - self._decode_seconds) / prompt_tokens
+            if span.is_offloaded:  # Two blocks stay on the device, so this is what a token costs beside the copies.
+                added_seconds = prefill_seconds / prompt_tokens
             self.token_seconds = max(added_seconds, _MIN_TOKEN_SHARE * self._decode_seconds)
         tokens = min(2 * _PROMPT_TOKENS, max_positions)
         calls = [_random_call(span, range(index, index + 1), tokens) for index in _unlike_blocks(span, blocks)]

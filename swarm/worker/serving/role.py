@@ -1,6 +1,7 @@
 """A worker's serving role: it loads the span that the coordinator assigns, and dispatches clients' requests."""
 
 import functools
+import json
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,10 +13,14 @@ from swarm.logs import log_exception
 from swarm.model.meta_model import block_part, parse_config
 from swarm.model.recurrent import is_recurrent
 from swarm.model.serving.group_check import check_group_parity
+from swarm.model.serving.offload.plan import OffloadPlan, plan_offload
+from swarm.model.serving.offload.span import OffloadedSpan
 from swarm.model.serving.span import SpanModel, avoid_cudnn_attention
 from swarm.model.side_inputs import stream_width
 from swarm.model.weights import Pretrained
+from swarm.precision import stored_precision
 from swarm.settings import ServeSettings
+from swarm.settings.serve import NOT_IN_GROUPS
 from swarm.storage.model_files import ModelFiles
 from swarm.wire import serving_pb2 as sv
 from swarm.wire import swarm_pb2 as pb
@@ -68,18 +73,25 @@ class ServingRole:
         avoid_cudnn_attention()
         self._error = ""
         span = self._new_span(spec, device)
-        span.on_progress = services.note_progress
         blocks = len(span.meta_model.blocks)
         block_bytes = int(max(span.block_bytes(index) for index in range(blocks)))
-        fitting = _blocks_that_fit(block_bytes, device.memory)
-        machine.capacity = min(fitting, blocks, machine.capacity or blocks)
-        if not fitting and not self._error:
+        wanted = min(blocks, machine.capacity or blocks)
+        machine.capacity = min(wanted, _blocks_that_fit(block_bytes, device.memory))
+        free_memory = device.memory - machine.capacity * block_bytes
+        if plan := self._plan_offload(span, spec, device, wanted):
+            options = (served.precision, served.quantize or None, served.integer_products)
+            span = OffloadedSpan(parse_config(spec.config), device.torch, *options, plan)
+            machine.capacity = plan.blocks
+            free_memory = device.memory - int(plan.weight_memory)
+        else:
+            machine.ClearField("offload")
+        span.on_progress = services.note_progress
+        if not machine.capacity and not self._error:
             where = " on each device" if services.group else ""
             self._error = f"a block takes {block_bytes >> 20:,} MiB, and it has {device.memory >> 20:,} MiB{where}"
 
-        free_memory = device.memory - machine.capacity * block_bytes
         paged_share = self._settings.cache_share if served.is_paged else 0.0
-        self.context = ServingContext(span, free_memory, paged_share)
+        self.context = ServingContext(span, free_memory, paged_share, served.int8_kv_cache)
         self._sessions = SessionManager(self.context)
         self._scheduler = BatchScheduler(self.context, self._sessions, self._deliver)
         self._passes = ForwardBackward(self.context)
@@ -106,11 +118,33 @@ class ServingRole:
         options = SpanOptions(spec.config, served.precision, served.quantize or None, served.integer_products)
         if group := self._services.group:
             try:
+                if served.int8_kv_cache or self._machine.offload:
+                    raise InputError(NOT_IN_GROUPS)
                 check_group_parity(config, group.parallel, options.quantize, served.is_paged)
                 return GroupSpan(group, options)
             except InputError as error:
                 self._error = str(error)
         return SpanModel(config, device.torch, *options[1:])
+
+    def _plan_offload(
+        self, span: SpanModel | GroupSpan, spec: pb.RunSpec, device: Device, wanted: int
+    ) -> OffloadPlan | None:
+        """Return a plan if the worker may offload, and would then hold more blocks. A volunteer decides for itself."""
+        machine = self._machine
+        if not machine.is_volunteer:
+            machine.offload = self._settings.offload_to or ""
+        if not machine.offload or machine.capacity == wanted or self._error or isinstance(span, GroupSpan):
+            return None
+        folder = (
+            self._services.file_access.scratch(self._settings.offload_folder) if machine.offload == "disk" else None
+        )
+        try:
+            stored = stored_precision(json.loads(spec.config))
+            plan = plan_offload(span, wanted, device.memory, _WEIGHTS_SHARE, device.host_memory, folder, stored)
+        except InputError as error:
+            self._error = str(error)
+            return None
+        return plan if plan.blocks > machine.capacity else None
 
     @property
     def has_work(self) -> bool:

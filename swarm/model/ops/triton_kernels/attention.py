@@ -13,6 +13,7 @@ from torch import Tensor
 
 _MAX_SPLITS = 16
 _PROGRAMS_PER_PROCESSOR = 8
+_SCALE_BYTES = 4  # In an 8-bit pool, a scale in fp32 follows each head's codes.
 
 
 @triton.jit(do_not_specialize=["layer", "row_width"])
@@ -28,10 +29,10 @@ def _store(qkv, pool, places, pages, layer, row_width, QUERY_WIDTH: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["layer", "row_width", "window"])
-def _attend(qkv, pool, places, pages, tiles, output, partial_outputs, partial_totals,
+def _attend(qkv, pool, pool_scales, places, pages, tiles, output, partial_outputs, partial_totals,
             layer, row_width, window, scale, softcap,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-            ROWS: tl.constexpr, KEYS: tl.constexpr, PADDED_SIZE: tl.constexpr):  # fmt: skip
+            ROWS: tl.constexpr, KEYS: tl.constexpr, PADDED_SIZE: tl.constexpr, STORED_SIZE: tl.constexpr):  # fmt: skip
     count = tl.load(tiles + 2 * tl.program_id(0) + 1)
     if count == 0:
         return
@@ -65,11 +66,17 @@ def _attend(qkv, pool, places, pages, tiles, output, partial_outputs, partial_to
         page_rows = pages + (first_page + indices // PAGE) * row_width
         slots = tl.load(page_rows + layer, exists, 0).to(tl.int64)
         is_unmasked = (tl.load(page_rows + row_width - 1, exists, 0) >> (indices % PAGE) & 1) != 0
-        key_starts = ((slots * PAGE + indices % PAGE) * 2 * KV_HEADS + kv_head) * SIZE
+        key_starts = ((slots * PAGE + indices % PAGE) * 2 * KV_HEADS + kv_head) * STORED_SIZE
         key_pointers = pool + key_starts[:, None] + columns[None, :]
         is_stored = exists[:, None] & (columns < SIZE)[None, :]
-        keys = tl.load(key_pointers, is_stored, 0.0)
-        values = tl.load(key_pointers + KV_HEADS * SIZE, is_stored, 0.0)
+        keys = tl.load(key_pointers, is_stored, 0)
+        values = tl.load(key_pointers + KV_HEADS * STORED_SIZE, is_stored, 0)
+        if STORED_SIZE != SIZE:
+            key_scales = pool_scales + (key_starts + SIZE) // 4
+            keys = (keys * tl.load(key_scales, exists, 0.0)[:, None]).to(queries.dtype)
+            values = (values * tl.load(key_scales + KV_HEADS * STORED_SIZE // 4, exists, 0.0)[:, None]).to(
+                queries.dtype
+            )
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if softcap > 0:
             scores = softcap * (1 - 2 / (tl.exp(tl.minimum(2 * scores / softcap, 40.0)) + 1))  # This is tanh.
@@ -119,27 +126,43 @@ def splits_for(device: torch.device, programs: int) -> int:
 
 def attend(qkv: Tensor, pool: Tensor, places: Tensor, pages: Tensor, tiles: Tensor, tile_tokens: int, splits: int,
            layer: int, scale: float, window: int, softcap: float) -> Tensor:  # fmt: skip
-    """Store the tokens' keys and values, and return their outputs. The tensors are those of `PagedTokens`."""
-    _, page, _, kv_heads, size = pool.shape
+    """Store the tokens' keys and values, and return their outputs. The tensors are those of `PagedTokens`.
+
+    An 8-bit pool must have them already.
+    """
+    _, page, _, kv_heads, stored_size = pool.shape
+    is_int8 = pool.dtype == torch.int8
+    size = stored_size - _SCALE_BYTES if is_int8 else stored_size
     tokens = len(qkv)
     kv_width = 2 * kv_heads * size
     heads = (qkv.shape[1] - kv_width) // size
     row_width = pages.shape[1]
     block = min(1024, triton.next_power_of_2(kv_width))
-    _store[tokens, triton.cdiv(kv_width, block)](
-        qkv, pool, places, pages, layer, row_width, heads * size, kv_width, page, block
-    )
+    if not is_int8:
+        _store[tokens, triton.cdiv(kv_width, block)](
+            qkv, pool, places, pages, layer, row_width, heads * size, kv_width, page, block
+        )
     padded_size = max(16, triton.next_power_of_2(size))
     rows = max(16, triton.next_power_of_2(tile_tokens * heads // kv_heads))
-    keys = max(16, min(64, (8 << 10) // (padded_size * pool.itemsize)))  # This bounds the shared memory.
+    keys = max(16, min(64, (8 << 10) // (padded_size * qkv.itemsize)))  # This bounds the shared memory.
     output = qkv.new_empty(tokens, heads * size)
     parts = tokens * heads * splits if splits > 1 else 1
     partial_outputs = qkv.new_empty(parts, size, dtype=torch.float32)
     partial_totals = qkv.new_empty(parts, dtype=torch.float32)
     _attend[len(tiles), kv_heads, splits](
-        *(qkv, pool, places, pages, tiles, output, partial_outputs, partial_totals),
+        *(
+            qkv,
+            pool,
+            pool.view(torch.float32) if is_int8 else pool,
+            places,
+            pages,
+            tiles,
+            output,
+            partial_outputs,
+            partial_totals,
+        ),
         *(layer, row_width, min(window or 1 << 30, 1 << 30), float(scale), float(softcap)),
-        *(heads, kv_heads, size, page, rows, keys, padded_size),
+        *(heads, kv_heads, size, page, rows, keys, padded_size, stored_size),
         num_stages=2,
     )
     if splits > 1:

@@ -57,6 +57,8 @@ class GroupKVCache(ContiguousKVCache):
 class GroupSpan:
     """It takes and returns whole tensors. `hold` and `drop` are for the loader's thread."""
 
+    is_offloaded = False
+
     def __init__(self, group: DeviceGroup, options: SpanOptions) -> None:
         """The model must have passed `check_group_parity`."""
         count = group.parallel.devices
