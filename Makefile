@@ -91,6 +91,7 @@ bench: install
 	$(BIN)/python -m benchmarks.serve_fairness
 	$(BIN)/python -m benchmarks.serve_gaps
 	$(BIN)/python -m benchmarks.serve_engine
+	$(BIN)/python -m benchmarks.serve_offload
 	$(BIN)/python -m benchmarks.serve_groups
 	$(BIN)/python -m benchmarks.serve_soak
 	$(BIN)/python -m benchmarks.sdk_checks

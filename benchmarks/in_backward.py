@@ -21,7 +21,14 @@ OPTIMIZERS = {"sgd": {"name": "sgd", "lr": 0.01}, "adafactor": {"name": "adafact
 def run(model, optimizer, in_backward):
     """Return the steps' events, and the worker's peak from its start through a checkpoint."""
     optimizer = OPTIMIZERS[optimizer] | {"schedule": "constant", "in_backward": in_backward}
-    changes = {"workers": 1, "batch_size": 1, "microbatch_size": 1, "optimizer": optimizer, "recompute": False}
+    changes = {
+        "workers": 1,
+        "threads": 2,
+        "batch_size": 1,
+        "microbatch_size": 1,
+        "optimizer": optimizer,
+        "recompute": False,
+    }
     changes |= {"checkpoint": {"every": STEPS, "keep": 1}, "timeouts": {"hang": 600, "silence": 30}}
     changes["memory"] = "16GiB"  # Under a cap, what is freed goes back to the system at once.
     with (
