@@ -62,14 +62,18 @@ def write_model(folder):
 
 
 def disk_speed(path):
-    """Return the bytes a second of direct reads."""
-    buffer = mmap.mmap(-1, 64 * MIB)
+    """Return the bytes a second of direct reads, in the quickest of three passes through a file's first GiB."""
+    buffer = mmap.mmap(-1, 64 * MIB, mmap.MAP_PRIVATE)
+    buffer.madvise(mmap.MADV_HUGEPAGE)
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
     os.fsync(file)
-    start = time.perf_counter()
-    size = sum(os.preadv(file, [buffer], number * len(buffer)) for number in range(16))
+    speeds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        size = sum(os.preadv(file, [buffer], number * len(buffer)) for number in range(16))
+        speeds.append(size / (time.perf_counter() - start))
     os.close(file)
-    return size / (time.perf_counter() - start)
+    return max(speeds)
 
 
 def complete_all(command, name, prompts, new):

@@ -31,7 +31,10 @@ def test_a_volunteer_with_a_quarter_of_the_memory_serves_what_nobody_else_holds(
             replies = [front_end.submit(prompt, 8, pause_at=1).until(1) for prompt in PROMPTS[:2]]
             (route,) = [each for each in front_end.engine._router.routes.values() if each.sequences]
             assert [(hop.worker, hop.blocks) for hop in route.hops] == [(quick, range(8)), (slow, range(8, 24))]
-            assert route.depth == 1
+            assert route.depth == 1 and eventually(lambda: route.has_room)
+            route.rounds_at_head += 1  # A round that went now would keep the sequences in two batches for good.
+            assert not route.has_room
+            route.rounds_at_head -= 1
             serving.signal(quick)
             for reply in replies:
                 reply.handle.resume()
@@ -48,9 +51,12 @@ def test_eight_bit_pages_move_and_are_rebuilt_with_the_same_tokens(tmp_path):
     with Serving(name, tmp_path, [4] * 2, prefill_workers=1, kv_cache="int8") as serving:
         members = serving.coordinator.plane.view.members
         eventually(lambda: any(member.is_prefill and member.blocks for member in list(members.values())))
-        prompt = random_prompt(200)
         with FrontEnd(serving) as front_end:
-            undisturbed = front_end.submit(prompt, 12).wait().tokens()
+            for seed in range(5):  # A prompt does not wait for a prefill worker that has yet to answer.
+                prompt = random_prompt(200, seed)
+                undisturbed = front_end.submit(prompt, 12).wait().tokens()
+                if front_end.stats.moved_pages:
+                    break
             assert front_end.stats.moved_pages == 12
             reply = front_end.submit(prompt, 12, pause_at=4).until(4)
             ((decoder,),) = front_end.routes()

@@ -166,7 +166,7 @@ class GenerationEngine:
         """Keep enough rounds in flight for the hops to work at once."""
         if route.opening or route.held_until > now:
             return
-        while (route.decoding or route.prefilling) and len(route.in_flight) < route.depth:
+        while (route.decoding or route.prefilling) and route.has_room:
             sent, hidden = RoundBuilder(self.client, route, self._owners).build()
             is_sampled_there = route.samples and sent.embed_head is self.ends.embed_head
             route.send(next(self._numbers), sent, hidden, is_sampled_there)

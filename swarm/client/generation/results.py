@@ -103,6 +103,7 @@ class Results:
             self._accept_all(route, found, _Sampled(samples))
         else:
             job = functools.partial(self._run_head, route, sent)
+            route.rounds_at_head += 1
             self._jobs.run("head", job, functools.partial(self._on_head_done, route, found))
 
     def _follow_entries(self, route: Route, sent: SentRound) -> list[_Rows]:
@@ -167,6 +168,7 @@ class Results:
         return self._head.sample(sent.embed_head, hidden, sent.sampling, may_ask=route.has_volunteers)
 
     def _on_head_done(self, route: Route, found: list[_Rows], done: Future[tuple[Samples | np.ndarray, bool]]) -> None:
+        route.rounds_at_head -= 1
         try:
             outputs, was_on_worker = done.result()
         except Exception as error:

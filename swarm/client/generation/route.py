@@ -95,7 +95,9 @@ class Route:
         self.decoding: dict[Sequence, None] = {}
         self.prefilling: dict[Sequence, None] = {}
         # This many rounds keep the hops busy. Each costs a worker that offloads all its weights, so only those count.
-        self.depth = sum(client.is_offloading(hop.worker) for hop in hops) or len(hops)
+        self._offloading_hops = sum(client.is_offloading(hop.worker) for hop in hops)
+        self.depth = self._offloading_hops or len(hops)
+        self.rounds_at_head = 0  # These have come back, and are being sampled here.
         self.in_flight: dict[int, SentRound] = {}
         self.turn = 0
         self.busy_turn = 0  # These two count the rounds in which busy owners had a part, and the latest with none.
@@ -109,6 +111,11 @@ class Route:
         self.cheap_tokens = int(self.decode_seconds / max(self.token_seconds, 1e-9))
         for index in range(len(hops)):
             self._open(index, inbox)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another round may go. Before an offloading hop, it waits for the sequences that are at the head."""
+        return len(self.in_flight) + (self.rounds_at_head if self._offloading_hops else 0) < self.depth
 
     def _open(self, index: int, inbox: Inbox) -> None:
         hop = self.hops[index]

@@ -3,6 +3,7 @@
 import bisect
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
@@ -108,7 +109,7 @@ class HostImage:
 class ImageFile:
     """A block's images in a file that has no name, and so goes with the last of them or with the process.
 
-    It bypasses the page cache where the system allows: a cache that is smaller than the model would never have the
+    On Linux it bypasses the page cache: a cache that is smaller than the model would never have the
     block that comes next, and would push out other programs' files.
     """
 
@@ -120,14 +121,12 @@ class ImageFile:
             self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         except OSError as error:
             raise SwarmError(f"cannot offload to {folder}: {describe(error)}") from None
+        if sys.platform == "linux":
+            with suppress(OSError):  # Some file systems lack direct access.
+                direct = os.open(f"/proc/self/fd/{self._file.fileno()}", os.O_RDWR | os.O_DIRECT)
+                os.dup2(direct, self._file.fileno(), inheritable=False)
+                os.close(direct)
         weakref.finalize(self, self._file.close)
-        with suppress(ImportError, OSError):  # Windows lacks the module, and some file systems lack direct access.
-            import fcntl
-
-            if hasattr(os, "O_DIRECT"):
-                fcntl.fcntl(self._file, fcntl.F_SETFL, fcntl.fcntl(self._file, fcntl.F_GETFL) | os.O_DIRECT)
-            elif hasattr(fcntl, "F_NOCACHE"):
-                fcntl.fcntl(self._file, fcntl.F_NOCACHE, 1)
 
     def append(self, values: Tensor) -> "DiskImage":
         """Write an image. Nothing may read the file meanwhile."""
