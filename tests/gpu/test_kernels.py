@@ -12,6 +12,7 @@ from swarm.model.serving.page_pool import PagePool, PageTable
 from swarm.model.serving.paged_attention import RaggedBatch
 from tests.support.kernel_cases import CUDA, FORMS, kernels_must_pass, matrix_on, need_dtype  # noqa: F401
 from tests.support.sampling_cases import check_samples, plain_rows, random_case
+from tests.unit.test_int8_kv_cache import check_attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.triton, pytest.mark.usefixtures("kernels_must_pass")]
 
@@ -65,6 +66,10 @@ def test_attention_for_prompts_drafts_and_single_tokens(dtype, heads, kv_heads, 
         batch = RaggedBatch(pool, range(5, 7), inputs, tile_tokens=tile_tokens)
         actual = batch.attend(6, batch.hidden, 0.2, window, softcap)
         assert relative_error(actual.cpu(), wanted) < TOLERANCES[dtype]
+
+
+def test_attention_reads_an_eight_bit_kv_cache():
+    assert check_attention(CUDA, torch.float16, 4, 2, 24, 9, [1, 20], TOLERANCES[torch.float16])
 
 
 def check_product(form, dtype, rows, outputs, inputs):

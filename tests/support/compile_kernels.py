@@ -51,7 +51,8 @@ def use_kernels(dtype, forms):
     pool = x.new_zeros(1, 16, 2, 8, 128)
     gpu_kernels._TOLERANCES[dtype] = torch.inf
     gpu_attention.tile_sizes(pool, 32)
-    gpu_attention.tile_sizes(int8_kv.quantize(pool), 32, dtype)
+    if (properties.major, properties.minor) == (8, 0):  # Each variant takes seconds, so one card has this one.
+        gpu_attention.tile_sizes(int8_kv.quantize(pool), 32, dtype)
     if not gpu_kernels.has_tensor_cores(CUDA, dtype):  # Large heads in a large group take the most shared memory there.
         gpu_attention.tile_sizes(x.new_zeros(1, 16, 2, 1, 256), 32)
     elementwise.rms_norm(x, x[0], 1e-5)

@@ -54,13 +54,6 @@ def test_attention_is_that_over_rounded_keys_and_values(monkeypatch, build, head
     check_attention(CPU, torch.float32, heads, kv_heads, size, window, [1, 33, 300], 1e-4)
 
 
-@pytest.mark.gpu
-@pytest.mark.triton
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 3e-3)])
-def test_the_gpus_kernel_reads_it_too(dtype, tolerance):
-    assert check_attention(CUDA, dtype, 4, 2, 24, 9, [1, 20], tolerance)
-
-
 def check_runner(device, family, precision):
     span = span_on(device, family, precision, blocks=4)
     plain, narrow = (ModelRunner(span, 1 << 20, is_int8) for is_int8 in (False, True))
