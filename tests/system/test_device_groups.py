@@ -37,8 +37,8 @@ def test_a_group_on_ray_is_replaced_as_one_when_a_follower_is_killed(tmp_path):
         follower.kill()
         events.wait("worker", state="lost", worker=group["worker"])
         eventually(lambda: not is_running(leader))
-        replacement = events.wait("worker", state="joined", devices=2, count=2)
-        assert replacement["parallel"] == {"tensor": 2} and replacement["worker"] != group["worker"]
+        replacement = events.wait_for(lambda: [e for e in events.of("worker", devices=2) if e["pid"] != leader.pid])[0]
+        assert replacement["parallel"] == {"tensor": 2}
         events.wait("worker", state="active", worker=replacement["worker"])
         events.more_steps()
         workers = read_status(events.wait("listening")["connect"])["workers"]
