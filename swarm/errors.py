@@ -2,6 +2,9 @@
 
 import re
 
+GROUP_FAILED = "its device group failed: "  # Such a worker's stream closes before it can say why.
+RANK_OUT_OF_MEMORY = "ran out of memory"
+
 
 class SwarmError(Exception):
     """The run cannot go on. The command prints the message and exits with status 1."""

@@ -31,6 +31,8 @@ class ActorOptions:
     gpus: float  # Each device is this share of a GPU. It is 0 on CPUs.
     orphan_seconds: float
     max_blocks: int | None
+    start_seconds: float
+    activation_share: float
 
 
 class WorkerActor:
@@ -56,7 +58,9 @@ class WorkerActor:
         if options.parallel.devices > 1:  # Ray shows the actor only its own GPUs.
             ranks = tuple(f"cuda:{rank}" if options.gpus else "cpu" for rank in range(options.parallel.devices))
             cap = None if options.gpus else options.memory  # On the fleet's GPUs it is only a budget.
-            group = DeviceGroup(GroupOptions(options.parallel, ranks, threads, cap))
+            group = DeviceGroup(
+                GroupOptions(options.parallel, ranks, threads, cap, options.start_seconds, options.activation_share)
+            )
         worker_options = WorkerOptions(
             threads, options.max_blocks, options.orphan_seconds, node=self._node, group=group
         )

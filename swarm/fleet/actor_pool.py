@@ -15,7 +15,7 @@ from typing import Any
 import ray
 
 from swarm.coordinator.interfaces import FleetListener
-from swarm.errors import InputError, SwarmError
+from swarm.errors import RANK_OUT_OF_MEMORY, InputError, SwarmError
 from swarm.fleet.actor import ActorOptions, WorkerActor
 from swarm.fleet.cluster import RayCluster
 from swarm.fleet.node_selection import Selector
@@ -146,6 +146,7 @@ class RayFleet:
             most_devices=sum(kind.devices for kind in self._slots),
             cpus=0 if cluster.is_private or found.has_gpus else threads or 1,
             gpus=gpu_share(found, settings, len(needed), cluster.is_private),
+            start_seconds=settings.timeouts.start,
             orphan_seconds=settings.timeouts.orphan,
             max_blocks=settings.max_blocks if isinstance(settings, ServeSettings) else None,
         )
@@ -154,6 +155,7 @@ class RayFleet:
         self._discarded: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._resizes: queue.SimpleQueue[tuple[int, Collection[str]]] = queue.SimpleQueue()
         self._failed_starts: list[float] = []  # At these times workers were discarded, or failed to start.
+        self._out_of_memory = Counter[WorkerKind | None]()  # One device adapts by itself, but a group ends.
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fleet", daemon=True)
 
@@ -277,7 +279,7 @@ class RayFleet:
     def _add(self, kind: WorkerKind) -> None:
         id = f"w-{secrets.token_hex(4)}"
         selectors = self._selectors(kind)
-        options = self._options(parallel=kind.degrees)
+        options = self._options(parallel=kind.degrees, activation_share=0.5 ** self._out_of_memory[kind])
         actor_class = _RemoteWorker.options(
             name=_actor_name(id, kind),
             namespace=self._namespace,
@@ -315,6 +317,7 @@ class RayFleet:
             )
             return
         if failure:
+            self._out_of_memory[record.kind] += RANK_OUT_OF_MEMORY in failure
             self._remove(id, failure, is_failed_start=True)
             return
         if node and not record.node:

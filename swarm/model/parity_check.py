@@ -64,6 +64,21 @@ def check_stages_with(run: RunStages, config: Any, is_packed: bool, key_heads: i
     return _check(functools.partial(_compare_stages, is_packed=is_packed, run=run), config, what, key_heads)
 
 
+def try_stages_with(run: RunStages, config: Any, options: StageOptions, key_heads: int, what: str) -> None:
+    """Raise `InputError` unless another way to run the stages works with these options."""
+
+    def try_once(small: Any) -> FamilyTraits:
+        meta_model = MetaModel(small)
+        tensors = random_model(small).state_dict()
+        tensors |= random_tensors(meta_model, 0, len(meta_model.blocks), torch.device("cpu"), options)
+        ids = torch.randint(small.vocab_size, (2, _LENGTH))
+        if not np.isfinite(run(small, tensors, StageInputs(ids, ids, None, None, loss_weight=1.0), options)):
+            raise InputError("the loss of a small copy is not finite")
+        return FamilyTraits(False)
+
+    _check(try_once, config, what, key_heads)
+
+
 def check_serving_parity(config: Any, quantize: str | None = None) -> FamilyTraits:
     """Raise `InputError` unless spans with a KV cache compute the family as `transformers` does."""
     if quantize or hasattr(config, SETTINGS_KEY):

@@ -113,6 +113,7 @@ IN_BACKWARD = Capability(
     keys=("optimizer.in_backward",),
     is_required=lambda settings: isinstance(settings, TrainSettings) and settings.optimizer.in_backward,
 )
+BALANCE_LOSS = Capability("balance-loss")  # The model's config says whether a run needs it.
 OFFLOADED_SPANS = Capability("offloaded-spans", keys=("offload_to", "offload_folder"))  # The fleet reads them.
 INT8_KV_CACHE = Capability(
     "int8-kv-cache",
@@ -123,6 +124,7 @@ INT8_KV_CACHE = Capability(
 CAPABILITIES = [
     OFFLOADED_SPANS,
     INT8_KV_CACHE,
+    BALANCE_LOSS,
     IN_BACKWARD,
     COLOCATED,
     MUON,
@@ -162,10 +164,13 @@ def own_capabilities() -> list[str]:
     return [capability.name for capability in CAPABILITIES]
 
 
-def settings_for(peer_capabilities: Collection[str], settings: Settings) -> str:
-    """Return the settings as JSON that a peer can read, or raise `MissingCapability`."""
+def settings_for(peer_capabilities: Collection[str], settings: Settings, needed: Collection[Capability] = ()) -> str:
+    """Return the settings as JSON that a peer can read, or raise `MissingCapability`.
+
+    `needed` has what the swarm requires beyond its settings.
+    """
     lacking = [capability for capability in CAPABILITIES if capability.name not in peer_capabilities]
-    if required := [capability.name for capability in lacking if capability.is_required(settings)]:
+    if required := [each.name for each in lacking if each.is_required(settings) or each in needed]:
         raise MissingCapability(f"it uses {' and '.join(required)}, which this release lacks")
     values = settings.model_dump(mode="json")
     for capability in lacking:

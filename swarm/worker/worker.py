@@ -91,6 +91,7 @@ class Worker:
         self._saved_chunks = 0
         self._worked_seconds = 0.0
         self._busy_since: float | None = None
+        self._redialled_at: float | None = None  # The compute thread has yet to greet the connection made then.
         self._device_work: tuple[float, Callable[[], bool]] = 0.0, lambda: True
         self._ended = threading.Event()
         self.error: SwarmError | None = None
@@ -115,7 +116,7 @@ class Worker:
         grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0
         tune_allocator(keep_freed=not self._device.is_capped)
         if self.group:
-            self.group.on_failure = self._end_with
+            self.group.on_failure(self._end_with)
         for loop in (self._compute, self.registration.run, self._beat):
             threading.Thread(target=self._until_failure, args=(loop,), name=loop.__name__, daemon=True).start()
 
@@ -217,6 +218,7 @@ class Worker:
             self._activity += 1
 
     def _introduce(self, coordinator: CoordinatorConnection, spec: pb.RunSpec, network: pb.Machine) -> None:
+        self._redialled_at = None
         logs.name_process(f"worker {self.registration.id}")
         # A volunteer's tracebacks, which name its folders, stay on its own machine.
         sends_logs = ERROR_LOGS.name in spec.capabilities and not self.registration.is_volunteer
@@ -296,6 +298,7 @@ class Worker:
         return bool(load and (load.users or load.sessions))
 
     def connected(self, coordinator: CoordinatorConnection, spec: pb.RunSpec, machine: pb.Machine) -> None:
+        self._redialled_at = self._redialled_at or time.monotonic()
         self.post(functools.partial(self._introduce, coordinator, spec, machine))
 
     def commanded(self, command: Any) -> None:
@@ -310,10 +313,21 @@ class Worker:
             since = queued_at
         return time.monotonic() - since if since else 0.0
 
+    def _end_stuck_group(self) -> None:
+        """A hung rank still beats. The coordinator then drops the worker, but cannot end a volunteer's processes."""
+        role = self._role
+        redialled_at = self._redialled_at
+        if not (self.group and role and redialled_at):
+            return
+        stuck_seconds = self._busy_seconds()
+        if time.monotonic() - redialled_at > role.timeouts.grace and stuck_seconds > role.timeouts.hang:
+            self.group.end(f"the ranks were stuck for {stuck_seconds:.0f} s")
+
     def _beat(self) -> None:
         pause = HEARTBEAT_SECONDS
         while not self._ended.wait(pause):
             pause = HEARTBEAT_SECONDS
+            self._end_stuck_group()
             if self.group and self.group.has_silent_rank:  # The whole worker is then as silent as that rank.
                 continue
             load = self._role.occupancy() if self._role else None

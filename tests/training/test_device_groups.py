@@ -7,9 +7,12 @@ import psutil
 import pytest
 import torch
 
+from swarm.errors import SwarmError
+from swarm.settings import Parallel
 from tests.support.balance_loss import balance_loss_and_loads
+from tests.support.device_groups import forked_group
 from tests.support.reference_trainer import Outcome, assert_exact, batch_at, load, make_settings, pad
-from tests.support.training_swarm import Fault, Swarm, eventually, train
+from tests.support.training_swarm import PROCESSES, Fault, Swarm, eventually, train
 from tests.training.test_lora import lora_settings, peft_run
 
 pytestmark = pytest.mark.slow
@@ -121,6 +124,40 @@ def test_the_ranks_of_a_frozen_or_killed_leader_end(tmp_path):
         eventually(lambda: have_ended([follower, frozen_follower]))
         frozen.resume()
         eventually(lambda: have_ended([frozen]))
+
+
+def test_a_volunteers_stuck_group_ends_itself(tmp_path):
+    settings = make_settings(tmp_path, stages=1, timeouts={"hang": 1, "grace": 1}, checks={"rate": 0}, steps=3)
+    hang = Fault("contribution", "hang")
+    with Swarm(settings, 1, hold_at=2) as swarm:
+        swarm.events.wait("step", step=1)
+        volunteer = swarm.volunteer(own_faults=[hang], errors=tmp_path / "errors", **group(fsdp=2))
+        swarm.events.joined(volunteer)
+        ranks = processes_of(volunteer.pid)
+        swarm.release(until=3)
+        assert swarm.struck(hang) == volunteer.pid
+        eventually(lambda: have_ended(ranks))
+    assert "its device group failed: the ranks were stuck" in (tmp_path / "errors").read_text()
+
+
+def run_out_of_memory(rank):
+    if rank.mesh.rank:
+        torch.empty(1 << 60)
+    rank.mesh.world.sum(torch.ones(1))
+
+
+def lead_until_a_rank_fails():
+    devices = forked_group(Parallel(fsdp=2))
+    with pytest.raises(SwarmError, match="its device group failed: rank 1 ran out of memory"):
+        devices._ranks.run(run_out_of_memory)
+    eventually(lambda: have_ended(devices.processes))
+
+
+def test_a_ranks_error_is_the_reason_for_its_groups_end():
+    process = PROCESSES.Process(target=lead_until_a_rank_fails)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 @pytest.mark.parametrize(

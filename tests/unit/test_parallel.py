@@ -129,6 +129,12 @@ def test_bf16_stays_within_its_rounding(kind):
     assert_same_gradients(model, tensors, tolerance=0.1)
 
 
+def test_experts_with_biases_are_gathered_in_16_bits_and_run_under_a_lora():
+    gpt_oss = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "num_key_value_heads": 2}
+    for lora in (None, {"r": 2}):
+        check("gpt_oss", gpt_oss | {"intermediate_size": 16}, {"fsdp": 2}, {"precision": "bf16", "lora": lora})
+
+
 class EveryQuantity(Loss):
     needs_entropy = needs_log_normalizer = True
     candidates = "others"

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from swarm.cli.volunteer.control import DeviceStatus
 from swarm.cli.volunteer.worker_process import Unreachable, WorkerProcess
 from swarm.coordinator.events import Event, make_event
-from swarm.errors import SwarmError
+from swarm.errors import GROUP_FAILED, SwarmError
 
 HAND_OVER_SECONDS = 300.0  # After this long, a pause ends the worker anyway, and the swarm recovers as from a crash.
 _FIRST_RETRY_SECONDS = 5.0
 _SLOWEST_RETRY_SECONDS = 300.0
+_GROUP_RESTARTS = 3
 
 
 class Pause(NamedTuple):
@@ -42,6 +43,7 @@ class DeviceLoan:
         self._announced: dict[str, Any] | None = None  # This is the last event about a pause that goes on.
         self._draining_since: float | None = None
         self._has_been_paused = False
+        self._group_failures = 0
         self._retry_at = 0.0
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
@@ -109,8 +111,11 @@ class DeviceLoan:
             self._retry_seconds = _FIRST_RETRY_SECONDS
         if last and last["state"] != "left":
             self._show(last | make_event("worker", state="left", blocks=[], reason="it ended with no hand-over"))
-        if isinstance(error, Unreachable) and self._has_been_paused:
-            # A worker that had stayed would have waited for the swarm too.
+        has_lost_rank = last is not None and str(error).startswith(GROUP_FAILED)
+        self._group_failures += has_lost_rank
+        is_replaced = has_lost_rank and self._group_failures <= _GROUP_RESTARTS and not is_leaving
+        # After a pause, a worker that had stayed would have waited for the swarm too.
+        if is_replaced or (isinstance(error, Unreachable) and self._has_been_paused):
             self._show(make_event("notice", text=f"{error}; trying again in {self._retry_seconds:.0f} s"))
             self._retry_at = now + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _SLOWEST_RETRY_SECONDS)

@@ -36,7 +36,7 @@ from swarm.settings import Data, Logging
 from swarm.storage.output import Superseded
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import FLEET, Caller
-from swarm.wire.capabilities import own_capabilities, settings_for
+from swarm.wire.capabilities import BALANCE_LOSS, own_capabilities, settings_for
 
 _HIDDEN = "(not shown)"
 _SHARD_EXTRA_BYTES = 16 << 20  # A shard also has a header and stored buffers.
@@ -276,9 +276,10 @@ class TrainingCoordinator:
             settings.data = Data(path=[_HIDDEN], seq_len=settings.data.seq_len)
         if not caller.is_worker:  # `swarm status` reads only the model's name, whatever its release.
             capabilities = own_capabilities()
+        needed = [BALANCE_LOSS] if getattr(run.meta_model.config, "output_router_logits", False) else []
         return pb.RunSpec(
             run=run.record.id,
-            settings=settings_for(capabilities, settings),
+            settings=settings_for(capabilities, settings, needed),
             config=json.dumps(run.config),
             origin=self._model.origin,
             colocated=self._inference.colocated,

@@ -42,6 +42,10 @@ class _UseCopy(torch.autograd.Function):
         return None, None, None
 
 
+def is_experts(module: nn.Module) -> bool:
+    return "Experts" in type(module).__name__
+
+
 def round_experts(experts: nn.Module, dtype: torch.dtype) -> list[RoundedWeight]:
     """Have stacked experts compute with copies, as they multiply in their weights' type whatever autocast says."""
     copies = {

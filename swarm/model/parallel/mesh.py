@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swarm.settings.parallel import DEGREES, Parallel
 
-# The group's own watch ends a stuck rank. A rank may rightly wait long, as for a neighbour's compiler.
+# The worker ends a group that is stuck. A rank may rightly wait long, as for a neighbour's compiler.
 _TIMEOUT = datetime.timedelta(days=1)
 Wait = Callable[[], Any]  # On a GPU it makes only the stream wait.
 

@@ -13,6 +13,7 @@ from swarm.settings.parallel import Parallel
 
 T = TypeVar("T")
 _PATIENCE = 300.0
+BUILDING = threading.Lock()  # Hold it to build a model, as transformers changes global settings meanwhile.
 
 
 def run_on_threads(parallel: Parallel, function: Callable[[Mesh], T]) -> list[T]:

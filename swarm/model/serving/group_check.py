@@ -1,6 +1,5 @@
 """Checks that a family can be served by a device group: a small random copy must give the same results as whole."""
 
-import threading
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from swarm.errors import InputError
 from swarm.logs import log_exception
 from swarm.model.meta_model import MetaModel, block_part
 from swarm.model.parallel.mesh import Mesh
-from swarm.model.parallel.threads import run_on_threads
+from swarm.model.parallel.threads import BUILDING, run_on_threads
 from swarm.model.parity_check import random_model
 from swarm.model.serving.batch_inputs import BatchInputs
 from swarm.model.serving.model_runner import ModelRunner
@@ -26,7 +25,6 @@ _CPU = torch.device("cpu")
 _LENGTH = 12
 _CHUNKS = slice(0, _LENGTH - 1), slice(_LENGTH - 1, _LENGTH)
 _TOLERANCE = 1e-4
-_building = threading.Lock()  # transformers changes global settings while it builds a model.
 
 
 def check_group_parity(config: Any, parallel: Parallel, quantize: str | None, is_paged: bool) -> None:
@@ -50,7 +48,7 @@ def _compare(config: Any, parallel: Parallel, is_paged: bool) -> None:
 
     def run(mesh: Mesh | None) -> list[Tensor]:
         axes = SpanAxes(mesh) if mesh else None
-        with _building:
+        with BUILDING:
             span = SpanModel(config, _CPU, "fp32", axes=axes)
         for index in range(len(span.meta_model.blocks)):
             part = span.meta_model.parts[block_part(index)]

@@ -27,7 +27,7 @@ def find_routers(meta_model: MetaModel) -> dict[int, tuple[nn.Module, int]]:
     if not isinstance(kind, type):
         return {}
     layer_name = getattr(recorder, "layer_name", None) or ""
-    routers = {}
+    routers: dict[int, tuple[nn.Module, int]] = {}
     for index, block in enumerate(meta_model.blocks):
         for name, module in block.named_modules():
             if isinstance(module, kind) and layer_name.strip(".") in name:

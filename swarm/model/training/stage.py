@@ -28,7 +28,7 @@ from swarm.model.layers.grad_accum_linear import (
     is_transposed,
     skip_padding_on_device,
 )
-from swarm.model.layers.rounded_weight import RoundedWeight, round_experts
+from swarm.model.layers.rounded_weight import RoundedWeight, is_experts, round_experts
 from swarm.model.losses.base import CrossEntropy, Loss, Scalar
 from swarm.model.meta_model import EMBEDDING, HEAD, MetaModel, block_part
 from swarm.model.recurrent import avoid_fused_mixers
@@ -155,7 +155,7 @@ class PipelineStage:
                 products = self._products(module, meta_model.is_quantizable(f"{name}.weight"), options)
                 accumulate_in_place(module, products, self._weight_gradients)
                 self._rounded.append(products)
-            elif self._dtype != torch.float32 and "Experts" in type(module).__name__:
+            elif self._dtype != torch.float32 and is_experts(module):
                 self._rounded += round_experts(module, self._dtype)
         skip_padding_on_device(self._model.get_input_embeddings())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from swarm.errors import GROUP_FAILED
 from swarm.scheduling import decisions as out
 from swarm.scheduling.training.checkpointing import CheckpointScheduler
 from swarm.scheduling.training.cluster_state import ClusterState, Member, Resident, WorkerHistory, version_of
@@ -175,6 +176,8 @@ class Membership:
         self.expected.discard(worker)
         if member := cluster.members.get(worker):
             self.lose(member, cause)
+        elif cause.startswith(GROUP_FAILED) and worker in self._histories:
+            cluster.notice(f"worker {worker} ended, as {cause}")
         self._recovery.forget(worker)
         if history := self._histories.pop(worker, None):
             counts = not history.is_draining

@@ -22,8 +22,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import psutil
 
-from swarm import logs
-from swarm.errors import InputError, SwarmError
+from swarm.errors import GROUP_FAILED, InputError, SwarmError
 from swarm.model.parallel.mesh import Mesh
 from swarm.scheduling.training.planning.hardware import USABLE
 from swarm.settings import Timeouts
@@ -31,7 +30,7 @@ from swarm.worker.device import Device
 from swarm.worker.group.channel import Channel, Encoded
 from swarm.worker.group.follower import FollowerSpec
 from swarm.worker.group.liveness import BEAT_SECONDS, Liveness, end_process
-from swarm.worker.group.rank import RANK_KEY, GroupOptions, Rank, StateKey
+from swarm.worker.group.rank import RANK_KEY, GroupOptions, Rank, StateKey, explain_failure
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -69,9 +68,9 @@ class DeviceGroup:
             raise InputError("parallel: a worker with several devices needs Linux or macOS")
         self.parallel = options.parallel
         self.failure = ""
-        # Whoever sets this ends the process in it, and calls that fail then never return. Without it they raise.
-        self.on_failure: Callable[[SwarmError], None] | None = None
-        self._patience = Timeouts().start
+        self.activation_share = options.activation_share
+        self._on_failure: Callable[[SwarmError], None] | None = None
+        self._patience = options.start_seconds
         self._calls = threading.Lock()  # It keeps the calls in one order for all followers.
         self._ending = threading.RLock()
         self._keys = itertools.count(RANK_KEY + 1)
@@ -101,7 +100,7 @@ class DeviceGroup:
         deadline = time.monotonic() + self._patience
         while not joined:
             if time.monotonic() > deadline:
-                self.end(f"its ranks did not connect within {self._patience:g} s")
+                self.end(f"the ranks did not connect within {self._patience:g} s")
             if self.failure:
                 raise SwarmError(self.failure)
             thread.join(BEAT_SECONDS)
@@ -126,8 +125,15 @@ class DeviceGroup:
         name = f"{self.parallel.devices} x {leader.name}, {self.parallel}"
         return dataclasses.replace(leader, name=name, memory=memory)
 
+    def on_failure(self, listener: Callable[[SwarmError], None]) -> None:
+        """The listener must have the process end. From now on a call that fails never returns, and before it raises."""
+        with self._ending:
+            self._on_failure = listener
+            if self.failure:
+                listener(SwarmError(self.failure))
+
     def set_patience(self, seconds: float) -> None:
-        """End the group when any of its ranks has been silent for this long."""
+        """End the group when any of ranks has been silent for this long."""
         self._patience = seconds
         self._ranks.run(Rank.set_patience, seconds)
 
@@ -155,11 +161,11 @@ class DeviceGroup:
         with self._ending:
             if self.failure:
                 return
-            self.failure = reason
+            self.failure = GROUP_FAILED + reason
             for process in self.processes:
                 end_process(process)
-            if self.on_failure:
-                self.on_failure(SwarmError(reason))
+            if self._on_failure:
+                self._on_failure(SwarmError(self.failure))
         psutil.wait_procs(self.processes, timeout=1)
 
     def _watch(self) -> None:
@@ -177,11 +183,11 @@ class DeviceGroup:
             for follower in sorted(self._followers, key=lambda each: _is_consequence(each.liveness.last_words)):
                 liveness = follower.liveness
                 if liveness.last_words:
-                    self.end(f"its rank {follower.rank} failed: {liveness.last_words}")
+                    self.end(f"rank {follower.rank} {liveness.last_words}")
                 elif liveness.is_closed:
                     self.end(f"the process of its rank {follower.rank} ended")
                 elif liveness.silent_seconds >= self._patience:
-                    self.end(f"its rank {follower.rank} was silent for {self._patience:g} s")
+                    self.end(f"rank {follower.rank} was silent for {self._patience:g} s")
 
     def _end_after(self, error: Exception) -> None:
         """The leader's error is often only the sign of a follower's end."""
@@ -189,11 +195,11 @@ class DeviceGroup:
             time.sleep(BEAT_SECONDS)
             self._check_followers()
         if not self.failure:
-            self.end(f"its rank 0 failed: {logs.log_exception(error, 'computing')}")
+            self.end(f"rank 0 {explain_failure(error)}")
 
     def _fail(self, error: Exception) -> NoReturn:
         self._end_after(error)
-        if self.on_failure:  # A worker that lived to report the error would offer weights that it no longer has.
+        if self._on_failure:  # A worker that lived to report the error would offer weights that it no longer has.
             threading.Event().wait()
         raise SwarmError(self.failure) from error
 

@@ -40,8 +40,16 @@ def follow(spec: FollowerSpec) -> NoReturn:
     except EOFError:
         pass
     except BaseException as error:
-        liveness.say(logs.log_exception(error, "computing").encode())
+        liveness.say(_explain(error).encode())
     os._exit(0)
+
+
+def _explain(error: BaseException) -> str:
+    if "swarm.worker.group.rank" not in sys.modules:  # The imports themselves failed.
+        return f"failed: {logs.log_exception(error, 'starting')}"
+    from swarm.worker.group.rank import explain_failure
+
+    return explain_failure(error)
 
 
 def _watch_leader(liveness: Liveness, spec: FollowerSpec) -> None:

@@ -9,13 +9,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from swarm.errors import RANK_OUT_OF_MEMORY
+from swarm.logs import log_exception
 from swarm.model.parallel.mesh import Mesh
+from swarm.settings import Timeouts
 from swarm.settings.parallel import Parallel
 from swarm.wire.links.collective import NCCL_WITHIN_NODE
-from swarm.worker.device import tune_allocator
+from swarm.worker.device import is_out_of_memory, tune_allocator
 
 RANK_KEY = 0  # Calls with this key are for the `Rank` itself.
-_NCCL_ENVIRONMENT = NCCL_WITHIN_NODE | {"NCCL_RAS_ENABLE": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_NCCL_ENVIRONMENT = NCCL_WITHIN_NODE | {
+    "NCCL_RAS_ENABLE": "0",  # It listens on a port of its own.
+    # These would use the store, which is gone once the ranks have connected.
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class GroupOptions:
     devices: tuple[str, ...]  # There is one for each rank, and the first is the leader's.
     threads: int = 1  # Each rank has this many.
     memory: int | None = None  # This is the user's cap on each device.
+    start_seconds: float = Timeouts().start
+    activation_share: float = 1.0  # Activations get this much of the free memory. It falls after a group has run out.
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,12 @@ class Rank:
         """Return the bytes that are free on a GPU."""
         device = self.mesh.device
         return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
+
+def explain_failure(error: BaseException) -> str:
+    """Return what follows a rank's name in the reason for its group's end."""
+    is_memory = isinstance(error, Exception) and is_out_of_memory(error)
+    return f"{RANK_OUT_OF_MEMORY if is_memory else 'failed'}: {log_exception(error, 'computing')}"
 
 
 def _set_up_process(device: torch.device, options: GroupOptions) -> None:

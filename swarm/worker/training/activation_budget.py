@@ -5,6 +5,7 @@ import weakref
 from dataclasses import dataclass
 
 from swarm.model.common import DTYPES
+from swarm.model.meta_model import experts_per_token
 from swarm.model.side_inputs import stream_width
 from swarm.model.training.lora import frozen_bytes
 from swarm.model.training.parallel.shards import gathered_bytes
@@ -14,6 +15,7 @@ from swarm.scheduling.training.planning.cost_model import parameter_bytes
 from swarm.settings import Parallel
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import Device
+from swarm.worker.group.device_group import DeviceGroup
 from swarm.worker.training.context import TrainingContext
 from swarm.worker.training.state.parameter_store import ParameterStore
 
@@ -50,15 +52,15 @@ class ActivationBudget:
         device: Device,
         profile: pb.Profile,
         store: ParameterStore,
-        parallel: Parallel | None = None,
+        group: DeviceGroup | None = None,
     ) -> None:
-        """With `parallel` it is the budget of one rank, which has its share of everything."""
-        self._parallel = parallel or Parallel()
+        """With a `group` it is the budget of its leader, and counts of tokens are those of one rank."""
+        self._parallel = group.parallel if group else Parallel()
         self._context = context
         self._device = device
         self._store = store
         self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
-        self._usable_share = 1.0
+        self._usable_share = group.activation_share if group else 1.0
         self._fixed_bytes = 0.0
         self._copied_bytes: list[int] = []
         sizes = profile if profile.tokens else estimate_costs(context.meta_model, 1, StageOptions())
@@ -111,23 +113,26 @@ class ActivationBudget:
         if not profile.tokens:
             return 0.0
         first, end = partition.bounds[stage : stage + 2]
-        return (
-            sum(profile.block_seconds[first:end])
-            * profile.forward_share
-            * tokens
-            / profile.tokens
-            / self._parallel.devices
-        )
+        return sum(profile.block_seconds[first:end]) * profile.forward_share * tokens / profile.tokens
 
     def _activation_bytes(self, partition: pb.Partition, stage: int, tokens: int) -> tuple[float, float]:
         """Return the bytes that a microbatch keeps, and the most that a backward pass needs."""
         span = range(*partition.bounds[stage : stage + 2])
-        own_tokens = tokens / self._parallel.devices
-        blocks = [own_tokens * self._token_bytes[index] + self._copied_bytes[index] for index in span]
+        width = stream_width(self._context.config)
+        exchanged = self._exchanged_widths() * width * DTYPES[partition.precision].itemsize
+        blocks = [tokens * (self._token_bytes[index] + exchanged) + self._copied_bytes[index] for index in span]
+        devices = self._parallel.devices
+        whole_ends = 2 * 4 * tokens * devices * width if devices > 1 else 0
         if not partition.recompute:
-            return sum(blocks), sum(blocks)
-        inputs = 4 * own_tokens * stream_width(self._context.config) * len(blocks)
+            return whole_ends + sum(blocks), whole_ends + sum(blocks)
+        inputs = whole_ends + 4 * tokens * width * len(blocks)
         return inputs, inputs + max(blocks)
+
+    def _exchanged_widths(self) -> int:
+        """Return how many hidden states a block keeps of other ranks', for each of a rank's own."""
+        parallel = self._parallel
+        of_experts = experts_per_token(self._context.config) if parallel.expert > 1 else 0
+        return 2 * (parallel.tensor - 1) + (parallel.context > 1) + of_experts
 
     def _free_bytes(self, partition: pb.Partition) -> tuple[float, float]:
         """Return the bytes left on the device and on the host."""

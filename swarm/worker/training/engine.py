@@ -85,9 +85,7 @@ class TrainingEngine:
         self._stages: dict[int, _BuiltStage] = {}
         self.parameters = self.store_type(context, device.torch, services)
         self.copies = PartCopies(context, services)
-        self._budget = ActivationBudget(
-            context, device, profile, self.parameters, services.group and services.group.parallel
-        )
+        self._budget = ActivationBudget(context, device, profile, self.parameters, services.group)
         self._clock = DeviceClock(device.torch, services.note_device_work)
         COMPILER.note_progress = services.note_progress
         self.tokens = 0  # This many have passed through its stages.
@@ -125,14 +123,16 @@ class TrainingEngine:
         return CurrentWeights(self._context, groups.values(), partition.precision, self._budget.free_bytes(partition))
 
     def has_room(self, route: pb.Forward) -> bool:
-        tokens = len(route.tokens.ids) // _TOKEN_BYTES
-        return self._budget.has_room(self._stages[route.stage].partition, route.stage, tokens)
+        return self._budget.has_room(self._stages[route.stage].partition, route.stage, self._tokens_on_device(route))
+
+    def _tokens_on_device(self, route: pb.Forward) -> int:
+        return len(route.tokens.ids) // _TOKEN_BYTES
 
     def forward(self, route: pb.Forward, hidden: Any, keep: bool) -> PassResult:
         inputs = self._inputs(route, hidden)
         has_compiled = COMPILER.watch()
         model = self._stages[route.stage].current_model()
-        reservation = self._reserve(route, inputs) if keep else Reservation(Place.NOWHERE)
+        reservation = self._reserve(route) if keep else Reservation(Place.NOWHERE)
         has_graph = reservation.place is not Place.NOWHERE
         with self._computing(has_graph) as stop:
             output = model.forward(replace(inputs, keeps_on_host=reservation.place is Place.HOST))
@@ -178,7 +178,7 @@ class TrainingEngine:
                 measure = _measuring(stop(), has_compiled, results)
             return PassResult(None, measure, trace=pb.Trace(input=_sketched(hidden)) if route.is_traced else None)
         trace = pb.Trace(input=_sketched(hidden)) if route.is_traced and (add or route.is_check) else None
-        reservation = self._reserve(route, inputs) if may_defer else Reservation(Place.NOWHERE)
+        reservation = self._reserve(route) if may_defer else Reservation(Place.NOWHERE)
         deferred = self._deferral(route, reservation)
         with self._tracing(route, trace), self._computing(backward) as stop, self._noting(route, add, inputs):
             loss, input_gradient = model.loss(inputs, route.loss_weight, add or trace is not None, deferred)
@@ -204,8 +204,8 @@ class TrainingEngine:
                 return decode_on(self._device, encoded) if is_local else encoded
         return payload
 
-    def _reserve(self, route: pb.Forward, inputs: StageInputs) -> Reservation:
-        return self._budget.reserve(self._stages[route.stage].partition, route.stage, inputs.ids.numel())
+    def _reserve(self, route: pb.Forward) -> Reservation:
+        return self._budget.reserve(self._stages[route.stage].partition, route.stage, self._tokens_on_device(route))
 
     def _deferral(self, route: pb.Forward, reservation: Reservation) -> list[DeferredGradient] | None:
         """Deferred weight gradients keep every layer's input on the device, so they need room for all activations."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from swarm.errors import InputError
 from swarm.model.common import DTYPES
 from swarm.model.layers.grad_accum_linear import PlainProducts, Products, is_transposed
+from swarm.model.layers.rounded_weight import is_experts
 from swarm.model.meta_model import MetaModel, block_part
 from swarm.model.parallel.collectives import all_gather
 from swarm.model.parallel.mesh import Mesh
@@ -42,10 +43,11 @@ def _to_gather(
                 continue
             is_own = name in meta_model.aliases
             is_multiplied = is_own and len(part.shapes[name]) > 1 and meta_model.module_of(name) is head
-            is_multiplied |= is_own and (meta_model.is_matrix(name) or meta_model.is_stack(name))
+            is_multiplied |= is_own and (meta_model.is_matrix(name) or is_experts(meta_model.module_of(name)))
             dtype = DTYPES[options.precision] if is_multiplied else stored[name].dtype
+            # Those of all blocks travel together, or under tensor each block would need a collective for its norms.
             is_small = len(part.shapes[name]) < 2 or name.endswith((A, B))
-            gathered[name] = Sharded(stored[name], shard, dtype, blocks.get(part.name), is_small)
+            gathered[name] = Sharded(stored[name], shard, dtype, None if is_small else blocks.get(part.name))
     return gathered
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from swarm.model.meta_model import MetaModel
 from swarm.model.parallel.mesh import Mesh
 from swarm.model.parallel.plan import ParallelPlan
-from swarm.model.parallel.threads import run_on_threads
+from swarm.model.parallel.threads import BUILDING, run_on_threads
 from swarm.model.training.parallel.rank_stage import RankStage, SharedInputs
 from swarm.model.training.parallel.shards import shard_of
 from swarm.model.training.stage import StageInputs, StageOptions, trainable
@@ -56,7 +56,8 @@ def _run_rank(
     options: StageOptions,
     mesh: Mesh,
 ) -> float:
-    *earlier, last = (RankStage(mesh, config, *span, stored[mesh.rank], options) for span in spans)
+    with BUILDING:
+        *earlier, last = (RankStage(mesh, config, *span, stored[mesh.rank], options) for span in spans)
     shared = SharedInputs.of(inputs)
     whole = inputs if mesh.rank == 0 else None
     for stage in earlier:

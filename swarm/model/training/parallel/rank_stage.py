@@ -92,7 +92,7 @@ class RankStage:
         layout = TokenLayout(self._mesh, inputs.ids.shape, inputs.lengths)
         hidden = None
         if shared.hidden_dtype:
-            hidden = layout.scatter(whole and whole.hidden, self._width, shared.hidden_dtype)
+            hidden = layout.scatter(whole.hidden if whole else None, self._width, shared.hidden_dtype)
         ids = layout.pick(inputs.ids, layout.row_tokens, 0)
         labels = layout.pick(inputs.labels, layout.row_tokens, IGNORED)
         own = replace(inputs, ids=ids, labels=labels, hidden=hidden, lengths=layout.lengths, row_lengths=())

@@ -3,14 +3,17 @@
 import functools
 import math
 
+import torch
+
 from swarm.errors import InputError
 from swarm.model.common import rope_threshold
 from swarm.model.meta_model import MetaModel
 from swarm.model.parallel.plan import ParallelPlan
-from swarm.model.parity_check import check_stages_with
+from swarm.model.parity_check import check_stages_with, try_stages_with
 from swarm.model.recurrent import is_recurrent
 from swarm.model.training.parallel.on_threads import run_on_ranks
-from swarm.settings import Parallel, TrainSettings
+from swarm.model.training.stage import StageOptions
+from swarm.settings import Lora, Parallel, TrainSettings
 from swarm.settings.parallel import DEGREES
 
 
@@ -21,6 +24,11 @@ def check_parallel_training(settings: TrainSettings, meta_model: MetaModel, para
     run = functools.partial(run_on_ranks, small)
     what = f"trained with parallel: {parallel}"
     traits = check_stages_with(run, meta_model.config, bool(settings.packing), small.sequence_shards, what)
+    may_be_narrow = settings.precision == "auto" and settings.device != "cpu" and torch.cuda.is_available()
+    precision = "bf16" if may_be_narrow or settings.precision in ("bf16", "fp16") else "fp32"
+    lora = settings.lora and Lora(r=settings.lora.r)
+    options = StageOptions(precision, recompute=settings.recompute is not False, lora=lora)
+    try_stages_with(run, meta_model.config, options, small.sequence_shards, what)
     has_dropout = traits.has_dropout or bool(settings.lora and settings.lora.dropout)
     if has_dropout and not settings.objective.disables_dropout:
         raise InputError(

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from swarm.model.common import upload
 from swarm.model.parallel.mesh import Mesh
+from swarm.settings import Parallel
 
 PADDING = -1
 
@@ -23,6 +24,14 @@ def _deal(lengths: Sequence[int], count: int) -> list[list[int]]:
         sets[lightest].append(index)
         totals[lightest] += lengths[index]
     return sets
+
+
+def own_token_count(parallel: Parallel, shape: torch.Size, lengths: Sequence[int]) -> int:
+    """Return how many tokens `TokenLayout` gives each rank."""
+    rows, length = shape
+    if lengths:
+        length = max(sum(lengths[index] for index in each) for each in _deal(lengths, parallel.row_shards))
+    return math.ceil(rows / parallel.row_shards) * math.ceil(length / parallel.sequence_shards)
 
 
 class TokenLayout:

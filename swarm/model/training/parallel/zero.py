@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from swarm.model.parallel.mesh import Axis, Mesh, Wait
 from swarm.model.training.parallel.shards import Shard
 
+_ALONE_VALUES = 1 << 22  # For a tensor of this size, copying it into a bucket costs more than a collective of its own.
+
 
 class Sharded(NamedTuple):
     """A tensor of a stage that several ranks compute with."""
@@ -23,7 +25,6 @@ class Sharded(NamedTuple):
     shard: Shard
     dtype: torch.dtype  # It is gathered in this type.
     block: int | None  # It is needed only while this block runs, or else during a whole pass.
-    is_small: bool
 
 
 def _has_memory(buffer: Tensor) -> bool:
@@ -80,8 +81,15 @@ class _Bucket:
         if len(self._stored) == 1:
             self._arrival = self._axis.start_all_gather(self._weights, self._stored[0].to(self._weights.dtype))
             return
-        stacked = self._axis.all_gather(torch.cat(self._stored).to(self._weights.dtype))
-        torch.split_with_sizes_copy(stacked, self._lengths, 1, out=self._by_rank(self._weights))
+        stacked = torch.empty_like(self._weights)
+        arrival = self._axis.start_all_gather(stacked, torch.cat(self._stored).to(stacked.dtype))
+
+        def copy_out() -> None:
+            arrival()
+            by_rank = stacked.view(self._axis.size, -1)
+            torch.split_with_sizes_copy(by_rank, self._lengths, 1, out=self._by_rank(self._weights))
+
+        self._arrival = copy_out
 
     def await_gather(self) -> None:
         if self._arrival:
@@ -101,7 +109,10 @@ class _Bucket:
         """Return a call that adds this rank's shard of the gradients' sum to its accumulators, and frees them."""
         if not (add and _has_memory(self._gradients)):
             return functools.partial(_free, self._gradients)
-        whole = self._gradients if len(self._stored) == 1 else torch.cat(self._by_rank(self._gradients), 1).view(-1)
+        whole = self._gradients
+        if len(self._stored) > 1:
+            whole = torch.cat(self._by_rank(whole), 1).view(-1)
+            _free(self._gradients)
         summed = self._axis.start_reduce_scatter(whole)
 
         def finish() -> None:
@@ -120,7 +131,8 @@ class ShardedWeights:
         alike: dict[tuple, dict[str, Sharded]] = defaultdict(dict)
         for name, tensor in tensors.items():
             kind = tensor.shard.degree, tensor.dtype, tensor.stored.requires_grad
-            alike[(None, *kind) if tensor.is_small else (tensor.block, name)][name] = tensor
+            is_alone = tensor.shard.compute_shape.numel() >= _ALONE_VALUES
+            alike[(tensor.block, name if is_alone else kind)][name] = tensor
         self._buckets: dict[int | None, list[_Bucket]] = defaultdict(list)
         self.parameters: dict[str, nn.Parameter] = {}
         for (block, *_), members in alike.items():

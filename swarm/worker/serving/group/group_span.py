@@ -88,6 +88,13 @@ class GroupSpan:
 
     def hold(self, index: int, tensors: Iterable[tuple[str, Tensor | Packed]]) -> None:
         """Load one block. Only the leader reads files, and it sends each rank its slice of one tensor at a time."""
+        try:
+            self._hold(index, tensors)
+        except Exception:
+            self.drop(index)  # Some ranks may have their slices, and nobody else would free them.
+            raise
+
+    def _hold(self, index: int, tensors: Iterable[tuple[str, Tensor | Packed]]) -> None:
         own = []
         for name, whole in tensors:
             for rank in range(self.ranks.count):

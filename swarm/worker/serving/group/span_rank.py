@@ -89,6 +89,7 @@ class SpanRank:
         self._loading[index] = self._loader.submit(self.span.hold, index, self._staged.pop(index).items())
 
     def start_dropping(self, index: int) -> None:
+        self._staged.pop(index, None)
         self._loading[index] = self._loader.submit(self.span.drop, index)
 
     def start_loading_matrix(

@@ -7,6 +7,7 @@ import torch
 
 from swarm.model.meta_model import Part
 from swarm.model.parallel.plan import ParallelPlan
+from swarm.model.training.parallel.token_layout import own_token_count
 from swarm.model.training.stage import StageOptions
 from swarm.wire import swarm_pb2 as pb
 from swarm.worker.device import Device
@@ -47,6 +48,12 @@ class GroupEngine(TrainingEngine):
 
     def _new_stage(self, span: tuple[int, int], held: list[Any], options: StageOptions) -> Any:
         return GroupStage(self._group, self._context.config, span, held, options)
+
+    def _tokens_on_device(self, route: pb.Forward) -> int:
+        """A rank's share includes its padding."""
+        rows = route.tokens.rows
+        shape = torch.Size([rows, super()._tokens_on_device(route) // rows])
+        return own_token_count(self._group.parallel, shape, route.tokens.lengths)
 
     def retain(self, partition: pb.Partition, stages: Sequence[int], groups: Sequence[int]) -> None:
         super().retain(partition, stages, groups)

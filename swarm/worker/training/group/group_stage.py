@@ -29,11 +29,13 @@ class GroupStage:
         self, group: DeviceGroup, config: Any, span: tuple[int, int], held: list[GroupParams], options: StageOptions
     ) -> None:
         self._ranks = group.create(_build, config, span, options, *(params.ranks for params in held))
+        self._group = group
         self._next_key = itertools.count()
         self._keys = WeakTensorKeyDictionary()
         self._abandoned: deque[int] = deque()
 
     def refresh_weights(self) -> None:
+        self._group.discard_unused()  # Such as the snapshots of a checkpoint that has been written.
         self._ranks.run(RankStage.refresh_weights)
 
     def release(self) -> None:
