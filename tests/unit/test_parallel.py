@@ -13,7 +13,7 @@ from swarm.model.parallel.mesh import even_bounds
 from swarm.model.parallel.plan import ParallelPlan, Split
 from swarm.model.parallel.threads import run_on_threads
 from swarm.model.training.loss_call import NamedTensors
-from swarm.model.training.parallel import context_parallel
+from swarm.model.training.parallel import context_parallel, zero
 from swarm.model.training.parallel.on_threads import run_on_ranks, stored_on
 from swarm.model.training.parallel.rank_stage import RankStage, SharedInputs
 from swarm.model.training.parallel.shards import Shard
@@ -106,7 +106,8 @@ def assert_same_gradients(model, tensors, tolerance=1e-4):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_each_kind_gives_the_gradients_of_one_process(family, changes, kinds):
+def test_each_kind_gives_the_gradients_of_one_process(monkeypatch, family, changes, kinds):
+    monkeypatch.setattr(zero, "_ALONE_VALUES", 2000)  # Some matrices then travel alone, and others in buckets.
     model, config = model_of(family, **changes)
     rows = ragged_rows()
     expected = summed_loss(model, rows)

@@ -9,7 +9,7 @@ from swarm.cli.volunteer.device_loan import HAND_OVER_SECONDS, DeviceLoan, Pause
 from swarm.cli.volunteer.gpu_use import GpuProcess, OwnerUse
 from swarm.cli.volunteer.hours import Hours
 from swarm.cli.volunteer.worker_process import Unreachable
-from swarm.errors import InputError, SwarmError
+from swarm.errors import GROUP_FAILED, InputError, SwarmError
 from swarm.terminal.display import TerminalSummary
 
 DAYS = "mon", "tue", "wed", "thu", "fri", "sat", "sun"
@@ -180,6 +180,16 @@ def test_a_run_that_ends_during_the_hand_over_is_not_waited_for(loan):
     loan.process.leave("the run is finished")
     loan.update(2, PAUSE, False)
     assert loan.is_over and not loan.error
+
+
+def test_a_group_that_loses_a_rank_is_started_again_three_times(loan):
+    error = SwarmError(GROUP_FAILED + "the process of rank 1 ended")
+    for now in range(1000, 5000, 1000):
+        assert not loan.is_over
+        vars(loan.process).update(last_state={"state": "left", "reason": ""}, failure=error, has_ended=True)
+        loan.update(now, None, False)
+        loan.update(now + 500, None, False)
+    assert (loan.process, loan.error) == (None, error)
 
 
 @pytest.mark.parametrize(
