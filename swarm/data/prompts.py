@@ -56,6 +56,8 @@ class PromptReader:
         cells = {normalized(name): cell for name, cell in value.items()}
         if len(cells) < len(value):
             raise BadRow("two columns have the same name but for case or spaces")
+        if not is_empty(cells.get("history")) and cells["history"] != "[]":
+            raise BadRow("grpo does not read history: make the prompt a list of turns that begins with those")
         used, prompt = ("", self._from_template(cells)) if self._prompt_parts else self._stored(cells, is_table)
         others = {name.strip(): cell for name, cell in value.items() if normalized(name) not in (used, "")}
         if clashing := others.keys() & _RESERVED:

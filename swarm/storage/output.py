@@ -143,7 +143,7 @@ class Output:
         present = self._read_record()
         gives_way = present and present != record and present == self._seen and not self.has_progress()
         if gives_way or self.folder.sizes().get(RECORD) == 0:
-            for name in ("assets", reference_store.FOLDER, _REWIND, RECORD):
+            for name in ("assets", reference_store.FOLDER, "rollouts", _REWIND, RECORD):
                 self.folder.remove(name)
             present = None
         if present is None:

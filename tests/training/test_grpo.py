@@ -43,6 +43,7 @@ def greedy_reply(model, prompt, length):
 
 def assert_refuses_clients(invite):
     with closing(Policy(invite, None, timeout=1)) as outsider:
+        assert "remainder" not in outsider._client.spec.settings
         with pytest.raises(MissingBlocks):
             outsider.complete(1, [([5], 0)], 1, Sampling(), (), threading.Event())
         assert not any(known.connection and known.connection.round_trip for known in outsider._client._known.values())

@@ -88,5 +88,8 @@ def test_grpo_of_all_weights_takes_its_kl_term_from_a_served_reference(tmp_path)
     with Serving(settings["model"], tmp_path, (4,)) as serving:
         settings["objective"] |= {"beta": 0.5, "reference": serving.invite}
         events = train(settings)
+        other = {"model": save_chat_model(tmp_path / "other", initializer_range=0.2), "output": str(tmp_path / "next")}
+        assert train(settings | other | {"steps": 1}).said("is not the starting model")
+    assert not events.said("is not the starting model")
     assert_replayed(settings, replay(settings), events)
     assert events.steps()[-1]["scalars"]["kl"] > 1e-4

@@ -78,6 +78,7 @@ def test_other_names_a_template_and_other_formats_give_prompts_too(settings, tmp
     ("row", "message"),
     [
         ({"messages": [*HI, {"role": "assistant", "content": "Yes"}]}, "objective sft trains on"),
+        ({"prompt": "a", "history": [["b", "c"]]}, "grpo does not read history"),
         ({"text": "Once"}, "objective sft trains on"),
         ({"chosen": "a", "rejected": "b"}, "objective dpo trains on"),
         ({"question": "Why?"}, "needs prompt, but has 'question'; data.columns"),
@@ -199,6 +200,8 @@ def test_stored_rollouts_are_used_only_while_they_are_on_policy(settings, tmp_pa
     assert calls_behind([3], prompts[::-1]) == [8]
     run.settings.optimizer.lr /= 2
     assert calls_behind([2]) == calls_behind([2]) == [9]
+    run.record = run.record.model_copy(update={"id": "another run"})
+    assert calls_behind([2]) == [10]
 
     newer = Output(str(tmp_path))
     newer.start(newer.record(), {})

@@ -32,7 +32,8 @@ from swarm.scheduling.training.lifecycle import LifecycleConfig, RunLifecycle
 from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.planning.links import WorkerLinks
 from swarm.scheduling.training.scheduler import TrainingScheduler
-from swarm.settings import Data, Logging
+from swarm.settings import Data, Grpo, Logging
+from swarm.settings.generation import Reward
 from swarm.storage.output import Superseded
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import FLEET, Caller
@@ -274,6 +275,8 @@ class TrainingCoordinator:
             settings.offload.folder = None
             settings.output = _HIDDEN
             settings.data = Data(path=[_HIDDEN], seq_len=settings.data.seq_len)
+            if isinstance(settings.objective, Grpo):
+                settings.objective.rewards = [Reward(_HIDDEN)] * len(settings.objective.rewards)
         if not caller.is_worker:  # `swarm status` reads only the model's name, whatever its release.
             capabilities = own_capabilities()
         needed = [BALANCE_LOSS] if getattr(run.meta_model.config, "output_router_logits", False) else []

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from swarm.coordinator.events import Reporter
 from swarm.coordinator.inbox import Inbox
 from swarm.coordinator.training.generation.advantages import figures_of, training_examples
@@ -29,6 +31,8 @@ from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.waiting import Awaited
 from swarm.settings import Grpo
 from swarm.wire import swarm_pb2 as pb
+
+_ROUNDING = 0.05  # One model's log-probabilities may differ this much on average between two precisions.
 
 
 def _with_reference(batch: Batch, log_probs: Sequence[Any]) -> Batch:
@@ -56,6 +60,8 @@ class GrpoSource:
         self._prompts = BatchPrefetcher(run, inbox.wake, reporter.data, splits=False)
         self._maker = RolloutMaker(run, objective, inference, lambda text: inbox.post(reporter.notice, text))
         self._background = Background("making rollouts", inbox.wake)
+        self._reporter = reporter
+        self._has_compared = False
         self._size = 0
         self._newest: tuple[int, Batch] | None = None  # A step that is asked for again gets the same batch.
         self._scoring: ScoringPass | None = None
@@ -76,6 +82,9 @@ class GrpoSource:
                 return self._awaited(f"the rollouts of step {step}")
             self._newest = step, made
         batch = self._newest[1]
+        if self._teacher and step == 1 and not self._has_compared:
+            self._scoring = ScoringPass(self._run, batch.examples, self._size)
+            return self._scoring.work
         if self._objective.beta and REFERENCE not in batch.examples[0].per_target:
             self._scoring = ScoringPass(self._run, batch.examples, self._size, without_adapter=True)
             return self._scoring.work
@@ -90,9 +99,23 @@ class GrpoSource:
         return _with_reference(batch, [scores.logprobs for scores in self._teacher.score(examples, 0, cancelled)])
 
     def scored(self, work: StepSpec, log_probs: Sequence[Sequence[float]]) -> None:
-        if self._newest and self._scoring and work is self._scoring.work:
-            step, batch = self._newest
+        assert self._newest and self._scoring and work is self._scoring.work
+        step, batch = self._newest
+        if self._teacher:
+            self._compare_with_reference(batch, self._scoring.log_probs(log_probs))
+        else:
             self._newest = step, _with_reference(batch, self._scoring.log_probs(log_probs))
+
+    def _compare_with_reference(self, batch: Batch, log_probs: Sequence[np.ndarray]) -> None:
+        """Before the first step the workers have the starting model, which a served reference should be."""
+        self._has_compared = True
+        served = np.concatenate([example.per_target[REFERENCE] for example in batch.examples])
+        difference = np.abs(np.concatenate(log_probs) - served).mean()
+        if difference > _ROUNDING:
+            self._reporter.notice(
+                "warning: objective.reference is not the starting model, or is quantized: their log-probabilities "
+                f"differ by {difference:.2g} a token"
+            )
 
     def held_out(self, progress: pb.Progress) -> Evaluated | Awaited:
         """The loss is minus the mean reward, so that here too the lower is the better."""

@@ -14,6 +14,7 @@ from swarm.data.completions import Completion
 from swarm.data.example import Example
 from swarm.errors import SwarmError, describe
 from swarm.settings import Grpo
+from swarm.storage.deadline import within
 from swarm.storage.output import digest
 from swarm.storage.rollouts import Group, Rollout, Rollouts, RolloutStore
 
@@ -26,7 +27,7 @@ def _recipe(run: ResolvedRun) -> str:
     del settings["objective"]["reward_timeout"]
     schedule_steps = None if run.settings.optimizer.schedule == "constant" else run.steps
     rewind = run.output.checkpoints.rewind
-    return digest([settings, schedule_steps, rewind and rewind.generation])
+    return digest([run.record.id, settings, schedule_steps, rewind and rewind.generation])
 
 
 def _reward_arguments(prompts: Sequence[Example], texts: Sequence[str], completions: Sequence[Completion]) -> Any:
@@ -101,7 +102,7 @@ class RolloutMaker:
         try:
             while True:
                 try:
-                    return use_store()
+                    return within(self._run.settings.timeouts.hang, use_store)
                 except SwarmError:
                     raise
                 except Exception as error:
