@@ -16,7 +16,7 @@ from swarm.errors import InputError, describe
 from swarm.wire import access_pb2 as access
 from swarm.wire.auth.interceptor import AuthInterceptor
 from swarm.wire.auth.pki import CLIENT, COORDINATOR, FLEET, OPERATOR, WORKER, Caller, parse_invite
-from swarm.wire.channels import listen, own_host_towards, split_address
+from swarm.wire.channels import close_unstarted, listen, own_host_towards, split_address
 from swarm.wire.coordinator_channel import certificate_at
 
 # The invites that a swarm always has, by the names of their files and event fields.
@@ -69,13 +69,24 @@ class AccessManager:
             host = own_host_towards(head) if head else "127.0.0.1"
             asked_port = 0
         self.host = host
-        port = self._listen(host, asked_port)
+        port, is_remembered = self._listen(host, asked_port)
+        try:
+            if is_remembered:
+                with self._starting():
+                    state.update(port=port)
+            self._make_invites(port, advertise, head)
+        except BaseException:
+            close_unstarted(self.server)
+            raise
+
+    def _make_invites(self, port: int, advertise: str | None, head: str | None) -> None:
+        host = self.host
         if host in ("0.0.0.0", "[::]"):
             host = own_host_towards(head) if head else outward_host()
         self._own_address = f"{host}:{port}"
         self.address = _with_port(advertise or host, port)
         if advertise and host == "127.0.0.1":
-            notify("the coordinator listens only on loopback; give --listen too, unless a tunnel leads there")
+            self._notify("the coordinator listens only on loopback; give --listen too, unless a tunnel leads there")
         fleet_address = self.address if head and host == "127.0.0.1" else self._own_address
         self.fleet_invite = self._authority.invite(fleet_address, access.Grant(id=FLEET, role=FLEET))
         self.own_invite = self._authority.invite(self._own_address, access.Grant(id=COORDINATOR, role=CLIENT))
@@ -91,8 +102,8 @@ class AccessManager:
         except OSError as error:
             raise self.state.unusable(error) from None
 
-    def _listen(self, host: str, asked: int) -> int:
-        """Open the server and return its port. The remembered port stays the swarm's, even if it is taken just now."""
+    def _listen(self, host: str, asked: int) -> tuple[int, bool]:
+        """Open the server. Return its port and whether to remember it. A stand-in for a taken port is not."""
         try:
             self.server, port = listen(f"{host}:{asked or self.state.port}", self.auth)
         except InputError:
@@ -102,10 +113,8 @@ class AccessManager:
             self._notify(
                 f"port {self.state.port} is taken, so earlier invites do not lead here; --listen fixes another"
             )
-            return port
-        with self._starting():
-            self.state.update(port=port)
-        return port
+            return port, False
+        return port, True
 
     def _renew_standing(self) -> None:
         """Write the standing invites. They are the same at every start, until one is revoked."""

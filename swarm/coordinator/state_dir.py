@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -63,18 +64,21 @@ class StateDir:
         """
         stem = hashlib.sha256(subject.encode()).hexdigest()[:12]
         defaults = (_home() / group / f"{stem}-{number}" for number in itertools.count(1))
-        try:
-            self._lock = self._lock_first_free([folder] if folder else defaults)
-            self.is_second = not folder and not self.folder.name.endswith("-1")
-            if not (self.folder / _KEY).exists():
-                self.write(_KEY, CertificateAuthority.generate())
-            self.authority = CertificateAuthority((self.folder / _KEY).read_bytes())
-            stored = self.folder / _RECORD
-            self._record = _Record.model_validate_json(stored.read_bytes()) if stored.exists() else _Record()
-        except (OSError, ValueError) as error:
-            raise self.unusable(error) from None
-        if self._record.format > FORMAT:
-            raise InputError(f"the state folder {self.folder} needs a newer release of swarm")
+        with ExitStack() as on_error:
+            try:
+                self._lock = self._lock_first_free([folder] if folder else defaults)
+                on_error.callback(self.close)
+                self.is_second = not folder and not self.folder.name.endswith("-1")
+                if not (self.folder / _KEY).exists():
+                    self.write(_KEY, CertificateAuthority.generate())
+                self.authority = CertificateAuthority((self.folder / _KEY).read_bytes())
+                stored = self.folder / _RECORD
+                self._record = _Record.model_validate_json(stored.read_bytes()) if stored.exists() else _Record()
+            except (OSError, ValueError) as error:
+                raise self.unusable(error) from None
+            if self._record.format > FORMAT:
+                raise InputError(f"the state folder {self.folder} needs a newer release of swarm")
+            on_error.pop_all()
 
     def unusable(self, error: Exception) -> InputError:
         """Return the error for a folder that cannot be read or written at the start."""

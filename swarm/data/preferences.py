@@ -1,5 +1,6 @@
 """From preference rows to examples: pairs for DPO, and labelled answers for KTO."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -66,13 +67,30 @@ class VerdictEncoder(PairEncoder):
             result.desirable += sum(sequence.per_sequence[DESIRABLE] for sequence in usable)
 
 
+def _partners(prompts: Sequence[bytes]) -> list[int]:
+    """Return the place of the example whose answer each one gets. A negative place counts from the end.
+
+    Neighbours with one prompt, as a pair's two answers are, get the answers of as many examples before them all.
+    """
+    partners: list[int] = []
+    for _, group in itertools.groupby(prompts):
+        first = len(partners)
+        count = len(list(group))
+        others = len(prompts) - count
+        if not others:
+            return list(range(-1, count - 1))
+        partners += [first - 1 - distance % others for distance in reversed(range(count))]
+    return partners
+
+
 def mismatched(examples: Sequence[Example], seq_len: int) -> list[Example]:
-    """Return each example's prompt with the answer of the one before it. KTO estimates its KL term on these."""
+    """Return each example's prompt with the answer of one before it. KTO estimates its KL term on these."""
     starts = [1 + int(np.argmax(example.labels[1:] != IGNORED)) for example in examples]
+    partners = _partners([example.ids[:start].tobytes() for example, start in zip(examples, starts, strict=True)])
     sequences = []
-    for index, (example, start) in enumerate(zip(examples, starts, strict=True)):
-        other = examples[index - 1]
-        answer = slice(starts[index - 1], None)
+    for example, start, partner in zip(examples, starts, partners, strict=True):
+        other = examples[partner]
+        answer = slice(starts[partner], None)
         ids = np.concatenate([example.ids[:start], other.ids[answer]])
         labels = np.concatenate([np.full(start, IGNORED, np.int32), other.labels[answer]])
         sequences.append(Example(ids[:seq_len], labels[:seq_len]))

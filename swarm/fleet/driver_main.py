@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -83,9 +84,10 @@ def _next_request(pipe: IO[bytes]) -> Request | None:
 
 
 def main() -> None:
-    # Ray's processes must not inherit the pipes, and what a library prints must not enter them.
+    # Ray's processes must not inherit the pipes.
     requests = os.fdopen(os.dup(0), "rb")
-    pipe = os.fdopen(os.dup(1), "wb")
+    pipe = os.fdopen(int(sys.argv[1]), "wb")
+    os.set_inheritable(pipe.fileno(), False)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # A batch scheduler signals every process. The parent decides.

@@ -1,12 +1,13 @@
 """Fleets whose Ray driver is a child process, so that Ray never enters the process of a user's script.
 
 That process may have a Ray cluster of its own, before or after. `driver_main` is the child. The two exchange pickles
-over its standard input and output, which nobody else can reach.
+over its standard input and a pipe for the replies, which nobody else can reach.
 """
 
 import itertools
 import os
 import pickle
+import queue
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 from swarm.coordinator.interfaces import Fleet, FleetListener
 from swarm.errors import InputError, SwarmError
+from swarm.logs import log_exception
 from swarm.scheduling.worker_kinds import ClusterOffer
 from swarm.settings import ServeSettings, TrainSettings
 
@@ -50,6 +52,28 @@ class FleetFacts(NamedTuple):
     head: str | None
 
 
+class _Call(Future[Any]):
+    """The outcome of a request. The thread that waits for it gives its notices, as only that one may show them."""
+
+    def __init__(self, notify: Notify) -> None:
+        super().__init__()
+        self._notify = notify
+        self._notices: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self.add_done_callback(lambda _: self._notices.put(None))
+
+    def notice(self, text: str) -> None:
+        """A fleet may give notices long after the call that made it."""
+        if self.done():
+            self._notify(text)
+        else:
+            self._notices.put(text)
+
+    def wait(self) -> Any:
+        for text in iter(self._notices.get, None):
+            self._notify(text)
+        return self.result()
+
+
 def _joined_cluster() -> str | None:
     """Return the address of the cluster that the user has connected to, unless their `ray.init` started it."""
     ray = sys.modules.get("ray")
@@ -74,18 +98,18 @@ class DriverProcess:
         self._error: SwarmError | None = None  # This is set once the child has ended.
 
     def for_training(self, settings: TrainSettings, run: str, notify: Notify) -> tuple[TrainSettings, Fleet]:
-        settings, facts = self.request(None, "for_training", settings, run, notify=notify).result()
+        settings, facts = self.request(None, "for_training", settings, run, notify=notify).wait()
         return settings, _RemoteFleet(self, facts)
 
     def usable_nodes(self, settings: TrainSettings, notify: Notify) -> ClusterOffer:
-        offer: ClusterOffer = self.request(None, "usable_nodes", settings, notify=notify).result()
+        offer: ClusterOffer = self.request(None, "usable_nodes", settings, notify=notify).wait()
         return offer
 
     def best_precision(self, settings: ServeSettings, notify: Notify) -> str:
-        return str(self.request(None, "best_precision", settings, notify=notify).result())
+        return str(self.request(None, "best_precision", settings, notify=notify).wait())
 
     def for_serving(self, settings: ServeSettings, model: str, swarm: str, notify: Notify) -> Fleet:
-        return _RemoteFleet(self, self.request(None, "for_serving", settings, model, swarm, notify=notify).result())
+        return _RemoteFleet(self, self.request(None, "for_serving", settings, model, swarm, notify=notify).wait())
 
     def request(
         self,
@@ -94,8 +118,8 @@ class DriverProcess:
         *arguments: Any,
         notify: Notify | None = None,
         listener: FleetListener | None = None,
-    ) -> Future[Any]:
-        outcome: Future[Any] = Future()
+    ) -> _Call:
+        outcome = _Call(notify or (lambda _: None))
         with self._lock:
             if self._error:
                 outcome.set_exception(self._error)
@@ -104,7 +128,7 @@ class DriverProcess:
             number = next(self._numbers)
             self._pending[number] = outcome
             if notify:
-                self._notifiers[number] = notify
+                self._notifiers[number] = outcome.notice
             if listener:
                 self._listeners[number] = listener
             assert process.stdin
@@ -119,22 +143,37 @@ class DriverProcess:
         environment = quiet | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         if address := _joined_cluster():
             environment["RAY_ADDRESS"] = address
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "swarm.fleet.driver_main"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment,
-            process_group=0,  # A terminal or a notebook interrupts the whole of the caller's group.
-        )
-        threading.Thread(target=self._read, args=(process,), name="fleet", daemon=True).start()
+        # Python may print before any of the child's code runs, so the replies cannot share its standard output.
+        reading, writing = os.pipe()
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "swarm.fleet.driver_main", str(writing)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[writing],
+                env=environment,
+                process_group=0,  # A terminal or a notebook interrupts the whole of the caller's group.
+            )
+        except BaseException:
+            os.close(reading)
+            raise
+        finally:
+            os.close(writing)
+        threading.Thread(target=self._read, args=(process, reading), name="fleet", daemon=True).start()
         return process
 
-    def _read(self, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout
-        with process.stdout, suppress(EOFError, OSError, pickle.UnpicklingError):
-            while True:
-                self._on_reply(pickle.load(process.stdout))
-        error = SwarmError(f"the process that manages the workers ended with status {process.wait()}")
+    def _read(self, process: subprocess.Popen[bytes], pipe: int) -> None:
+        try:
+            with os.fdopen(pipe, "rb") as replies:
+                while True:
+                    self._on_reply(pickle.load(replies))
+        except (EOFError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+            problem = "stopped answering" if process.returncode is None else f"ended with status {process.returncode}"
+        except Exception as unexpected:
+            problem = f"gave a reply that cannot be used: {log_exception(unexpected, 'managing the workers')}"
+        error = SwarmError(f"the process that manages the workers {problem}")
         with self._lock:
             self._error = error
         for outcome in self._pending.values():

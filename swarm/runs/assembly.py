@@ -72,7 +72,7 @@ class TrainingRun:
             if run.settings.parallel == "auto":
                 run = with_chosen_degrees(run, fleets.usable_nodes(run.settings, notify), notify_and_save)
             settings, fleet = fleets.for_training(run.settings, run.record.id, notify)
-            self.resolved = run = replace(run, settings=settings)
+            self.resolved = run = replace(run, settings=settings, inference_digest=inference.digest)
             event_sink = site(run, options.http_ports, notify) if site else None
             self.coordinator = TrainingCoordinator(
                 run, inference, fleet, show, options.listen, options.advertise, options.state, event_sink, checks

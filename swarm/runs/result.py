@@ -69,6 +69,8 @@ class TrainResult:
             raise InputError(f"precision is one of {', '.join(_PRECISIONS)}, not {precision!r}")
         if best and step is not None:
             raise InputError("give either step or best")
+        if best and self.best_step is None:
+            raise InputError("the result has no best checkpoint: that needs checkpoint.keep_best, and an evaluation")
         folder = os.fspath(destination)
         chosen = self.step if step is None else step
         export(

@@ -3,10 +3,11 @@
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from swarm.runs.arguments import Run, settings_of
 from swarm.runs.callbacks import Callback, Event, EventLoop
@@ -16,8 +17,10 @@ from swarm.runs.result import TrainResult
 
 if TYPE_CHECKING:
     from swarm.coordinator.interfaces import FleetSource
+    from swarm.coordinator.training.preflight import ResolvedRun
 
-_RESULT_EVENTS = "step", "eval", "restore", "done", "stopped"
+_RESULT_EVENTS = "step", "eval", "restore", "best", "done", "stopped"
+T = TypeVar("T")
 
 
 def _line_printer() -> Callable[[Event], None]:
@@ -33,6 +36,30 @@ def _line_printer() -> Callable[[Event], None]:
                 print(line, file=sys.stdout, flush=True)
 
     return show
+
+
+def _result(run: "ResolvedRun", generation: int, events: list[Event]) -> TrainResult:
+    """Add what the output has of the starts before this generation. The run is saved, so an outage only warns."""
+    from swarm.storage.deadline import within
+    from swarm.storage.output import EventLogReader
+    from swarm.storage.store_errors import explain_store_error
+
+    def read(call: Callable[[], T], otherwise: T, what: str) -> T:
+        try:
+            return within(run.settings.timeouts.hang, call)
+        except Exception as error:
+            cause = explain_store_error(error, "reading the run's result")
+            warnings.warn(f"the result lacks {what}, as the output cannot be read: {cause}", stacklevel=4)
+            return otherwise
+
+    def stored_best() -> int | None:
+        best = run.best_checkpoint()
+        return best[0].step if best else None
+
+    own_best = next((event["step"] for event in reversed(events) if event["event"] == "best"), None)
+    best_step = read(stored_best, own_best, "any earlier start's best step")
+    earlier = read(lambda: list(EventLogReader(run.output).news(generation)), [], "any earlier start's events")
+    return TrainResult.of(run.output.folder.url, [*earlier, *events], best_step)
 
 
 def train(
@@ -89,14 +116,10 @@ def train(
 
         from swarm.fleet.driver_process import DriverProcess
         from swarm.runs.assembly import TrainingRun
-        from swarm.storage.output import EventLogReader
 
         source = fleets or stack.enter_context(closing(DriverProcess()))
         training = TrainingRun(settings, source, loop.add, options)
-        output = training.resolved.output
-        generation = output.generation
+        generation = training.resolved.output.generation
         signals.enter_context(fatal_signals_put_off(loop.stop))
         loop.train(training)
-        best = output.checkpoints.best()
-        earlier = EventLogReader(output).news(generation)
-        return TrainResult.of(output.folder.url, [*earlier, *events], best[0].step if best else None)
+        return _result(training.resolved, generation, events)

@@ -74,6 +74,12 @@ def listen(address: str, auth: AuthInterceptor, patience: float = 60.0) -> tuple
         ) from None
 
 
+def close_unstarted(server: grpc.Server) -> None:
+    """Free the port of a server that never started. gRPC's `stop` does nothing to such a one."""
+    server.start()
+    server.stop(None)
+
+
 def add_health(server: grpc.Server) -> Callable[[str, bool], None]:
     """Add the standard health service, and return a setter for named services. The server as a whole is serving."""
     servicer = health.HealthServicer()

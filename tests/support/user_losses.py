@@ -66,3 +66,23 @@ class BadName(swarm.Loss):
 
 def function(targets):
     return -targets.log_probs.sum()
+
+
+class Anchored(swarm.Loss):
+    needs_reference = True
+
+    def __call__(self, targets):
+        return (targets.sum_by_sequence(targets.log_probs) - targets.per_sequence["reference_log_probs"]).square().sum()
+
+
+class Reinforce(swarm.Loss):
+    def __call__(self, targets):
+        advantage = targets.per_sequence["advantage"][targets.sequence]
+        return (advantage * (targets.per_target["reference_log_probs"] - targets.log_probs)).sum()
+
+
+class Taught(swarm.Loss):
+    candidates = "teacher_ids"
+
+    def __call__(self, targets):
+        return -(targets.per_target["teacher_log_probs"].exp() * targets.candidate_log_probs).sum()

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import peft
+import psutil
 import pytest
 
 from swarm.storage.export import export
@@ -74,6 +75,18 @@ def test_on_two_by_two_workers_through_a_kill_and_a_resume(tmp_path, objective, 
     assert bool(second.said("load the starting model")) == (objective.get("name") in ("dpo", "kto"))
     if objective.get("name") == "kto":
         assert max(each["kl"] for each in scalars) > 0.1
+
+
+def test_dpo_on_a_device_group(tmp_path):
+    settings = objective_settings(tmp_path, {"name": "dpo"}, preference_rows(20), stages=1, steps=4)
+    with Swarm(settings, [{"parallel": {"tensor": 2}}], hold_at=2) as swarm:
+        swarm.events.wait("step")
+        assert psutil.Process(swarm.events.active()[0]["pid"]).children()
+        swarm.release()
+        events = swarm.finish()
+    expected, scalars, _ = train_objective_alone(settings)
+    assert_exact(settings, events, expected=expected)
+    assert_scalars(scalars, events)
 
 
 def test_a_resume_uses_the_stored_reference_and_computes_a_damaged_one_again(tmp_path):

@@ -14,7 +14,7 @@ from swarm.coordinator.training.loss_preflight import try_loss
 from swarm.coordinator.training.preflight import RunInputs
 from swarm.data.batches import Batch
 from swarm.data.example import Example
-from swarm.data.preferences import IDENTICAL, MADE_IDENTICAL
+from swarm.data.preferences import IDENTICAL, MADE_IDENTICAL, mismatched
 from swarm.errors import InputError
 from swarm.model.losses.registry import make_loss
 from swarm.model.training import head
@@ -152,6 +152,16 @@ def test_labelled_answers_in_each_form(read):
     assert texts(batch)[:3] == [TEXT_PAIR[0], *reversed(CHAT_PAIR)] and texts(batch)[3].count("⟦") == 1
     assert [example.per_sequence["desirable"] for example in batch.examples] == [True, False, True, False]
     assert totals.desirable == 2
+
+
+@pytest.mark.parametrize(
+    ("prompts", "partners"),
+    [("abc", [2, 0, 1]), ("aabbcc", [4, 5, 0, 1, 2, 3]), ("aaab", [3, 3, 3, 2]), ("aaa", [2, 0, 1])],
+)
+def test_ktos_mismatched_answers_are_those_of_other_prompts(prompts, partners):
+    examples = [Example(np.array([ord(prompt), n]), np.array([-100, n])) for n, prompt in enumerate(prompts)]
+    expected = [[ord(prompt), partner] for prompt, partner in zip(prompts, partners, strict=True)]
+    assert [sequence.ids.tolist() for sequence in mismatched(examples, 8)] == expected
 
 
 def test_pairs_that_truncation_makes_identical_are_counted(read):

@@ -28,6 +28,7 @@ class Teacher:
                 raise InputError(f"{served.name} has no LM head")
             files = fetch_model(client.channel, client.spec.origin, served.name, DownloadCache(), notify)
             self.name: str = served.name
+            self.id: str = client.spec.run
             self.tokenizer = files.tokenizer()
             self.vocabulary: int = client.config.vocab_size
             self.max_positions: int | None = getattr(client.config, "max_position_embeddings", None)

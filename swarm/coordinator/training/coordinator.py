@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ from swarm.storage.output import Superseded
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.auth.pki import FLEET, Caller
 from swarm.wire.capabilities import BALANCE_LOSS, own_capabilities, settings_for
+from swarm.wire.channels import close_unstarted
 
 _HIDDEN = "(not shown)"
 _SHARD_EXTRA_BYTES = 16 << 20  # A shard also has a header and stored buffers.
@@ -115,15 +117,24 @@ class TrainingCoordinator:
         )
         self._model = ModelFileProxy(run.files)
         self._flops_per_token = run.meta_model.training_flops(settings.data.seq_len or 0, bool(settings.lora))
-        state_dir = StateDir(state, settings.output)
-        self.access_manager = AccessManager(state_dir, address, advertise, fleet.head, Reporter(show).notice)
-        run.output.start(run.record, run.assets, run.inventory, run.rewind)
-        self._writer = OutputWriter(run, self)
-        for event in earlier_events:
-            self._record(event)
-        inference.own_invite = self.access_manager.own_invite
-        self._batches = open_batch_source(run, self._inbox, self._reporter, inference, lambda: self._scheduler.version)
+        with ExitStack() as on_error:  # The process may live on after a start that fails, and try again.
+            state_dir = on_error.enter_context(closing(StateDir(state, settings.output)))
+            self.access_manager = AccessManager(state_dir, address, advertise, fleet.head, Reporter(show).notice)
+            on_error.callback(close_unstarted, self.access_manager.server)
+            run.output.start(run.record, run.assets, run.inventory, run.rewind)
+            self._writer = OutputWriter(run, self)
+            on_error.callback(self._writer.close, is_hurried=True)
+            for event in earlier_events:
+                self._record(event)
+            inference.own_invite = self.access_manager.own_invite
+            batches = open_batch_source(run, self._inbox, self._reporter, inference, lambda: self._scheduler.version)
+            self._batches = on_error.enter_context(closing(batches))
+            self._connect_parts(fleet)
+            on_error.pop_all()
 
+    def _connect_parts(self, fleet: Fleet) -> None:
+        run = self._run
+        settings = run.settings
         config = make_scheduler_config(run, fleet.maximum)
         self._scheduler = TrainingScheduler(run.output.generation, config, settings.seed).at(time.monotonic())
         lifecycle_config = _lifecycle_config(run, fleet)

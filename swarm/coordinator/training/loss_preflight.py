@@ -1,4 +1,4 @@
-"""A trial of a user's loss on the first examples, with made-up logits, before any worker starts."""
+"""Checks of a loss before any worker starts. A user's is tried on the first examples, with made-up logits."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,19 +10,54 @@ from torch import Tensor
 from swarm.data.batches import Batch
 from swarm.data.example import Example
 from swarm.errors import InputError
-from swarm.model.labels import KL, REFERENCE
+from swarm.model.common import rope_threshold
+from swarm.model.labels import IGNORED, KL, REFERENCE, TEACHER_IDS, TEACHER_LOG_PROBS
 from swarm.model.losses.base import Loss
-from swarm.model.losses.user_loss import explain
+from swarm.model.losses.user_loss import explain, require_unedited
+from swarm.model.meta_model import MetaModel
 from swarm.model.training.head import HeadPass
 from swarm.model.training.loss_call import LossCall, NamedTensors
 from swarm.model.training.vocabulary import Vocabulary
 from swarm.scheduling.training.step.scalars import MAX_SCALARS, SCALAR_NAME
-from swarm.settings import Objective
+from swarm.settings import Grpo, Objective, TrainSettings
+from swarm.settings.objective import Distill
 from swarm.wire.named_tensors import decode_named, encode_named
 
 TRIAL_EXAMPLES = 4
 _VOCABULARY = 16
 _TOLERANCE = 1e-3
+
+
+def check_loss(settings: TrainSettings, loss: Loss, meta_model: MetaModel) -> None:
+    """Refuse a loss that the run could not give what it needs."""
+    objective = settings.objective
+    if objective.loss:
+        require_unedited(type(loss))
+    if objective.adds_tensors_at_run_time and loss.needs_reference:
+        raise InputError(f"objective.loss: needs_reference does not go with {objective.name}'s own requests to a model")
+    if isinstance(objective, Grpo) and (loss.sequence_columns or loss.target_columns or loss.mean_over != "targets"):
+        raise InputError("objective.loss: with grpo a loss reads no columns, and its mean_over must be targets")
+    threshold = rope_threshold(meta_model.config)
+    if (loss.needs_reference or objective.name == "kto") and threshold and (settings.data.seq_len or 0) > threshold:
+        raise InputError(
+            f"data.seq_len: this model rotates a whole batch by its longest row, so the reference would get other "
+            f"rotary factors than the step; set it to at most {threshold}"
+        )
+
+
+def _with_run_time_tensors(objective: Objective, example: Example, number: int) -> Example:
+    """Make up what a served teacher would add to an example, or a completion that GRPO would add to a prompt."""
+    if isinstance(objective, Distill) and objective.teacher:
+        ranks = np.tile(np.arange(objective.top_k, dtype=np.int32), (example.targets, 1))
+        named = {TEACHER_IDS: ranks, TEACHER_LOG_PROBS: -1 - ranks.astype(np.float32)}
+        return example._replace(per_target={**example.per_target, **named})
+    if not isinstance(objective, Grpo):
+        return example
+    completion = np.arange(number + 2, dtype=np.int32)
+    ids = np.concatenate([example.ids, completion]).astype(np.int32)
+    labels = np.concatenate([np.full(len(example.ids), IGNORED, np.int32), completion])
+    per_target = {REFERENCE: np.full(len(completion), -math.log(_VOCABULARY), np.float32)} if objective.beta else {}
+    return Example(ids, labels, per_target=per_target, per_sequence={"advantage": 1.25 - number, "weight": 1.0})
 
 
 def _uniform_reference(sequence: Example) -> dict[str, float]:
@@ -68,6 +103,7 @@ class _Trial:
 def try_loss(objective: Objective, loss: Loss, examples: Sequence[Example], notify: Callable[[str], None]) -> None:
     """Refuse a loss that fails, or whose result would depend on how a batch is split."""
     prefix = f"objective.loss: {objective.loss}"
+    examples = [_with_run_time_tensors(objective, example, number) for number, example in enumerate(examples)]
     examples = [example for example in examples if example.targets][:TRIAL_EXAMPLES]
     if not examples:
         return

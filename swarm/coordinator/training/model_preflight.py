@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from swarm.errors import InputError, without_secrets
 from swarm.model.common import rope_threshold
+from swarm.model.losses.registry import disables_dropout, make_loss
 from swarm.model.meta_model import STORED_VOCABULARY_KEY, MetaModel, parse_config, take_quantization
 from swarm.model.multimodal import FAMILY_KEY, LAYOUTS
 from swarm.model.parity_check import check_training_parity
@@ -154,7 +155,7 @@ def check_model(model: ModelFiles, settings: TrainSettings, meta_model: MetaMode
     """
     parity = check_training_parity(meta_model.config, bool(settings.packing), settings.lora)
     has_dropout = parity.has_dropout or bool(settings.lora and settings.lora.dropout)
-    has_dropout = has_dropout and not settings.objective.disables_dropout
+    has_dropout = has_dropout and not disables_dropout(settings.objective, make_loss(settings.objective))
     if has_dropout and settings.microbatch_size == "auto":
         raise InputError("dropout is drawn for each microbatch, so its size must not change with the workers: give one")
     for parallel in settings.parallel_kinds:

@@ -233,9 +233,8 @@ class OutputWriter:
             self._sweep(name)  # The last best one was kept for this.
 
     def _best_loss(self) -> float:
-        """A loss on other held-out data, or under another objective, is none to beat."""
-        best = self._output.checkpoints.best() if self._run.settings.keeps_best else None
-        return best[1].loss if best and best[1].fingerprint == self._run.held_out_fingerprint else math.inf
+        best = self._run.best_checkpoint()
+        return best[1].loss if best else math.inf
 
     def _find_restore_point(self, new_generation: bool) -> None:
         output = self._output

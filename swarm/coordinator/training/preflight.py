@@ -1,19 +1,17 @@
 """Everything that is checked and fixed before a worker starts."""
 
 import datetime
-import hashlib
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
-import numpy as np
-
 from swarm.coordinator.training.data_changes import checked_inventory, explain_other_data, first_inventory
 from swarm.coordinator.training.data_preflight import DataOpener, RunData, find_data, reading_of
 from swarm.coordinator.training.data_report import describe_totals, describe_warnings, end_of_turn_warning
-from swarm.coordinator.training.loss_preflight import TRIAL_EXAMPLES, try_loss
+from swarm.coordinator.training.held_out_fingerprint import held_out_fingerprint
+from swarm.coordinator.training.loss_preflight import TRIAL_EXAMPLES, check_loss, try_loss
 from swarm.coordinator.training.model_preflight import check_model, open_model, resolve_model
 from swarm.coordinator.training.resume_point import choose_rewind
 from swarm.coordinator.training.run_tokenizer import RunTokenizer
@@ -28,7 +26,7 @@ from swarm.model.meta_model import MetaModel
 from swarm.model.training.lora import trained_parts
 from swarm.settings import TrainSettings
 from swarm.settings.optimizer import names_tensor
-from swarm.storage.checkpoints import Rewind
+from swarm.storage.checkpoints import BestMark, CheckpointId, Rewind
 from swarm.storage.model_files import ModelFiles
 from swarm.storage.output import Output, RunRecord, model_digest
 
@@ -52,6 +50,7 @@ class ResolvedRun:
     assets: dict[str, bytes]  # An export needs these files beside the weights.
     inventory: bytes  # The list of the data's files, as the output stores it.
     rewind: Rewind | None
+    inference_digest: str = ""  # That of the reward functions and the teacher, once those are opened.
 
     def batches_after(self, step: int, cursor: str) -> Iterator[Batch]:
         """Yield the batches of the steps after this one, whose cursor is given."""
@@ -60,12 +59,12 @@ class ResolvedRun:
 
     @cached_property
     def held_out_fingerprint(self) -> str:
-        """A digest of what a held-out loss is measured on, and how."""
-        objective = self.settings.objective.model_dump_json(exclude_defaults=True, exclude={"reward_timeout"})
-        fingerprint = hashlib.sha256(f"{self.settings.objective.name} {objective}".encode())
-        for sequence in self.held_out.sequences if self.held_out else ():
-            fingerprint.update(np.asarray([sequence.ids, sequence.labels], "<i4").tobytes())
-        return fingerprint.hexdigest()[:16]
+        return held_out_fingerprint(self.settings.objective, self.loss, self.held_out, self.inference_digest)
+
+    def best_checkpoint(self) -> tuple[CheckpointId, BestMark] | None:
+        """Read the best from the output. A loss on other held-out data, or under another objective, does not count."""
+        best = self.output.checkpoints.best() if self.settings.keeps_best else None
+        return best if best and best[1].fingerprint == self.held_out_fingerprint else None
 
     @property
     def scales_by_length(self) -> bool:
@@ -115,6 +114,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
     """Open and check all that a run needs. Raises InputError for whatever the user must change, and writes nothing."""
     inputs = RunInputs(settings, notify)
     settings, model = inputs.settings, inputs.model
+    check_loss(settings, inputs.loss, inputs.meta_model)
     has_dropout = check_model(model, settings, inputs.meta_model)
     data = inputs.open_data()
     try:
@@ -139,7 +139,7 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
         if settings.local_steps and record.outer_defaults == 1 and not settings.fragments:
             settings.local_steps = settings.local_steps.with_first_defaults()
         _report_data(settings, data.corpus, notify)
-        if settings.objective.loss and not settings.objective.adds_tensors_at_run_time:
+        if settings.objective.loss:
             try_loss(settings.objective, inputs.loss, next(data.corpus.batches(4 * TRIAL_EXAMPLES)).examples, notify)
         _check_growth(settings, data.corpus, notify)
         _report_no_decay(settings, inputs.meta_model, notify)

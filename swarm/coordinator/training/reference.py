@@ -8,7 +8,6 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +16,7 @@ from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.data.example import Example
 from swarm.errors import SwarmError
 from swarm.logs import log_exception
+from swarm.storage.deadline import within
 from swarm.storage.reference_store import KEY_BYTES, ReferenceStore
 from swarm.storage.store_errors import explain_store_error
 
@@ -94,9 +94,8 @@ class StoredReference(BaseModelReference):
         self._notify = notify
         self._store = ReferenceStore(run.output.folder, run.record.id)
         self._notices: queue.SimpleQueue[str] = queue.SimpleQueue()  # The other threads' wait here.
-        self._io = ThreadPoolExecutor(1, "reference-store")
-        self._read = self._io.submit(self._read_store)
-        self._read.add_done_callback(lambda _: wake())
+        self._is_read = False
+        self._writes: queue.SimpleQueue[dict[bytes, float] | None] = queue.SimpleQueue()
         self._unwritten: dict[bytes, float] = {}
         self._written_at = time.monotonic()
         # While the starting model is scoring, this has each pass's sequences, and then an empty list or an error.
@@ -106,16 +105,18 @@ class StoredReference(BaseModelReference):
         self._noticed_at = 0.0
         self._searched_steps = 0
         self._is_closed = False
+        self._store_thread = threading.Thread(target=self._use_store, name="reference-store", daemon=True)
+        self._store_thread.start()
 
     def look_up(self, sequences: Sequence[Example]) -> list[float] | None:
         while not self._notices.empty():
             self._notify(self._notices.get())
         if self._passes and self._current is None:
             self._take_pass(self._passes)
-        return super().look_up(sequences) if self._read.done() and not self._passes else None
+        return super().look_up(sequences) if self._is_read and not self._passes else None
 
     def to_score(self, sequences: Sequence[Example], later: Later) -> list[Example] | None:
-        if self._passes is None and self._read.done():
+        if self._passes is None and self._is_read:
             if super().look_up(sequences) is not None:  # The store was read only just now, and `wake` follows.
                 return None
             self._notify("computing the starting model's log-probabilities for the whole run, which happens once")
@@ -157,28 +158,35 @@ class StoredReference(BaseModelReference):
 
     def _write(self) -> None:
         if self._unwritten:
-            self._io.submit(self._write_store, self._unwritten)
+            self._writes.put(self._unwritten)
         self._unwritten = {}
         self._written_at = time.monotonic()
 
     def close(self) -> None:
         self._is_closed = True
         self._write()
-        wait([self._io.submit(lambda: None)], _CLOSE_SECONDS)
-        self._io.shutdown(wait=False)
+        self._writes.put(None)
+        self._store_thread.join(_CLOSE_SECONDS)
 
     # The store's thread. Whatever it fails to keep or to find is only computed again.
 
+    def _use_store(self) -> None:
+        self._read_store()
+        self._is_read = True
+        self._wake()
+        for entries in iter(self._writes.get, None):
+            self._write_store(entries)
+
     def _read_store(self) -> None:
         try:
-            self._known = self._store.read(self._notices.put)
+            self._known = within(self._run.settings.timeouts.hang, self._store.read, self._notices.put)
         except Exception as error:
             cause = explain_store_error(error, "reading the reference")
             self._notices.put(f"the stored log-probabilities of the starting model cannot be read: {cause}")
 
     def _write_store(self, entries: dict[bytes, float]) -> None:
         try:
-            self._store.write(entries)
+            within(self._run.settings.timeouts.hang, self._store.write, entries)
         except Exception as error:
             cause = explain_store_error(error, "writing the reference")
             self._notices.put(f"a resume would compute the starting model's log-probabilities again: {cause}")

@@ -24,3 +24,8 @@ def make_loss(objective: Objective) -> Loss:
     if objective.loss:
         return make_user_loss(objective.loss, objective.options)
     return LOSSES[objective.name](objective)
+
+
+def disables_dropout(objective: Objective, loss: Loss) -> bool:
+    """The reference is scored without dropout, which would therefore be noise in every log-ratio."""
+    return objective.disables_dropout or loss.needs_reference

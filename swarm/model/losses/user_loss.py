@@ -55,8 +55,21 @@ def source_digest(kind: type[Loss]) -> str:
 
     A class keeps the digest of its first import, whatever becomes of its files.
     """
-    if kind in _DIGESTS:
-        return _DIGESTS[kind]
+    if kind not in _DIGESTS:
+        _DIGESTS[kind] = _present_digest(kind)
+    return _DIGESTS[kind]
+
+
+def require_unedited(kind: type[Loss]) -> None:
+    """New workers import the files as they are now, so this process must have those too."""
+    if _present_digest(kind) != source_digest(kind):
+        raise InputError(
+            f"objective.loss: the source of {kind.__module__}:{kind.__qualname__} has changed since this process "
+            f"imported it; restart Python, or give its module to importlib.reload"
+        )
+
+
+def _present_digest(kind: type[Loss]) -> str:
     digest = hashlib.sha256()
     for each in kind.__mro__:
         if each.__module__.partition(".")[0] in ("swarm", "builtins"):
@@ -66,8 +79,7 @@ def source_digest(kind: type[Loss]) -> str:
                 digest.update(file.read().replace(b"\r\n", b"\n"))
         except (OSError, TypeError):  # It is in an archive, or built in.
             digest.update(each.__qualname__.encode())
-    _DIGESTS[kind] = digest.hexdigest()[:16]
-    return _DIGESTS[kind]
+    return digest.hexdigest()[:16]
 
 
 def explain(error: BaseException) -> str:

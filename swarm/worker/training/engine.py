@@ -13,6 +13,7 @@ from torch import Tensor
 from swarm.model.common import upload
 from swarm.model.layers.compiler import COMPILER, should_compile
 from swarm.model.layers.grad_accum_linear import DeferredGradient
+from swarm.model.losses.registry import disables_dropout
 from swarm.model.side_inputs import stream_width
 from swarm.model.training.loss_call import NamedTensors
 from swarm.model.training.stage import PipelineStage, StageInputs, StageOptions
@@ -247,7 +248,7 @@ class TrainingEngine:
         self.tokens += ids.numel()
         settings = self._context.settings
         is_training = route.first_backward < len(route.hops)
-        has_dropout = is_training and not settings.objective.disables_dropout
+        has_dropout = is_training and not disables_dropout(settings.objective, self._context.loss)
         tokens = route.tokens
         is_last = route.stage == len(route.hops) - 1
         return StageInputs(

@@ -35,7 +35,6 @@ class Inference:
         self._policy: Policy | None = None
         self._generating = threading.Lock()
         self._is_closed = False
-        _check_loss(run)
         with ExitStack() as opened:
             if settings.generates_text:
                 if run.tokens.tokenizer is None:
@@ -51,6 +50,11 @@ class Inference:
                     precision="fp32", is_paged=traits.is_paged, blocks_return_tuples=traits.returns_tuples
                 )
             self._opened = opened.pop_all()
+
+    @property
+    def digest(self) -> str:
+        """What the settings do not say of the reward functions and the teacher. Without them it is empty."""
+        return (self.rewards.digest if self.rewards else "") + (self.teacher.id if self.teacher else "")
 
     def complete(
         self,
@@ -90,15 +94,6 @@ class Inference:
         if self._policy:
             self._policy.close()
         self._opened.close()
-
-
-def _check_loss(run: ResolvedRun) -> None:
-    objective = run.settings.objective
-    loss = run.loss
-    if objective.adds_tensors_at_run_time and loss.needs_reference:
-        raise InputError(f"objective.loss: needs_reference does not go with {objective.name}'s own requests to a model")
-    if isinstance(objective, Grpo) and (loss.sequence_columns or loss.target_columns or loss.mean_over != "targets"):
-        raise InputError("objective.loss: with grpo a loss reads no columns, and its mean_over must be targets")
 
 
 def _sample_prompts(run: ResolvedRun) -> list[Example]:

@@ -29,6 +29,7 @@ class Teacher(Protocol):
     """A model that another swarm serves. Its calls end as a `Policy`'s do."""
 
     name: str
+    id: str  # It changes with the served weights.
     tokenizer: Any  # It is None if the model has none.
     vocabulary: int
     max_positions: int | None

@@ -4,14 +4,18 @@ The pipes carry pickles, which is safe only because they join a coordinator to i
 """
 
 import asyncio
+import functools
+import hashlib
 import importlib
 import inspect
+import json
 import os
 import pickle
 import runpy
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +29,19 @@ class Outcome(NamedTuple):
     metrics: list[tuple[str, float]]  # What the function gave to `log_metric`.
     error: str = ""
     trace: str = ""
+    source: str = ""  # An import gives the function's `source_digest`.
+
+
+def source_digest(function: Callable[..., Any], whole_file: bool) -> str:
+    """Hash a function's source, as far as it can be found, and a partial one's plain arguments."""
+    text = ""
+    while isinstance(function, functools.partial):
+        text += json.dumps([function.args, function.keywords], skipkeys=True, default=lambda each: type(each).__name__)
+        function = function.func
+    defined = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    with suppress(OSError, TypeError, ValueError):
+        text += Path(inspect.getfile(defined)).read_text("utf-8") if whole_file else inspect.getsource(defined)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _failure(error: BaseException) -> Outcome:
@@ -116,7 +133,10 @@ def main() -> None:
         path, arguments = pickle.load(requests)
         try:
             function = _load(path, files)
-            outcome = Outcome([], []) if arguments is None else caller.call(function, arguments)
+            if arguments is None:
+                outcome = Outcome([], [], source=source_digest(function, whole_file=True))
+            else:
+                outcome = caller.call(function, arguments)
         except BaseException as error:
             outcome = _failure(error)
         pickle.dump(tuple(outcome), answers)

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from swarm.coordinator.training.generation import reward_calls
-from swarm.coordinator.training.generation.reward_calls import Caller, Outcome
+from swarm.coordinator.training.generation.reward_calls import Caller, Outcome, source_digest
 from swarm.errors import InputError, SwarmError
 from swarm.logs import log_traceback
 from swarm.settings import Grpo
@@ -113,19 +113,23 @@ class RewardFunctions:
         self._child: _Child | None = None
         self._error = ""
         try:
-            for path in (reward for reward in objective.rewards if reward.function is None):
-                self._import(path)
+            self.digest = " ".join(  # It changes with the functions' sources.
+                source_digest(reward.function, whole_file=False) if reward.function else self._import(reward)
+                for reward in objective.rewards
+            )
         except BaseException:
             self.close()
             raise
 
-    def _import(self, path: str) -> None:
+    def _import(self, path: str) -> str:
+        """Return the digest of the file that has the function."""
         if not re.fullmatch(r".+:[\w.]+", path):
             raise InputError(f"objective.rewards: {path!r} must be package.module:function, or file.py:function")
         self._child = self._child or _Child()
         outcome = _within(_IMPORT_SECONDS, functools.partial(self._child.call, str(path), None))
         if outcome.error:
             raise InputError(f"objective.rewards: importing {path} {_explained(outcome)}")
+        return outcome.source
 
     def grade(self, arguments: Mapping[str, Any], places: Sequence[str], occasion: str) -> Graded:
         """Call every function. `places` has each completion's row, and `occasion` says in an error when it came."""

@@ -56,6 +56,7 @@ class CheckedTeacher:
             self._teacher = serving.open_teacher(_invite(given), run.settings.timeouts.wait, notify)
         except SwarmError as error:
             raise InputError(f"{key}: {describe(error)}") from None
+        self.id = self._teacher.id
         try:
             self._check(run, notify)
         except BaseException:

@@ -7,6 +7,7 @@ import torch
 
 from swarm.errors import InputError
 from swarm.model.common import rope_threshold
+from swarm.model.losses.registry import disables_dropout, make_loss
 from swarm.model.meta_model import MetaModel
 from swarm.model.parallel.plan import ParallelPlan
 from swarm.model.parity_check import check_stages_with, try_stages_with
@@ -30,7 +31,7 @@ def check_parallel_training(settings: TrainSettings, meta_model: MetaModel, para
     options = StageOptions(precision, recompute=settings.recompute is not False, lora=lora)
     try_stages_with(run, meta_model.config, options, small.sequence_shards, what)
     has_dropout = traits.has_dropout or bool(settings.lora and settings.lora.dropout)
-    if has_dropout and not settings.objective.disables_dropout:
+    if has_dropout and not disables_dropout(settings.objective, make_loss(settings.objective)):
         raise InputError(
             "parallel: dropout would draw other masks on each layout; set it to 0, under config and in lora.dropout"
         )
