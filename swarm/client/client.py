@@ -159,7 +159,9 @@ class Client:
         return not (worker in self.blocked_workers or worker in self._watcher.banned or worker in self._failed_checks)
 
     def covers(self, blocks: range, excluded: Collection[str]) -> bool:
-        """Return whether the blocks can be run without the excluded workers."""
+        """Return whether the blocks can be run without the excluded workers, and not far more slowly by a volunteer."""
+        if not any(map(self.is_offloading, excluded)):
+            excluded = {*excluded, *(id for id in self.workers if self.is_offloading(id) and self.is_volunteer(id))}
         return not _uncovered(blocks, (span for _, span in self._usable_spans(excluded, "")))
 
     def _usable_spans(self, excluded: Collection[str], device: str) -> list[tuple[str, range]]:

@@ -149,3 +149,9 @@ def test_any_steady_load_is_met_and_then_nothing_changes():
 def test_bad_bounds_are_refused(workers, options, message):
     with pytest.raises(InputError, match=message):
         parse_section(ServeSettings, {"model": "m", **worker_range(workers), **options})
+
+
+def test_a_volunteer_that_offloads_replaces_none_of_the_fleet():
+    swarm = ScaledSwarm((1, 4))
+    swarm.join("v", 4, is_volunteer=True, offload="disk")
+    assert swarm.load(120) == [2]

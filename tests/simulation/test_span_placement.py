@@ -169,6 +169,15 @@ def test_a_newcomer_takes_the_blocks_that_only_an_offloading_worker_holds():
     assert swarm.pool(False)["new"] == range(2, 4)
 
 
+def test_the_only_quick_worker_does_not_leave_decoding_to_one_that_offloads():
+    swarm = SimulatedSwarm(4, prefill_workers=1)
+    swarm.join("slow", 4, is_volunteer=True, offload="disk")
+    swarm.run(5)
+    swarm.join("quick", 4)
+    swarm.run(60)
+    assert not swarm.pool(True)
+
+
 def test_prefill_workers_copy_the_decoding_spans_and_load_once():
     swarm = swarm_of("abcdef", blocks=30, capacity=16, prefill_workers=2)
     swarm.run(60)

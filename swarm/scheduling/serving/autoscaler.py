@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from swarm.scheduling.ranges import gaps, name_blocks
+from swarm.scheduling.serving.last_resort import last_resorts
 from swarm.wire import swarm_pb2 as pb
 from swarm.wire.degrees import is_on_cpu
 
@@ -62,7 +63,9 @@ class Autoscaler:
         """`waiting` and `running` are the prompts of all front ends together."""
         active = [member for member in members if member.state == "active"]
         fleet = [member for member in active if not member.machine.is_volunteer]
-        replicas = [self._replica(member) for member in active if not member.is_prefill]
+        slow = last_resorts(member.machine for member in active)
+        counted = [member for member in active if not member.is_prefill and member.machine.peer.id not in slow]
+        replicas = [self._replica(member) for member in counted]
         demand = self._demand(replicas, waiting + running)
         self._demands.append((now, demand))
         while self._demands[0][0] < now - self._config.shrink_after:

@@ -10,6 +10,7 @@ from swarm.scheduling import decisions as out
 from swarm.scheduling.decisions import Decision, SchedulerConfig
 from swarm.scheduling.heartbeats import Heartbeats
 from swarm.scheduling.ranges import gaps, name_blocks
+from swarm.scheduling.serving.last_resort import last_resorts
 from swarm.scheduling.serving.placement import SpanAssignment, next_move, place
 from swarm.scheduling.serving.prefill_pool import is_spare, prefill_span
 from swarm.wire import serving_pb2 as sv
@@ -62,6 +63,11 @@ class _Shortage:
 
 def _pool(members: Iterable[_ServingWorker], is_prefill: bool) -> list[SpanAssignment]:
     return [member.assignment for member in members if member.is_prefill == is_prefill]
+
+
+def _without_last_resorts(members: list[_ServingWorker]) -> list[_ServingWorker]:
+    slow = last_resorts(member.machine for member in members)
+    return [member for member in members if member.id not in slow]
 
 
 class ServingScheduler:
@@ -179,10 +185,12 @@ class ServingScheduler:
         decoders = _pool(others, is_prefill=False)
         prefillers = _pool(others, is_prefill=True)
         has_vacancy = len(prefillers) < self._config.prefill_workers and not member.machine.is_volunteer
+        counted = _without_last_resorts([*others, member])
+        covering = [other.assignment.span for other in counted if other is not member and not other.is_prefill]
         if len(kept) == assignment.capacity:
             member.is_prefill = bool(earlier and earlier.is_prefill)
             self._assign(member, kept)
-        elif has_vacancy and not gaps(self._blocks, (decoder.span for decoder in decoders)):
+        elif has_vacancy and member in counted and not gaps(self._blocks, covering):
             member.is_prefill = True
             self._assign(member, prefill_span(self._blocks, assignment, prefillers, decoders))
         else:
@@ -313,6 +321,7 @@ class ServingScheduler:
 
     def _reclaim_for_decoding(self, staying: list[_ServingWorker]) -> None:
         """Take back the prefill workers that hold unserved blocks, and then any while memory is short."""
+        staying = _without_last_resorts(staying)
         for member in [member for member in staying if member.is_prefill]:
             decoders = _pool(staying, is_prefill=False)
             if set(member.assignment.held).difference(*(decoder.held for decoder in decoders)):
@@ -325,6 +334,7 @@ class ServingScheduler:
 
     def _fill_prefill_pool(self, staying: list[_ServingWorker]) -> None:
         """Prefer a worker that need not move, and then the one with the fewest sessions."""
+        staying = _without_last_resorts(staying)
         while len(prefillers := _pool(staying, is_prefill=True)) < self._config.prefill_workers:
             decoders = _pool(staying, is_prefill=False)
             costs = {}
@@ -340,6 +350,7 @@ class ServingScheduler:
             self._announce(chosen, "now only prefills")
 
     def _move_prefillers(self, staying: list[_ServingWorker]) -> None:
+        staying = _without_last_resorts(staying)
         decoders = _pool(staying, is_prefill=False)
         if gaps(self._blocks, (decoder.held for decoder in decoders)):
             return  # Their spans are about to change.

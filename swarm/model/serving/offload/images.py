@@ -1,6 +1,8 @@
 """Images: the tensors of a block or an expert as one run of bytes, in the very layout that the device computes with."""
 
 import bisect
+import functools
+import logging
 import os
 import shutil
 import sys
@@ -11,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -106,6 +109,13 @@ class HostImage:
         weakref.finalize(self, _unpin, values, device).atexit = False
 
 
+@functools.cache
+def _warn_if_in_memory(folder: Path) -> None:
+    mounts = [each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)]
+    if mounts and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in ("tmpfs", "ramfs"):
+        logging.getLogger("swarm").warning("%s is in memory, so offloading there takes memory beyond --memory", folder)
+
+
 class ImageFile:
     """A block's images in a file that has no name, and so goes with the last of them or with the process.
 
@@ -122,6 +132,7 @@ class ImageFile:
         except OSError as error:
             raise SwarmError(f"cannot offload to {folder}: {describe(error)}") from None
         if sys.platform == "linux":
+            _warn_if_in_memory(folder)
             with suppress(OSError):  # Some file systems lack direct access.
                 direct = os.open(f"/proc/self/fd/{self._file.fileno()}", os.O_RDWR | os.O_DIRECT)
                 os.dup2(direct, self._file.fileno(), inheritable=False)

@@ -76,13 +76,10 @@ class OffloadedSpan(SpanModel):
         if is_its_turn and (share == 1 or self._has_room_for(layout.size)):
             self._staying[index] = layout.size
             return
-        if not self._slots:
+        if not self._slots or layout.size > len(self._slots[0].buffer):  # Earlier blocks keep their smaller slots.
             size = int(_SLOT_MARGIN * max(layout.size, self._plan.block_size))
             self._slots = [Slot(self.loader, size) for _ in range(2)]
         slot = self._slots[sum(other < index for other in self.streamed) % 2]
-        if layout.size > len(slot.buffer):  # The estimate was far too low for this block, which then has to stay.
-            self._staying[index] = layout.size
-            return
         self._check_disk((1 - share) * layout.size)
         image = store(layout.pack())
         self._replace_matrices(index, functools.partial(layout.view, slot.buffer))
