@@ -202,6 +202,8 @@ def test_stored_rollouts_are_used_only_while_they_are_on_policy(settings, tmp_pa
     assert calls_behind([2]) == calls_behind([2]) == [9]
     run.record = run.record.model_copy(update={"id": "another run"})
     assert calls_behind([2]) == [10]
+    run.inference_digest = "another source"
+    assert calls_behind([2]) == [11]
 
     newer = Output(str(tmp_path))
     newer.start(newer.record(), {})

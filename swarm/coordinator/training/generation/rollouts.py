@@ -27,7 +27,7 @@ def _recipe(run: ResolvedRun) -> str:
     del settings["objective"]["reward_timeout"]
     schedule_steps = None if run.settings.optimizer.schedule == "constant" else run.steps
     rewind = run.output.checkpoints.rewind
-    return digest([run.record.id, settings, schedule_steps, rewind and rewind.generation])
+    return digest([run.record.id, run.inference_digest, settings, schedule_steps, rewind and rewind.generation])
 
 
 def _reward_arguments(prompts: Sequence[Example], texts: Sequence[str], completions: Sequence[Completion]) -> Any:
