@@ -121,6 +121,29 @@ def test_a_huge_update_is_scaled_down_and_an_opposed_one_left_out(fleet):
     assert banned(world) == ["w3"]
 
 
+def test_a_fleet_replica_bounds_a_volunteer_that_is_fast_enough_to_take_the_whole_batch():
+    world = one_stage(1, volunteers=1, steps=12, hardware=Hardware(pace=50))
+    world.nodes["w2"].engine.sparse.value = 1e6
+    finish(world)
+    assert 1 < sum(world.nodes["w1"].engine.sparse.merged[-1]) < NORM_BOUND
+
+
+def test_a_volunteer_cannot_silence_another_by_a_false_norm():
+    world = one_stage(0, volunteers=2, steps=12)
+    liar = world.nodes["w2"].engine.sparse
+    liar.value = 3.0
+    compare = liar.compare
+
+    def inflate_the_other(bucket, data):
+        true = compare(bucket, data)
+        return true._replace(squared_norm=1e30) if true.squared_norm == 1 else true
+
+    liar.compare = inflate_the_other
+    finish(world)
+    assert any("disagree about the update" in notice.text for _, notice in world.logged(out.Notice))
+    assert all(value > 0.01 for values in liar.merged for value in values)
+
+
 def test_two_volunteers_that_are_opposed_are_both_kept():
     world = one_stage(0, volunteers=2, steps=4 * MAX_OPPOSED)
     world.nodes["w2"].engine.sparse.value = -1.0

@@ -136,8 +136,11 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
                 outer_defaults=2,
                 identity=identity,
             )
-        if settings.local_steps and record.outer_defaults == 1 and not settings.fragments:
-            settings.local_steps = settings.local_steps.with_first_defaults()
+        if settings.local_steps and not settings.fragments:
+            # A run file that names only one of the two chose it beside the other's first default.
+            is_tuned = not settings.local_steps.model_fields_set.isdisjoint({"lr", "momentum"})
+            if is_tuned or record.outer_defaults == 1:
+                settings.local_steps = settings.local_steps.with_first_defaults()
         _report_data(settings, data.corpus, notify)
         if settings.objective.loss:
             try_loss(settings.objective, inputs.loss, next(data.corpus.batches(4 * TRIAL_EXAMPLES)).examples, notify)

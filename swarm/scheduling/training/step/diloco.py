@@ -52,4 +52,13 @@ class LocalPipelines:
             finish, pipeline = next_finishes[0]
             pipelines.append(pipeline)
             heapq.heapreplace(next_finishes, (finish + seconds[pipeline], pipeline))
+        witness = self._witness(seconds)
+        if witness is not None and pipelines and witness not in pipelines:
+            pipelines[-1] = witness
         return pipelines
+
+    def _witness(self, seconds: list[float]) -> int | None:
+        """Return the fleet's fastest pipeline, if the checks of volunteers' updates need it to train in every step."""
+        doubted = [any(map(self._cluster.is_doubted, route)) for route in self.routes]
+        trusted = [pipeline for pipeline, is_doubted in enumerate(doubted) if not is_doubted]
+        return min(trusted, key=seconds.__getitem__) if trusted and any(doubted) else None

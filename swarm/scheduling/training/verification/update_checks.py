@@ -25,6 +25,10 @@ def _trusted(members: Sequence[Member]) -> list[Member]:
     return [member for member in members if not member.is_volunteer]
 
 
+def _describe_the_same(a: pb.UpdateReceipt, b: pb.UpdateReceipt) -> bool:
+    return a.sha256 == b.sha256 and math.isclose(a.norm, b.norm, rel_tol=1e-6)
+
+
 class UpdateChecker:
     """Bounds and compares volunteers' updates, and counts how often each has failed in a row."""
 
@@ -70,7 +74,7 @@ class UpdateChecker:
                 if received is None:
                     self._blame.blame(receiver, "it did not say what updates it has")
                     return False
-                if sent is not None and received.sha256 != sent.sha256:
+                if sent is not None and not _describe_the_same(sent, received):
                     self._blame.record_mismatch(sender, receiver, "the update that one sent the other")
         return not self._blame.has_findings
 
