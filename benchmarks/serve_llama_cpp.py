@@ -7,7 +7,9 @@ Everything goes into one folder, and nothing is installed into the running envir
 
 import ctypes
 import itertools
+import math
 import os
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -15,6 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 from huggingface_hub import snapshot_download
 
 VERSION = "0.3.36"
@@ -78,8 +81,8 @@ class LlamaCppBuild:
         path = self._folder / f"{model.rpartition('/')[2]}-{gguf_type}.gguf"
         if not path.exists():
             unfinished = path.with_suffix(".part")
-            if gguf_type == "q4_1":
-                self._quantize_to_q4_1(self.gguf(model, "bf16"), unfinished)
+            if gguf_type.startswith("q4"):
+                self._quantize(self.gguf(model, "bf16"), gguf_type, unfinished)
             else:
                 self._convert(model, gguf_type, unfinished)
             unfinished.rename(path)
@@ -91,9 +94,9 @@ class LlamaCppBuild:
         environment = os.environ | {"PYTHONPATH": str(self._packages)}
         _run(sys.executable, converter, source, "--outtype", gguf_type, "--outfile", target, env=environment)
 
-    def _quantize_to_q4_1(self, source, target):
+    def _quantize(self, source, gguf_type, target):
         options = self.api.llama_model_quantize_default_params()
-        options.ftype = self.api.LLAMA_FTYPE_MOSTLY_Q4_1
+        options.ftype = getattr(self.api, f"LLAMA_FTYPE_MOSTLY_{gguf_type.upper()}")
         if self.api.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
             raise RuntimeError(f"llama.cpp cannot quantize {source}")
 
@@ -101,7 +104,7 @@ class LlamaCppBuild:
 class LlamaCpp:
     """Greedy generation for a batch of sequences in this process, with no server or HTTP in the way."""
 
-    def __init__(self, build, path, sequences, threads, flash_attention, unified_kv):
+    def __init__(self, build, path, sequences, threads, flash_attention, unified_kv, context=_CONTEXT):
         api = self._api = build.api
         self.settings = f"{path.stem.rpartition('-')[2]}, flash attention {'on' if flash_attention else 'off'}"
         if unified_kv:
@@ -110,7 +113,7 @@ class LlamaCpp:
         if not self._model:
             raise RuntimeError(f"llama.cpp cannot load {path}")
         options = api.llama_context_default_params()
-        options.n_ctx = options.n_batch = sequences * _CONTEXT
+        options.n_ctx = options.n_batch = sequences * context
         options.n_seq_max = sequences
         options.n_threads = options.n_threads_batch = threads
         options.kv_unified = unified_kv
@@ -131,7 +134,14 @@ class LlamaCpp:
             steps.append(self._decode([[token] for token in steps[-1]], position))
         return [list(tokens) for tokens in zip(*steps, strict=True)]
 
-    def _decode(self, rows, start):
+    def loss(self, row):
+        """Return the mean cross-entropy of a list of ids."""
+        self._api.llama_memory_clear(self._api.llama_get_memory(self._context), False)
+        self._decode([row], 0, keeps_all_logits=True)
+        logits = np.ctypeslib.as_array(self._api.llama_get_logits(self._context), (len(row), self._vocabulary))
+        return torch.nn.functional.cross_entropy(torch.from_numpy(logits[:-1]), torch.tensor(row[1:])).item()
+
+    def _decode(self, rows, start, keeps_all_logits=False):
         """Run all rows as one batch, and return the likeliest token after each."""
         batch = self._batch
         index = 0
@@ -142,7 +152,7 @@ class LlamaCpp:
                 batch.pos[index] = start + offset
                 batch.n_seq_id[index] = 1
                 batch.seq_id[index][0] = sequence
-                batch.logits[index] = offset == len(row) - 1
+                batch.logits[index] = keeps_all_logits or offset == len(row) - 1
                 index += 1
             last_indices.append(index - 1)
         batch.n_tokens = index
@@ -155,6 +165,13 @@ class LlamaCpp:
         self._api.llama_batch_free(self._batch)
         self._api.llama_free(self._context)
         self._api.llama_model_free(self._model)
+
+
+def llama_cpp_perplexity(build, path, rows):
+    llama = LlamaCpp(build, path, 1, torch.get_num_threads(), True, False, context=len(rows[0]))
+    losses = [llama.loss(row) for row in rows]
+    llama.close()
+    return math.exp(statistics.mean(losses))
 
 
 def fastest_llama_cpp(build, model, weights, threads, prompts, new_tokens):

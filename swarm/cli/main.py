@@ -546,6 +546,61 @@ def export(
 
 
 @app.command()
+def compress(
+    model: Annotated[str, typer.Argument(help="A hub name, a folder, an fsspec URL or a run's output.")],
+    dest: Annotated[str, typer.Argument(help="A new or empty folder, or that of a compression to resume.")],
+    data: Annotated[list[str], typer.Option(metavar="PATH", help="Calibration data, in any form that a run reads.")],
+    quantize: Annotated[str | None, typer.Option(metavar="int4|int8", help="Quantize the blocks' weights.")] = None,
+    group_size: Annotated[
+        int | None, typer.Option(help="How many weights share a scale; by default 32 for int4, and a row for int8.")
+    ] = None,
+    sparsity: Annotated[
+        str | None, typer.Option(metavar="SHARE|2:4", help="Set this share of the blocks' weights to zero.")
+    ] = None,
+    drop_blocks: Annotated[int, typer.Option(min=0, help="Remove this many blocks.")] = 0,
+    width: Annotated[
+        float, typer.Option(metavar="SHARE", help="Keep this share of the MLPs' channels and the attention's heads.")
+    ] = 1.0,
+    samples: Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")] = 128,
+    seq_len: Annotated[int | None, typer.Option(min=2, help="The tokens in a sequence; by default 1,024.")] = None,
+    eval_data: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Data to score; by default a held-out part of --data.")
+    ] = None,
+    eval_samples: Annotated[int, typer.Option(min=1, help="How many sequences to score.")] = 16,
+    data_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A key of a run file's data, as in columns.text=body.")
+    ] = None,
+    revision: Annotated[str, typer.Option(help="A revision on the hub or, for a run's output, a step.")] = "main",
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda:N", help="The device to use; by default a GPU, if there is one.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a smaller model, a block at a time. Every method loses some quality, and the command reports how much."""
+    _log_as("compress", verbose)
+    from swarm.cli.compress import compress
+    from swarm.compress.options import CompressOptions
+
+    options = CompressOptions(
+        data=data,
+        eval_data=eval_data or [],
+        data_option=data_option or [],
+        samples=samples,
+        eval_samples=eval_samples,
+        seq_len=seq_len,
+        quantize=quantize,
+        group_size=group_size,
+        sparsity=sparsity,
+        drop_blocks=drop_blocks,
+        width=width,
+        revision=revision,
+    )
+    compress(model, dest, options, device, threads, as_json)
+
+
+@app.command()
 def plan(
     target: Annotated[
         str, typer.Argument(metavar="RUN.yaml|MODEL", help="A run file, or a model, whose config alone is read.")

@@ -13,7 +13,7 @@ from swarm.model.weights import Pretrained
 from swarm.storage.model_files import ModelFiles
 from swarm.storage.output import RunRecord, model_digest
 
-_PROCESSOR_FILES = (
+PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json"),
     *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
@@ -48,7 +48,7 @@ class BaseModel:
         return Pretrained(self.meta_model, self._files)
 
     def processor_files(self) -> dict[str, bytes]:
-        return self._files.read_files(_PROCESSOR_FILES)
+        return self._files.read_files(PROCESSOR_FILES)
 
     def with_towers(self, decoder: NamedTensors, dtype: torch.dtype) -> NamedTensors:
         """Yield a multimodal model's tensors: the decoder's, named as in the base's files, and then all the others.

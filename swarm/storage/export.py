@@ -79,7 +79,7 @@ def export(
         assets = base_model.processor_files() | assets
     for asset in assets:
         if asset.endswith("config.json"):
-            assets[asset] = _without_remote_code(assets[asset])
+            assets[asset] = without_remote_code(assets[asset])
     if _MARKER in present:
         earlier = json.loads(target.read(_MARKER))["files"]
         for file in _files_in(target) & set(earlier):
@@ -104,7 +104,7 @@ def _exported_config(stored: bytes, dtype: str) -> bytes:
     return json.dumps(config, indent=2).encode()
 
 
-def _without_remote_code(config: bytes) -> bytes:
+def without_remote_code(config: bytes) -> bytes:
     """An `auto_map` names classes in the base's own .py files, which the run never used and the export lacks."""
     if b'"auto_map"' not in config:
         return config

@@ -253,6 +253,10 @@ class ModelFiles:
         cheap = (name for name, file in self._files_by_tensor.items() if self._folder or file == WEIGHTS)
         return {name: self._stored(name).shape for name in cheap}
 
+    def stored_bytes(self) -> int:
+        """Return the size of all the tensors. It downloads every file of weights."""
+        return sum(self._stored(name).nbytes for name in self.names())
+
     def read(self, name: str) -> Tensor:
         return self._read(self._files_by_tensor[name], self._stored(name))
 

@@ -34,6 +34,8 @@ def _onednn_is_faster() -> bool:
     """PyTorch's default BLAS runs at about half of oneDNN's fp32 speed on some processors, and beats it on others."""
     if os.environ.get("SWARM_ONEDNN") == "0" or not torch.backends.mkldnn.is_available():
         return False
+    if os.environ.get("SWARM_ONEDNN") == "1":
+        return True
     x = torch.ones(256, 512)
     weight = torch.ones(512, 512)
 

@@ -43,7 +43,9 @@ class WeightFormat(ABC):
 
 def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
     """Return the first `count` codes of each row of int32 words, which are one string of bits, the lowest first."""
-    stream = words.contiguous().view(torch.uint8)
+    stream = words.clone(memory_format=torch.contiguous_format).view(
+        torch.uint8
+    )  # A single column may have any stride.
     mask = (1 << bits) - 1
     if 8 % bits == 0:
         return torch.stack([stream >> shift & mask for shift in range(0, 8, bits)], -1).flatten(1)[:, :count]

@@ -168,6 +168,11 @@ class PipelineStage:
         copy_dtype = layer.weight.dtype if options.casts_each_use else self._dtype
         return PlainProducts(layer.weight, is_transposed(layer), copy_dtype)
 
+    @property
+    def model(self) -> Any:
+        """The family's whole model, of which only this stage's modules have weights."""
+        return self._model
+
     def refresh_weights(self) -> None:
         """Round the weights to the stage's precision again. Call this after they change, before the next pass."""
         for rounded in self._rounded:

@@ -1,0 +1,1 @@
+"""`swarm compress`: quantizes and prunes a model, a block at a time."""
