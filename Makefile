@@ -95,4 +95,5 @@ bench: install
 	$(BIN)/python -m benchmarks.serve_groups
 	$(BIN)/python -m benchmarks.serve_soak
 	$(BIN)/python -m benchmarks.sdk_checks
+	$(BIN)/python -m benchmarks.compression speed memory
 	$(BIN)/python -m benchmarks.volunteers

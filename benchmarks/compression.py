@@ -1,8 +1,7 @@
 """`swarm compress` on SmolLM2-135M, calibrated on one text and scored on another.
 
 python -m benchmarks.compression [int4] [llama.cpp] [sparsity] [2:4] [width] [blocks] --calibration TEXT --text TEXT
-python -m benchmarks.compression speed --folder DIR   # After `blocks` and `int4`, with the same folder.
-python -m benchmarks.compression memory
+python -m benchmarks.compression [speed] [memory]
 
 With --folder the compressed models are kept, and a later run uses them again.
 """
@@ -138,7 +137,11 @@ def heal(options, name, *flags):
 
 def speed(options):
     """One stream through the API of `swarm serve`, from one worker with one thread. The models take turns."""
-    models = {"original": SMOL} | {name: options.folder / name for name in ("blocks-healed", "int4")}
+    rows = write_rows(options.folder / "few.jsonl", torch.arange(128).view(4, 32))  # Speed needs no good weights.
+    models = {"original": SMOL}
+    for flag, value in (("--drop-blocks", DROPPED), ("--quantize", "int4")):
+        folder = models[f"{flag} {value}"] = options.folder / f"speed{flag}"
+        run_compress(SMOL, folder, "--data", rows, "--seq-len", 32, flag, value)
     with ExitStack() as stack:
         clients = {}
         for name, model in models.items():

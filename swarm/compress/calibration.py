@@ -20,6 +20,7 @@ from swarm.coordinator.training.model_preflight import DEFAULT_SEQ_LEN
 from swarm.coordinator.training.run_tokenizer import RunTokenizer
 from swarm.data.example import Example
 from swarm.errors import InputError
+from swarm.model.losses.base import CrossEntropy
 from swarm.model.meta_model import MetaModel
 from swarm.settings import TrainSettings, parse_settings
 from swarm.storage.model_files import ModelFiles
@@ -61,7 +62,7 @@ def read_tokens(
         settings = _run_settings(files, options, length)
         found = find_data(settings, READING, notify_with_flags)
         tokenizer = RunTokenizer(files, settings, date, READING)
-        opener = DataOpener(settings, tokenizer, meta_model.config.vocab_size, date, READING)
+        opener = DataOpener(settings, tokenizer, meta_model.config.vocab_size, date, READING, CrossEntropy())
         data = opener.open(found, notify_with_flags)
         with closing(data.corpus):
             for warning in describe_warnings(data.corpus.sources[0].corpus.sample):

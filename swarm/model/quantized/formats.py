@@ -248,7 +248,7 @@ class CompressedTensors(WeightFormat):
             block = weights.get("block_structure") or [weights.get("group_size") or -1]
             self._sizes += block
             bits = weights["num_bits"] if "pack" in layout else 8
-            scale_bytes = 1 if "fp" in layout else 3
+            scale_bytes = 1 if "fp" in layout else 4  # The CPU kernels hold a zero point in 16 bits, like its scale.
             self.weight_bytes = max(self.weight_bytes, _integer_bytes(bits, math.prod(block), scale_bytes))
 
     def unpack(self, tensors: Mapping[str, Tensor]) -> Packed:

@@ -17,6 +17,7 @@ from swarm.errors import BadCall
 from swarm.model.common import DTYPES, rope_threshold, seed_device
 from swarm.model.layers.frozen_linear import FrozenLinear, JoinedLinear, PackedLinear, QuantizedExperts
 from swarm.model.layers.grad_accum_linear import is_linear, is_transposed, linear_sizes
+from swarm.model.layers.packed_panels import panel_linear, suit_panels
 from swarm.model.meta_model import EMBEDDING, MetaModel, block_part
 from swarm.model.quantized.packed_weight import Packed, PackedStack, PackedWeight
 from swarm.model.recurrent import NO_PREFIX_TUNING, avoid_fused_mixers, block_kinds, has_only_state, is_recurrent
@@ -154,7 +155,8 @@ class SpanModel:
     def _load_linears(self, index: int, names: Sequence[str], tensors: dict[str, Any]) -> FrozenLinear:
         """Load linear layers as one matrix, of which each gets a view. Their own parameters stay on the meta device."""
         has_packed = any(not isinstance(tensors[f"{name}.weight"], Tensor) for name in names)
-        if has_packed and len(names) > 1:
+        has_panels = suit_panels([tensors[f"{name}.weight"] for name in names], self.device, self.dtype)
+        if has_packed and len(names) > 1 and not has_panels:
             return JoinedLinear([self._load_linears(index, [name], tensors) for name in names])
         weights = [tensors.pop(f"{name}.weight") for name in names]
         biases = [tensors.pop(f"{name}.bias") for name in names if f"{name}.bias" in tensors]
@@ -167,6 +169,9 @@ class SpanModel:
         if isinstance(weights[0], FrozenLinear):
             matrix = weights[0]
             views = [matrix]
+        elif has_panels:
+            matrix = panel_linear(weights, bias, self._integer_products)
+            views = matrix.split([weight.shape[0] for weight in weights])
         elif has_packed:
             matrix = PackedLinear(weights, bias, self.device, self.dtype)
             views = [matrix]

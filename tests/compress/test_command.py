@@ -1,0 +1,272 @@
+"""`swarm compress` from its flags to a served model: data, resuming, a full disk and memory."""
+
+import errno
+import gc
+import json
+import shutil
+import signal
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from swarm.cli.compress import compress as run_command
+from swarm.compress import destination
+from swarm.compress.block_runner import BlockRunner
+from swarm.compress.calibration import read_tokens
+from swarm.compress.options import CompressOptions
+from swarm.compress.source import Source
+from swarm.errors import InputError, SwarmError
+from swarm.model.kernels import cpu
+from swarm.model.layers.frozen_linear import PanelLinear
+from swarm.model.meta_model import parse_config
+from swarm.model.serving.span import SpanModel
+from swarm.model.weights import Pretrained
+from swarm.storage.model_config import served_config
+from swarm.storage.model_files import ModelFiles
+from tests.models.parity import assert_serves_through_a_kill
+from tests.models.test_quantized import held_bytes
+from tests.support.byte_tokenizer import VOCABULARY, byte_tokenizer
+from tests.support.cli import forked
+from tests.support.compression import (
+    SEQ_LEN,
+    compress,
+    contents,
+    open_with_transformers,
+    random_rows,
+    save_model,
+    write_rows,
+)
+from tests.support.serving_swarm import assert_close
+
+OPTIONS = {"quantize": "int4", "sparsity": "0.5", "drop_blocks": 1}
+WIDE = {"hidden_size": 64, "intermediate_size": 128}  # The fastest CPU kernels take these.
+# It is `swarm`, but is killed once it has written its second block, and before it records that.
+KILLED = """
+import os, signal
+from swarm.cli.main import main
+from swarm.compress.destination import Destination
+
+write_weights = Destination.write_weights
+
+def write_and_die(self, file, tensors):
+    write_weights(self, file, tensors)
+    if "0001" in file:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Destination.write_weights = write_and_die
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def text_model(tmp_path_factory):
+    name = save_model(tmp_path_factory.mktemp("text-model"), vocab_size=VOCABULARY, **WIDE)
+    byte_tokenizer().save_pretrained(name)
+    return name
+
+
+def write_text_rows(path, count, column="text"):
+    path.write_text("".join(json.dumps({column: f"Row {row} says {row**3}."}) + "\n" for row in range(count)))
+    return str(path)
+
+
+@pytest.mark.slow
+def test_the_command_resumes_after_a_kill_with_the_same_files(tmp_path, text_model):
+    flags = (
+        "--data",
+        write_text_rows(tmp_path / "rows.jsonl", 100),
+        "--samples",
+        8,
+        "--quantize",
+        "int4",
+        "--width",
+        0.5,
+    )
+    whole = forked("compress", text_model, tmp_path / "whole", *flags, "--drop-blocks", 1)
+    assert whole.returncode == 0, whole.stderr
+    assert "compressing: block 3 of 3" in whole.stdout and "perplexity" in whole.stdout and "4.62 bits" in whole.stdout
+    (tmp_path / "killed.py").write_text(KILLED)
+    arguments = "compress", text_model, tmp_path / "out", *flags, "--drop-blocks", 1, "--json"
+    assert forked(*arguments, script=tmp_path / "killed.py").returncode == -signal.SIGKILL
+    assert not (tmp_path / "out" / "config.json").exists()
+    events = [json.loads(line) for line in forked(*arguments).stdout.splitlines()]
+    assert next(event for event in events if event["event"] == "start")["tasks_done"] == 5
+    assert [event["phase"] for event in events if event["event"] == "progress"] == ["compress"] * 2 + ["verify"] * 3
+    assert events[-1]["event"] == "done" and all("time" in event for event in events)
+    files, expected = contents(tmp_path / "out"), contents(tmp_path / "whole")
+    del files[destination.RECORD], expected[destination.RECORD]  # It has the date.
+    assert files == expected and "tokenizer.json" in files
+
+
+@pytest.mark.slow
+def test_the_result_is_served_as_transformers_runs_it(tmp_path):
+    compress(save_model(tmp_path / "model", "qwen2", **WIDE), tmp_path / "out", quantize="int4")
+    twin = open_with_transformers(tmp_path / "model")
+    quantized = open_with_transformers(tmp_path / "out")
+    quantized(random_rows(1, 0))  # It widens its weights at the first pass.
+    assert not twin.load_state_dict(quantized.state_dict(), strict=False).missing_keys
+    twin.save_pretrained(tmp_path / "twin")
+    assert_serves_through_a_kill(tmp_path, str(tmp_path / "out"), str(tmp_path / "twin"))
+
+
+@pytest.mark.parametrize(("quantize", "share"), [("int4", 0.18), ("int8", 0.29)])
+def test_a_span_holds_the_result_narrow_in_the_fastest_kernels(tmp_path, quantize, share):
+    compress(save_model(tmp_path / "model", "qwen2", num_hidden_layers=1, **WIDE), tmp_path / "out", quantize=quantize)
+    files = ModelFiles(str(tmp_path / "out"))
+    device = torch.device("cpu")
+    span = SpanModel(parse_config(served_config(files)), device, "fp32")
+    weights = Pretrained(span.meta_model, files)
+    part = span.meta_model.parts["block-0000"]
+    empty = held_bytes(span)
+    span.hold(0, weights.narrow_tensors(part))
+    assert held_bytes(span) - empty < share * 4 * part.size
+    assert held_bytes(span) - empty == pytest.approx(span.block_bytes(0), rel=0.1)
+    matrix = span.fused_blocks[0].qkv
+    assert isinstance(matrix, PanelLinear) == cpu.serves(device, torch.float32)
+    dense = {name.removeprefix("model.layers.0.self_attn."): tensor for name, tensor in weights.tensors(part)}
+    weight, bias = (torch.cat([dense[f"{layer}_proj.{kind}"] for layer in "qkv"]) for kind in ("weight", "bias"))
+    x = torch.randn(3, 64)
+    assert_close(matrix.times(x), x @ weight.T + bias, 1e-5)
+
+
+def test_a_full_disk_at_any_write_leaves_no_model_and_loses_no_work(tmp_path, model, monkeypatch):
+    """Each kind of write fails once: that of hidden states, of weights, of the record and of the last files."""
+    compress(model, tmp_path / "whole", **OPTIONS)
+    data = {"data": [str(tmp_path / "calibration.jsonl")], "eval_data": [str(tmp_path / "held-out.jsonl")]}
+    options = CompressOptions(**data, samples=16, seq_len=SEQ_LEN, **OPTIONS)
+    failed = set()
+    stream = destination.Folder.stream
+
+    def fills_once(folder, name):
+        kind = name.rstrip("0123456789-"), name == "next" and (tmp_path / "out" / "generation_config.json").exists()
+        if kind not in failed:
+            failed.add(kind)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return stream(folder, name)
+
+    monkeypatch.setattr(destination.Folder, "stream", fills_once)
+    monkeypatch.setattr("swarm.cli.compress.on_stop_signals", lambda _: None)
+    monkeypatch.setenv("SWARM_ONEDNN", "0")
+    for _ in range(20):
+        try:
+            run_command(model, str(tmp_path / "out"), options, "cpu", None, as_json=True)
+            break
+        except SwarmError as error:
+            assert "the disk is full" in str(error)
+            assert not (tmp_path / "out" / "config.json").exists()
+    assert {("next", False), ("next", True), ("held_out", False), ("model-block-0001.safetensors", False)} <= failed
+    files, expected = contents(tmp_path / "out"), contents(tmp_path / "whole")
+    del files[destination.RECORD], expected[destination.RECORD]
+    assert files == expected
+
+
+def test_a_disk_that_is_too_small_is_refused_at_the_start(tmp_path, model, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=10_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(SwarmError, match="MiB more"):
+        compress(model, tmp_path / "out", lambda event: pytest.fail("it started"), drop_blocks=1)
+
+
+def test_only_one_block_is_in_memory(tmp_path, monkeypatch):
+    """With the collector off, as its full collections are rare, no earlier block's weights are alive."""
+    name = save_model(tmp_path / "model", "mixtral", num_local_experts=2)
+    storages = []
+    alive = []
+    start = BlockRunner.__init__
+
+    def watched(runner, meta_model, block, tensors, device):
+        alive.append({index for index, storage in storages if storage() is not None} - {block})
+        storages.extend((block, weakref.ref(tensor.untyped_storage())) for tensor in tensors.values())
+        start(runner, meta_model, block, tensors, device)
+
+    monkeypatch.setattr(BlockRunner, "__init__", watched)
+    gc.disable()
+    try:
+        compress(name, tmp_path / "out", quantize="int4", width=0.5)
+    finally:
+        gc.enable()
+    assert len(alive) > 12 and not any(alive)
+
+
+def test_a_folder_takes_one_compression_and_one_process(tmp_path, model):
+    def compete(event):
+        if event["event"] == "start":
+            with pytest.raises(InputError, match="another swarm compress"):
+                compress(model, tmp_path / "out", drop_blocks=1)
+
+    report = compress(model, tmp_path / "out", compete, drop_blocks=1)[-1]
+    (again,) = compress(model, tmp_path / "out", drop_blocks=1)
+    assert again | {"time": 0} == report | {"time": 0}
+    for options, message in (({"drop_blocks": 2}, "--drop-blocks was"), ({"drop_blocks": 1, "samples": 3}, "data was")):
+        with pytest.raises(InputError, match=message):
+            compress(model, tmp_path / "out", **options)
+    (tmp_path / "out" / "model-block-0001.safetensors").write_bytes(b"")
+    with pytest.raises(InputError, match="has changed"):
+        compress(model, tmp_path / "out", drop_blocks=1)
+    with pytest.raises(InputError, match="not an earlier compression"):
+        compress(model, shutil.copytree(model, tmp_path / "copy"), drop_blocks=1)
+
+
+def test_a_model_that_is_quantized_or_not_finite_is_refused(tmp_path, model):
+    compress(model, tmp_path / "int8", quantize="int8")
+    with pytest.raises(InputError, match="quantized already"):
+        compress(tmp_path / "int8", tmp_path / "out", drop_blocks=1)
+    file = Path(shutil.copytree(model, tmp_path / "broken"), "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = torch.nan
+    save_file(tensors, file)
+    with pytest.raises(InputError, match="not finite"):
+        compress(file.parent, tmp_path / "out", quantize="int8")
+    with pytest.raises((OSError, ValueError)):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+
+
+def test_calibration_and_held_out_tokens_never_share_a_row(tmp_path, model, text_model):
+    notices = []
+
+    def read(name, data, **options):
+        source = Source(name, "main", notices.append)
+        chosen = CompressOptions([data], **{"seq_len": SEQ_LEN, "quantize": "int8"} | options)
+        return read_tokens(source.files, source.shape.meta_model, chosen, None, notices.append)
+
+    rows = random_rows(10, 0)
+    tokens = read(model, write_rows(tmp_path / "twice.jsonl", torch.cat([rows, rows])))
+    assert sorted(torch.cat(tokens).tolist()) == sorted(rows.tolist())
+    assert f"fills only {len(tokens.calibration)} of the 128 samples" in notices[-1]
+    tokens = read(model, str(tmp_path / "twice.jsonl"), eval_data=[write_rows(tmp_path / "some.jsonl", rows[:3])])
+    assert sorted(tokens.calibration.tolist()) == sorted(rows[3:].tolist())
+    with pytest.raises(InputError, match="too little calibration data"):
+        read(model, write_rows(tmp_path / "one.jsonl", rows[:1]))
+    other_column = write_text_rows(tmp_path / "other.jsonl", 50, "remark")
+    with pytest.raises(InputError, match="--data-option columns"):
+        read(text_model, other_column)
+    tokens = read(text_model, other_column, data_option=["columns.text=remark"], samples=4, eval_samples=2)
+    assert [len(ids) for ids in tokens] == [4, 2] and " says " in byte_tokenizer().decode(tokens.held_out[0])
+    with pytest.raises(InputError, match="longer than the model's context"):
+        read(model, other_column, seq_len=65)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "nothing to do"),
+        ({"quantize": "int3"}, "int4 or int8"),
+        ({"sparsity": "1"}, "--sparsity"),
+        ({"sparsity": "3:4"}, "--sparsity"),
+        ({"sparsity": "nan"}, "--sparsity"),
+        ({"width": 1.5}, "--width"),
+        ({"width": 0.5, "group_size": 32}, "needs --quantize"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(InputError, match=message):
+        CompressOptions(["rows.jsonl"], **options)
