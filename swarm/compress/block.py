@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swarm.compress import gptq, scaling, sparsegpt, width
 from swarm.compress.block_runner import Batch, BlockRunner, widened
-from swarm.compress.hessian import Hessian
+from swarm.compress.hessian import PRUNING_DAMPING, ROUNDING_DAMPING, Hessian
 from swarm.compress.matrices import MatrixId, as_stack, matrix_names, stack_shape
 from swarm.compress.options import CompressOptions, Sparsity
 from swarm.compress.packing import Codes, Quantization, packed_tensors
@@ -51,8 +51,9 @@ class BlockCompressor:
         self, batches: Callable[[], Iterable[Batch]], options: CompressOptions, quantization: Quantization | None
     ) -> None:
         self._quantization = quantization
+        damping = PRUNING_DAMPING if options.sparsity or options.width < 1 else ROUNDING_DAMPING
         with closing(self._runner(self._wide)) as runner:
-            self._condition(runner.hessians(batches()))
+            self._condition(runner.hessians(batches()), damping)
         for cut in width.find_cuts(self._wide, self._narrow, self._block):
             self._remove_units(cut)
         if sparsity := options.parsed_sparsity():
@@ -91,7 +92,7 @@ class BlockCompressor:
         """Return a view of [inputs, outputs]."""
         return as_stack(self._wide, matrix.name, self._tensors[matrix.name])[matrix.expert]
 
-    def _condition(self, observed: dict[MatrixId, Hessian]) -> None:
+    def _condition(self, observed: dict[MatrixId, Hessian], damping: float) -> None:
         """Give every matrix a Hessian that can be inverted."""
         damped: dict[int, Tensor] = {}
         for name in matrix_names(self._wide, self._block):
@@ -107,7 +108,7 @@ class BlockCompressor:
                 if hessian.tokens < inputs:
                     self.fallbacks[SINGULAR] += 1
                 if id(hessian) not in damped:
-                    damped[id(hessian)] = hessian.damp()
+                    damped[id(hessian)] = hessian.damp(damping)
                 self._hessians[matrix] = damped[id(hessian)]
 
     def _remove_units(self, cut: width.Cut) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from swarm.errors import InputError, SwarmError
+from swarm.storage.export import without_remote_code
 from swarm.storage.folder import Folder
 from swarm.storage.model_files import WEIGHTS_INDEX
 from swarm.storage.safetensors_io import BadTensorFile, StoredTensor, read_header, read_tensor, write_tensors
@@ -144,14 +145,16 @@ class Destination:
     def weights(self) -> "WrittenWeights":
         return WrittenWeights(self._folder, self.record.files)
 
-    def finish(self, assets: Mapping[str, bytes], config: bytes, report: dict[str, Any]) -> None:
-        weights = self.weights()
-        index = {"metadata": {"total_size": weights.nbytes()}, "weight_map": weights.files}
-        for file, content in {**assets, WEIGHTS_INDEX: json.dumps(index, indent=2).encode()}.items():
-            self._replace(file, content)
-        self.record.report = report
-        self._save()
-        self._replace("config.json", config)
+    def finish(self, assets: Mapping[str, bytes], config: dict[str, Any], report: dict[str, Any]) -> None:
+        """Make the folder a model. One that is a model already keeps its files, which its owner may have edited."""
+        if not self._has("config.json"):
+            weights = self.weights()
+            index = {"metadata": {"total_size": weights.nbytes()}, "weight_map": weights.files}
+            for file, content in {**assets, WEIGHTS_INDEX: json.dumps(index, indent=2).encode()}.items():
+                self._replace(file, content)
+            self.record.report = report
+            self._save()
+            self._replace("config.json", without_remote_code(json.dumps(config, indent=2).encode()))
         shutil.rmtree(self._scratch.path)
         with contextlib.suppress(OSError):  # Windows does not remove a file that is open.
             (self.path / _LOCK).unlink()

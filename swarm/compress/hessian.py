@@ -5,8 +5,9 @@ from torch import Tensor
 
 from swarm.model.layers.grad_accum_linear import product
 
-# This share of the diagonal is added to it. It is far above GPTQ's 0.01, which fits the calibration text too closely.
-DAMPING = 0.8
+# These shares of the diagonal are added to it. Rounding with GPTQ's usual 0.01 fits the calibration text too closely.
+ROUNDING_DAMPING = 0.8
+PRUNING_DAMPING = 0.03  # Pruning leaves far more to make up for.
 
 
 class Hessian:
@@ -29,7 +30,7 @@ class Hessian:
     def is_zero(self) -> bool:
         return not self._sum.diagonal().any()
 
-    def damp(self, damping: float = DAMPING) -> Tensor:
+    def damp(self, damping: float) -> Tensor:
         """Turn the sum into a matrix that can be inverted, however singular it was, and return that.
 
         Each input gets a share of its own diagonal and of the median one, since a few huge activations would set the

@@ -74,7 +74,7 @@ class Compression:
                 self._folder.require_space(self._needed_bytes)
                 self._run_tasks()
             report = record.report or self._report()
-            self._folder.finish(self._source.assets(), self._source.config_file(self._written_config()), report)
+            self._folder.finish(self._source.assets, self._written_config(), report)
         for fallback, count in record.fallbacks.items():
             self._reporter.notice(f"warning: {count:,} matrices {fallback}")
         self._reporter.emit("done", output=str(self._folder.path), **report)

@@ -1,8 +1,6 @@
 """The model that is compressed, and the parts of it that pass into the output unchanged."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -44,6 +42,7 @@ class Source:
         self.dtype = DTYPES[stored_precision((config.get("text_config") or {}) | config)]
         if not self.files.is_plain_folder:  # A checkpoint is in fp32, whatever its base's config says.
             self.dtype = DTYPES["fp32"]
+        self.assets = self._read_assets()
 
     def digest(self) -> str:
         return model_digest(self.shape.config, self.files.weights_fingerprint())
@@ -77,7 +76,7 @@ class Source:
         if towers:
             yield f"towers-{count:04d}", towers
 
-    def assets(self) -> dict[str, bytes]:
+    def _read_assets(self) -> dict[str, bytes]:
         """Return the files that go beside the weights and config.json, by their relative paths."""
         files = self.files
         assets = files.tokenizer_files() | files.sentence_transformer_files()
@@ -87,6 +86,3 @@ class Source:
         return {
             name: without_remote_code(data) if name.endswith("config.json") else data for name, data in assets.items()
         }
-
-    def config_file(self, config: dict[str, Any]) -> bytes:
-        return without_remote_code(json.dumps(config, indent=2).encode())

@@ -5,7 +5,7 @@ import torch
 
 from swarm.compress import gptq, sparsegpt, width
 from swarm.compress.grid import Scheme, fit_grid
-from swarm.compress.hessian import Hessian
+from swarm.compress.hessian import ROUNDING_DAMPING, Hessian
 from swarm.compress.options import Sparsity
 
 INPUTS = 160  # This is more than one batch of inputs.
@@ -110,5 +110,5 @@ def test_a_singular_hessian_still_gives_weights_near_the_original(kind):
     hessian = Hessian(INPUTS, torch.device("cpu"))
     hessian.add(rows)
     weights = torch.randn(INPUTS, OUTPUTS)
-    rounded = gptq.quantize(weights, hessian.damp(), SCHEMES[0], keeps_zeros=False).values()
+    rounded = gptq.quantize(weights, hessian.damp(ROUNDING_DAMPING), SCHEMES[0], keeps_zeros=False).values()
     assert (rounded - weights).norm() < 0.12 * weights.norm()
