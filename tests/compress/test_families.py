@@ -36,7 +36,8 @@ def texts(events):
 
 @pytest.mark.parametrize("family", CHANGED_OPTIONS)
 def test_all_methods_together_give_the_model_that_is_reported(tmp_path, family):
-    name = save_model(tmp_path / "model", family)
+    changes = {"hidden_size_per_layer_input": 8} if family == "gemma4_small" else {}
+    name = save_model(tmp_path / "model", family, **changes)
     options = EVERYTHING | CHANGED_OPTIONS[family]
     events = compress(name, tmp_path / "out", **options)
     report = events[-1]

@@ -111,4 +111,5 @@ def test_a_singular_hessian_still_gives_weights_near_the_original(kind):
     hessian.add(rows)
     weights = torch.randn(INPUTS, OUTPUTS)
     rounded = gptq.quantize(weights, hessian.damp(ROUNDING_DAMPING), SCHEMES[0], keeps_zeros=False).values()
-    assert (rounded - weights).norm() < 0.12 * weights.norm()
+    sizes = rows.std(0, correction=0).clamp(min=1)[:, None]  # Each input counts, and a huge one the most.
+    assert (sizes * (rounded - weights)).norm() < 0.12 * (sizes * weights).norm()
