@@ -179,7 +179,7 @@ def memory(options):
             flags = "--data", rows, "--samples", 4, "--eval-samples", 2, "--seq-len", 128, "--quantize", "int4"
             result = run_compress(f"{folder}/model", f"{folder}/out", *flags)
         name = f"peak above the interpreter, {blocks} blocks in {result['bytes_before'] / MIB:.0f} MiB"
-        report(name, f"{(result['peak'] - baseline) / MIB:.0f} MiB", "target: it does not grow with the model")
+        report(name, f"{(result['peak'] - baseline) / MIB:.0f} MiB", "target: nearly the same for both")
 
 
 BENCHMARKS = {
