@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swarm.compress import gptq, scaling, sparsegpt, width
 from swarm.compress.block_runner import Batch, BlockRunner, widened
-from swarm.compress.hessian import PRUNING_DAMPING, ROUNDING_DAMPING, Hessian
+from swarm.compress.hessian import PRUNING_DAMPING, ROUNDING_DAMPING, Hessian, damp_further
 from swarm.compress.matrices import MatrixId, as_stack, matrix_names, stack_shape
 from swarm.compress.options import CompressOptions, Sparsity
 from swarm.compress.packing import Codes, Quantization, packed_tensors
@@ -59,6 +59,9 @@ class BlockCompressor:
         if sparsity := options.parsed_sparsity():
             self._prune(sparsity)
         if quantization:
+            if damping < ROUNDING_DAMPING:
+                for hessian in {id(hessian): hessian for hessian in self._hessians.values()}.values():
+                    damp_further(hessian, ROUNDING_DAMPING - damping)
             self._scale(next(iter(batches())))
             self._quantize(quantization, keeps_zeros=bool(sparsity))
         self._hessians.clear()

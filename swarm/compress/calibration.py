@@ -70,6 +70,8 @@ def read_tokens(
             tokens = _divide(data, options, length)
     except InputError as error:
         raise InputError(_with_flags(str(error))) from None
+    if len(tokens.held_out) < options.eval_samples:
+        notify(f"warning: the data fills only {len(tokens.held_out)} of the {options.eval_samples} samples to score")
     if len(tokens.calibration) < options.samples:
         notify(f"warning: --data fills only {len(tokens.calibration)} of the {options.samples} samples")
     return tokens

@@ -42,6 +42,11 @@ class Hessian:
         return self._sum
 
 
+def damp_further(hessian: Tensor, damping: float) -> None:
+    diagonal = hessian.diagonal()
+    diagonal += damping * (diagonal + diagonal.median())
+
+
 def inverse_factor(hessian: Tensor, order: Tensor) -> Tensor:
     """Return the upper triangular U for which U.T @ U is the inverse, with the inputs in this order.
 

@@ -38,6 +38,9 @@ from swarm.model.weight_names import WeightNameMapper
 from swarm.model.weights import Pretrained
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_HARMED = 2  # Above this many times the original's perplexity, there is a warning.
+_RUINED = 10  # Above this many, quantizing alone has failed. Pruning may go further, to be healed by training.
+_FEW_TOKENS = 1000
 _VERSION = 1  # A change to what a task computes needs a new one, so that no folder mixes the two.
 
 
@@ -77,6 +80,12 @@ class Compression:
             self._folder.finish(self._source.assets, self._written_config(), report)
         for fallback, count in record.fallbacks.items():
             self._reporter.notice(f"warning: {count:,} matrices {fallback}")
+        if report["perplexity_after"] > _HARMED * report["perplexity_before"]:
+            self._reporter.notice(
+                "warning: the perplexity has more than doubled; compress less, or heal it by training"
+            )
+        if report["held_out_tokens"] < _FEW_TOKENS:
+            self._reporter.notice("warning: on so few held-out tokens, the perplexities say little")
         self._reporter.emit("done", output=str(self._folder.path), **report)
 
     def _run_tasks(self) -> None:
@@ -193,7 +202,13 @@ class Compression:
             if phase == "survey":
                 raise InputError("the model's loss on the held-out data is not finite, even before it is compressed")
             raise SwarmError("the compressed model's loss is not finite, so its folder is left without a config.json")
-        self._folder.record.losses[phase] = loss
+        losses = self._folder.record.losses
+        if phase == "verify" and not self._options.prunes and loss > losses["survey"] + math.log(_RUINED):
+            raise SwarmError(
+                f"quantizing raised the perplexity over {_RUINED} times, so the folder is left without a config.json: "
+                f"try int8, smaller groups or other data"
+            )
+        losses[phase] = loss
 
     def _batches(self, stream: str, block: int) -> Iterator[Batch]:
         tokens: Tensor = getattr(self._tokens, stream)
@@ -210,8 +225,12 @@ class Compression:
         if quantization:
             quantized = sum(meta_model.model.get_parameter(name).numel() for name in quantization.names)
             weights -= quantized * (self._source.dtype.itemsize - quantization.scheme.bytes_per_weight)
-        weights *= 1 - self._options.drop_blocks / len(meta_model.blocks)
-        return int(weights) + 2 * 4 * stream_width(meta_model.config) * self._tokens.calibration.numel()
+        smallest = min(meta_model.parts[block_part(block)].size for block in range(len(meta_model.blocks)))
+        weights *= 1 - self._options.drop_blocks * smallest / narrow.parameters
+        if meta_model.layout:  # The rest of its files are the towers.
+            decoder = self._source.shape.parameters * self._source.dtype.itemsize
+            weights += max(0, self._source.files.stored_bytes() - decoder)
+        return int(weights) + 2 * 4 * stream_width(meta_model.config) * max(ids.numel() for ids in self._tokens)
 
     def _report(self) -> dict[str, Any]:
         weights = self._folder.weights()

@@ -65,6 +65,10 @@ class CompressOptions:
     def changes_matrices(self) -> bool:
         return bool(self.quantize or self.sparsity or self.width < 1)
 
+    @property
+    def prunes(self) -> bool:
+        return bool(self.drop_blocks or self.sparsity or self.width < 1)
+
     def identity(self) -> dict[str, Any]:
         """Return the options that a resume must not change, apart from those that the tokens follow from."""
         sparsity = self.parsed_sparsity()

@@ -16,7 +16,7 @@ from swarm.model.meta_model import MetaModel, block_part
 # A module's last matrix has one of these names, and gets its inputs from the last outputs of one of the others.
 _LAST = "o_proj", "out_proj", "down_proj", "w2", "output_linear", "dense", "dense_4h_to_h", "fc2", "fc2_latent_proj"
 _BEFORE_LAST = "v_proj", "qkv_proj", "up_proj", "gate_up_proj", "w3", "input_linear"
-_TOLERANCE = 1e-5  # A right pair changes a token's output by rounding alone.
+_TOLERANCE = 1e-4  # A right pair changes a token's output by rounding alone.
 _MAX_SCALE = 32
 
 
@@ -88,7 +88,8 @@ def find_pairs(
             continue
         source = tensors[pair.source]
         vector = source.clone() if source.ndim == 1 else None
-        scales = 2.0 ** (torch.arange(pair.channels, device=source.device) % 3 + 1)[None]  # These undo exactly.
+        # Powers of two undo exactly. These span the real scales, so a clamp between the two tensors shows.
+        scales = 2.0 ** (torch.arange(pair.channels, device=source.device) % 11 - 5)[None]
         _rescale(meta_model, pair, tensors, scales)
         errors = (run() - expected).norm(dim=-1)
         _rescale(meta_model, pair, tensors, 1 / scales)

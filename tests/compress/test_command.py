@@ -204,7 +204,8 @@ def test_a_folder_takes_one_compression_and_one_process(tmp_path, model):
                 compress(model, tmp_path / "out", drop_blocks=1)
 
     report = compress(model, tmp_path / "out", compete, drop_blocks=1)[-1]
-    (again,) = compress(model, tmp_path / "out", drop_blocks=1)
+    *notices, again = compress(model, tmp_path / "out", drop_blocks=1)
+    assert ["so few held-out tokens" in notice["text"] for notice in notices] == [True]
     assert again | {"time": 0} == report | {"time": 0}
     for options, message in (({"drop_blocks": 2}, "--drop-blocks was"), ({"drop_blocks": 1, "samples": 3}, "data was")):
         with pytest.raises(InputError, match=message):
@@ -230,6 +231,16 @@ def test_a_model_that_is_quantized_or_not_finite_is_refused(tmp_path, model):
         AutoModelForCausalLM.from_pretrained(tmp_path / "out")
 
 
+def test_a_much_worse_model_is_warned_of_if_pruned_and_refused_if_only_quantized(tmp_path, model, monkeypatch):
+    log_probs = BlockRunner.log_probs
+    penalties = iter([0, 3, 0, 3])  # Each run scores one batch before, and one after.
+    monkeypatch.setattr(BlockRunner, "log_probs", lambda *args: log_probs(*args) - next(penalties))
+    assert any("more than doubled" in event.get("text", "") for event in compress(model, tmp_path / "a", drop_blocks=1))
+    with pytest.raises(SwarmError, match="over 10 times"):
+        compress(model, tmp_path / "b", quantize="int8")
+    assert not (tmp_path / "b" / "config.json").exists()
+
+
 def test_calibration_and_held_out_tokens_never_share_a_row(tmp_path, model, text_model):
     notices = []
 
@@ -241,6 +252,7 @@ def test_calibration_and_held_out_tokens_never_share_a_row(tmp_path, model, text
     rows = random_rows(10, 0)
     tokens = read(model, write_rows(tmp_path / "twice.jsonl", torch.cat([rows, rows])))
     assert sorted(torch.cat(tokens).tolist()) == sorted(rows.tolist())
+    assert "of the 16 samples to score" in notices[-2]
     assert f"fills only {len(tokens.calibration)} of the 128 samples" in notices[-1]
     tokens = read(model, str(tmp_path / "twice.jsonl"), eval_data=[write_rows(tmp_path / "some.jsonl", rows[:3])])
     assert sorted(tokens.calibration.tolist()) == sorted(rows[3:].tolist())

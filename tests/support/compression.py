@@ -45,7 +45,7 @@ def compress(model, destination, on_event=lambda event: None, device="cpu", **op
         options["data"] = [write_rows(folder / "calibration.jsonl", random_rows(16, 0))]
         options["eval_data"] = [write_rows(folder / "held-out.jsonl", HELD_OUT)]
     events = []
-    chosen = CompressOptions(**{"samples": 16, "seq_len": SEQ_LEN} | options)
+    chosen = CompressOptions(**{"samples": 16, "eval_samples": len(HELD_OUT), "seq_len": SEQ_LEN} | options)
     Compression(str(model), str(destination), chosen, torch.device(device), Reporter(events.append, on_event)).run()
     return events
 
