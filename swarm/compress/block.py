@@ -76,7 +76,7 @@ class BlockCompressor:
     def stored_tensors(self) -> dict[str, Tensor]:
         mapper = WeightNameMapper(self._narrow)
         plain = {}
-        packed = {}
+        packed: dict[str, Tensor] = {}
         for name, tensor in self._tensors.items():
             if self._quantization and name in self._quantization.names:
                 experts = [self._codes[matrix] for matrix in self._matrices_of(name)]
