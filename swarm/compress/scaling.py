@@ -154,4 +154,5 @@ def _best_scales(
         weights = weights.mean(0, keepdim=True)
         activations = activations.mean(0, keepdim=True)
     ratios = pair.pooled(activations) / pair.pooled(weights).clamp(min=torch.finfo(torch.float32).eps ** 2)
-    return (ratios / ratios.median(1, keepdim=True).values).pow(0.25).clamp(1 / _MAX_SCALE, _MAX_SCALE)
+    medians = ratios.sort(1).values[:, (pair.channels - 1) // 2, None]
+    return (ratios / medians).pow(0.25).clamp(1 / _MAX_SCALE, _MAX_SCALE)
