@@ -56,9 +56,12 @@ def _result(run: "ResolvedRun", generation: int, events: list[Event]) -> TrainRe
         best = run.best_checkpoint()
         return best[0].step if best else None
 
+    def stored_events() -> list[Event]:
+        return list(EventLogReader(run.output).news(generation))
+
     own_best = next((event["step"] for event in reversed(events) if event["event"] == "best"), None)
     best_step = read(stored_best, own_best, "any earlier start's best step")
-    earlier = read(lambda: list(EventLogReader(run.output).news(generation)), [], "any earlier start's events")
+    earlier: list[Event] = read(stored_events, [], "any earlier start's events")
     return TrainResult.of(run.output.folder.url, [*earlier, *events], best_step)
 
 
