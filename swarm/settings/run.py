@@ -73,8 +73,8 @@ class LocalSteps(Section):
     """DiLoCo: pipelines train apart, and an outer optimizer merges them every few steps."""
 
     every: Count
-    lr: Positive = 1.0
-    momentum: Fraction = 0.0
+    lr: Positive = 0.7
+    momentum: Fraction = 0.9
     fragments: Annotated[int, Field(gt=0, le=256)] | None = None
 
     @model_validator(mode="after")
@@ -83,10 +83,10 @@ class LocalSteps(Section):
             raise ValueError(f"each fragment takes at least a step, so fragments cannot be above every, {self.every}")
         return self
 
-    def with_first_defaults(self) -> Self:
-        """Return these settings with the outer optimizer of release 0.1.0 wherever the run file names none."""
-        first = {"lr": 0.7, "momentum": 0.9}
-        return self.model_copy(update={key: first[key] for key in first.keys() - self.model_fields_set})
+    def averaging_by_default(self) -> Self:
+        """Return these settings with an outer step that only averages, wherever the run file names no other."""
+        averaging = {"lr": 1.0, "momentum": 0.0}
+        return self.model_copy(update={key: averaging[key] for key in averaging.keys() - self.model_fields_set})
 
 
 class Workers(Section):
@@ -327,6 +327,12 @@ class TrainSettings(WorkerSettings):
             if examples <= 0:
                 return step
         return growing + max(1, math.ceil(examples / self.batch_rows(growing + 1)))
+
+    @model_validator(mode="after")
+    def _sparse_steps_average(self) -> Self:
+        if self.local_steps and self.fragments:
+            self.local_steps = self.local_steps.averaging_by_default()
+        return self
 
     @property
     def has_new_tokens(self) -> bool:

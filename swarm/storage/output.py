@@ -42,7 +42,6 @@ class RunRecord(pydantic.BaseModel):
     revision: str
     date: str
     reading: int = 1  # The version of how rows become batches.
-    outer_defaults: int = 1  # The version of the defaults under local_steps.
     identity: dict[str, Any]  # What a resume must not change, by the name of its setting.
 
 

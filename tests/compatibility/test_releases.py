@@ -23,9 +23,6 @@ from tests.support import cli
 from tests.support.byte_tokenizer import CHATML
 from tests.support.training_swarm import train
 
-# New runs have other defaults. Those that a release began keep these, which the test of their resumes shows.
-CHANGED_DEFAULTS = ["run-file local_steps.lr defaults to 0.7", "run-file local_steps.momentum defaults to 0.9"]
-
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def release(request, tmp_path):
@@ -48,7 +45,7 @@ def test_a_release_is_pinned():
 
 
 def test_exports_commands_keys_and_messages_remain(release):
-    assert missing_from(surface.declared(), release / "surface-declared.txt") == CHANGED_DEFAULTS
+    assert missing_from(surface.declared(), release / "surface-declared.txt") == []
 
 
 @pytest.mark.slow

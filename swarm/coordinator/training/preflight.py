@@ -133,14 +133,10 @@ def resolve_run(settings: TrainSettings, notify: Callable[[str], None]) -> Resol
                 revision=model.revision,
                 date=inputs.date.isoformat(),
                 reading=inputs.reading,
-                outer_defaults=2,
                 identity=identity,
             )
-        if settings.local_steps and not settings.fragments:
-            # A run file that names only one of the two chose it beside the other's first default.
-            is_tuned = not settings.local_steps.model_fields_set.isdisjoint({"lr", "momentum"})
-            if is_tuned or record.outer_defaults == 1:
-                settings.local_steps = settings.local_steps.with_first_defaults()
+        if settings.local_steps and settings.local_steps.model_fields_set.isdisjoint({"lr", "momentum"}):
+            notify("local_steps: the default outer step overshoots in runs of tens of rounds; try lr: 1, momentum: 0")
         _report_data(settings, data.corpus, notify)
         if settings.objective.loss:
             try_loss(settings.objective, inputs.loss, next(data.corpus.batches(4 * TRIAL_EXAMPLES)).examples, notify)

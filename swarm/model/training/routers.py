@@ -30,7 +30,7 @@ def find_routers(meta_model: MetaModel) -> dict[int, tuple[nn.Module, int]]:
     routers: dict[int, tuple[nn.Module, int]] = {}
     for index, block in enumerate(meta_model.blocks):
         for name, module in block.named_modules():
-            if isinstance(module, kind) and layer_name.strip(".") in name:
+            if issubclass(type(module), kind) and layer_name.strip(".") in name:
                 routers[index] = module, getattr(recorder, "index", 1)
     return routers
 
