@@ -72,6 +72,7 @@ bench: install
 	$(BIN)/python -m benchmarks.transport
 	$(BIN)/python -m benchmarks.pipeline_idle
 	$(BIN)/python -m benchmarks.coordinator_load
+	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory_options

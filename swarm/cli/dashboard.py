@@ -7,6 +7,8 @@ from contextlib import suppress
 from swarm.errors import InputError, describe
 from swarm.logs import log_exception
 from swarm.storage.output import EventLogReader, Output
+from swarm.web.checkpoint_list import CheckpointList
+from swarm.web.page_feed import PageFeed
 from swarm.web.run_summary import RunSummary
 from swarm.web.server import HttpServer, bind
 
@@ -31,7 +33,10 @@ def dashboard(url: str, port: int | None) -> None:
             print(f"swarm: cannot read the run's events: {problem}", file=sys.stderr)
 
     refresh()
-    server = HttpServer(summary, token=lambda: "", is_live=False)  # With no token, it answers only on loopback.
+    checkpoints = CheckpointList(url)
+    checkpoints.refresh()
+    feed = PageFeed(summary, checkpoints, is_live=False)
+    server = HttpServer(feed, token=lambda: "")  # With no token, it answers only on loopback.
     server.start([(listener, None)])
     print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
     with suppress(KeyboardInterrupt):

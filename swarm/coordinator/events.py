@@ -131,6 +131,11 @@ class Reporter:
             case out.Notice(text):
                 self.notice(text)
             case out.RollBack(reason, has_backup=True):
-                self.notice(f"{reason}: continuing from the backup in the workers' memory")
+                self._rollback(reason, "backup", "continuing from the backup in the workers' memory")
+            case out.RollBack(reason, has_checkpoint=True):
+                self._rollback(reason, "checkpoint", "returning to the newest checkpoint")
             case out.RollBack(reason):
-                self.notice(f"{reason}: returning to the newest checkpoint")
+                self._rollback(reason, "start", "there is no checkpoint yet, so the run starts over")
+
+    def _rollback(self, cause: str, fallback: str, consequence: str) -> None:
+        self.emit("notice", text=f"{cause}: {consequence}", cause=cause, fallback=fallback)

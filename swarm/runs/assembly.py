@@ -18,6 +18,7 @@ from swarm.runs.process_state import quick_thread_switches
 from swarm.settings import RAY_JOB, TrainSettings
 from swarm.storage.output import EventLogReader
 from swarm.web.app import WebApp
+from swarm.web.checkpoint_list import CheckpointList
 from swarm.web.trackers import require_libraries, trackers_of
 from swarm.wire.channels import split_address
 
@@ -27,7 +28,13 @@ HttpPorts = tuple[int | None, int | None]
 
 def dashboard(run: ResolvedRun, ports: HttpPorts, notify: Notify) -> EventSink:
     """Return what serves the run's dashboard and feeds its trackers."""
-    return WebApp(ports, notify, lambda: EventLogReader(run.output).news(run.output.generation), trackers_of(run))
+    return WebApp(
+        ports,
+        notify,
+        history=lambda: EventLogReader(run.output).news(run.output.generation),
+        trackers=trackers_of(run),
+        checkpoints=CheckpointList(run.settings.output),
+    )
 
 
 def _lasting(path: str, notify: Notify) -> str:

@@ -224,6 +224,7 @@ class RollBack:
 
     reason: str
     has_backup: bool = False
+    has_checkpoint: bool = True
 
 
 @dataclass(frozen=True)

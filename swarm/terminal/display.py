@@ -1,6 +1,7 @@
 """Three ways to show a swarm's events: JSON, plain lines, and a live panel."""
 
 import datetime
+import itertools
 import json
 import os
 import sys
@@ -19,12 +20,15 @@ from swarm.coordinator.events import make_event, prompt_text
 from swarm.scheduling.ranges import name_blocks
 from swarm.terminal.plan_text import memory_options, name_degrees, plan_notes
 from swarm.terminal.queued_stream import QueuedStream, discard_output
+from swarm.web.incident import Incident, name_duration
+from swarm.web.incidents import Incidents
 from swarm.web.throughput import Throughput
 
 Event = dict[str, Any]
 _SPARKS = "▁▂▃▄▅▆▇█"
 _WORKERS_SHOWN = 12
 _SCALARS_SHOWN = 4
+_INCIDENTS_SHOWN = 3
 _STATE_STYLES = {"active": "green", "joined": "yellow", "draining": "magenta"}
 
 
@@ -76,8 +80,12 @@ class TerminalSummary:
         self.losses: deque[float] = deque(maxlen=48)
         self.workers: dict[str, Event] = {}
         self._throughput = Throughput()
+        self._incidents = Incidents()
+        self._changed_incidents: list[Incident] = []
 
     def add(self, event: Event) -> None:
+        if not self._is_volunteer:  # A volunteer hears only of its own workers.
+            self._changed_incidents = self._incidents.add(event)
         match event["event"]:
             case "listening":
                 self._throughput.restart()
@@ -93,6 +101,8 @@ class TerminalSummary:
             case "ready":
                 self._is_serving = True
             case "restore":
+                for _ in range(min(self.step - event["step"], len(self.losses))):
+                    self.losses.pop()
                 self.step = event["step"]
             case "step":
                 self.step = event["step"]
@@ -112,8 +122,17 @@ class TerminalSummary:
         left = datetime.timedelta(seconds=round(rates.seconds_left(self.step, self.steps)))
         return f"{rates.tokens_per_second:,.0f} tokens/s  {left} left"
 
-    def line(self, event: Event) -> str | None:
-        """Return the text that reports an event, or None if it has none."""
+    def line(self, event: Event, with_routine: bool = True) -> str | None:
+        """Return the text that reports the event just added and its news of incidents, or None if there is none."""
+        lines = [self._event_line(event)] if with_routine or not _is_routine(event) else []
+        lines += map(self._incident_line, self._changed_incidents)
+        return "\n".join(filter(None, lines)) or None
+
+    def _incident_line(self, incident: Incident) -> str:
+        sentences = incident.headline(), *incident.details(self._incidents.is_running)
+        return printable(f"incident {incident.number}: {' '.join(sentences)}")
+
+    def _event_line(self, event: Event) -> str | None:
         match event["event"]:
             case "listening" if "models" in event:
                 return self._api_addresses(event)
@@ -206,7 +225,8 @@ class TerminalSummary:
         if self._is_front_end:
             return Group(Text("answering the API; Ctrl-C stops", "bold"))
         if self._is_serving:
-            return Group(Text(f"serving with {len(self.workers)} worker(s); Ctrl-C stops", "bold"), self._table())
+            title = Text(f"serving with {len(self.workers)} worker(s); Ctrl-C stops", "bold")
+            return Group(title, self._table(), *self._incident_list())
         if not self.steps:
             return Group(Text(f"starting; {len(self.workers)} worker(s) so far", "dim"))
         progress = Table.grid(padding=(0, 2))
@@ -217,7 +237,18 @@ class TerminalSummary:
             spread = (max(losses) - min(losses)) or 1
             loss.append(f"loss {losses[-1]:.4f}  ", "bold")
             loss.append("".join(_SPARKS[round(7 * (value - low) / spread)] for value in losses), "cyan")
-        return Group(progress, loss, self._table())
+        return Group(progress, loss, self._table(), *self._incident_list())
+
+    def _incident_list(self) -> list[Text]:
+        """The newest incidents stay in the panel, however many lines scroll past it."""
+        incidents = self._incidents
+        if not incidents.count:
+            return []
+        title = f"{incidents.count:,} incident(s)"
+        if self.steps:
+            title += f"; {incidents.steps_lost:,} step(s) and {name_duration(incidents.downtime.seconds)} lost"
+        newest = itertools.islice(reversed(incidents.newest), _INCIDENTS_SHOWN)
+        return [Text(title, "bold yellow"), *(Text(self._incident_line(incident)) for incident in newest)]
 
     def _table(self) -> Group:
         table = Table("blocks", "worker", "state", "host", "device", box=None, header_style="dim", pad_edge=False)
@@ -290,8 +321,7 @@ def display(as_json: bool, is_volunteer: bool = False) -> Iterator[Callable[[Eve
 
             def update(event: Event) -> None:
                 summary.add(event)
-                line = summary.line(event)
-                if line and not _is_routine(event):
+                if line := summary.line(event, with_routine=False):
                     live.console.print(Text(line), soft_wrap=True)
                 live.update(summary.panel())
 

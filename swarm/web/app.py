@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 from swarm.coordinator.access import AccessManager
 from swarm.coordinator.events import Event, make_event
 from swarm.logs import log_exception
+from swarm.web.checkpoint_list import CheckpointList
+from swarm.web.curves import Timings
+from swarm.web.page_feed import PageFeed
 from swarm.web.ports import open_ports
 from swarm.web.run_summary import RunSummary
 from swarm.web.server import HttpServer
@@ -20,6 +23,13 @@ if TYPE_CHECKING:
 _CLOSE_SECONDS = 60.0
 
 
+def _waits(api: "FrontEnd") -> dict[str, Timings]:
+    """Return the totals of the front end's histograms. Beside its coordinator it has one model."""
+    (metrics,) = api.services.metrics.of.values()
+    histograms = {"first_token": metrics.first_token, "between_tokens": metrics.between_tokens}
+    return {name: Timings(buckets.cumulative()[-1][1], buckets.sum) for name, buckets in histograms.items()}
+
+
 class WebApp:
     """The coordinator's event sink, which shows its events over HTTP and passes them on to trackers."""
 
@@ -30,6 +40,7 @@ class WebApp:
         history: Callable[[], Iterable[Event]] = tuple,
         trackers: Sequence[Tracker] = (),
         api: "FrontEnd | None" = None,
+        checkpoints: CheckpointList | None = None,
     ) -> None:
         """`ports` are those asked for, for HTTP and HTTPS. `history` has the events of earlier coordinators."""
         self._ports = ports
@@ -38,6 +49,7 @@ class WebApp:
         self._trackers = list(trackers)
         self._summary = RunSummary()
         self._api = api
+        self._checkpoints = checkpoints
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._consume_events, name="web-events", daemon=True)
         self._server: HttpServer | None = None
@@ -46,7 +58,7 @@ class WebApp:
         """Start serving, and return the URLs by scheme."""
         advertised_host, _ = split_address(access_manager.address)
         ports = open_ports(access_manager.state, self._ports, access_manager.host, advertised_host)
-        self._server = HttpServer(self._summary, lambda: access_manager.http_token)
+        self._server = HttpServer(PageFeed(self._summary, self._checkpoints), lambda: access_manager.http_token)
         if self._api:
             self._api.attach(self._server, lambda: access_manager.http_token, access_manager.own_invite)
         self._server.start(ports.sockets)
@@ -72,6 +84,8 @@ class WebApp:
             problem = log_exception(error, "reading the run's earlier events")
             self._summary.add(make_event("notice", text=f"earlier events cannot be read: {problem}"))
         for event in iter(self._events.get, None):
+            if self._api and event["event"] == "vitals":
+                event = event | {"waits": _waits(self._api)}
             self._summary.add(event)
             if event["event"] in ("step", "eval", "samples", "restore"):
                 self._track(event)

@@ -1,84 +1,39 @@
-"""What a swarm's events add up to: curves, marks and totals, in bounded memory however long it runs."""
+"""What a swarm's events add up to: curves, incidents and totals, in bounded memory however long it runs."""
 
-import statistics
+import itertools
+import shlex
 import threading
 from collections import Counter, deque
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from swarm.coordinator.events import Event, plain_scalars
-from swarm.web.throughput import RECENT_STEPS, Throughput
+from swarm.coordinator.events import Event, plain_scalars, prompt_text
+from swarm.web.curves import Curve, ServingCurves
+from swarm.web.incidents import Incidents
+from swarm.web.throughput import Throughput
 
-_MAX_POINTS = 1000
-_MAX_MARKS = 400
+_CURVE_STEPS = 1 << 18  # A curve keeps each step's value for this long.
+_SCALAR_CURVE_STEPS = 1 << 15
 _MAX_SCALAR_CURVES = 64
-_SERVING_SECONDS = 900
+_MAX_MARKS = 400
+_MAX_LOG_LINES = 50
+_ENDS = "done", "stopped", "failed"
 
 
-class _Point(NamedTuple):
-    """The values of a run of steps."""
+class View(NamedTuple):
+    """The part of a long run that a page shows."""
 
-    last_step: int
-    total: float
-    steps: int
-
-    def merged(self, later: "_Point") -> "_Point":
-        return _Point(later.last_step, self.total + later.total, self.steps + later.steps)
+    window: tuple[int, int] | None = None  # The charts' first and last step.
+    incidents: int = 20  # This many of the newest are given in full.
+    scalar: str | None = None  # Only this scalar's curves are given. By default all are.
 
 
-class _Curve:
-    """Means over runs of steps, which double in length whenever there are too many."""
-
-    def __init__(self) -> None:
-        self._points: list[_Point] = []
-        self._stride = 1
-
-    def add(self, step: int, value: float | None) -> None:
-        if value is None:
-            return
-        point = _Point(step, value, 1)
-        if self._points and self._points[-1].steps < self._stride:
-            self._points[-1] = self._points[-1].merged(point)
-        else:
-            self._points.append(point)
-        if len(self._points) == _MAX_POINTS:
-            pairs = zip(self._points[::2], self._points[1::2], strict=True)
-            self._points = [earlier.merged(later) for earlier, later in pairs]
-            self._stride *= 2
-
-    def truncate(self, step: int) -> None:
-        self._points = [point for point in self._points if point.last_step <= step]
-
-    def points(self) -> list[tuple[float, float]]:
-        return [(point.last_step, point.total / point.steps) for point in self._points]
+_WHOLE_RUN = View()
 
 
-class _Downtime:
-    """The time lost to failures: after each, the time until the run gets further than before, less the usual."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self.is_disturbed = False
-        self._furthest = 0
-        self._reached_at = 0.0
-        self._usual: deque[float] = deque(maxlen=RECENT_STEPS)
-
-    def stepped(self, step: int, now: float) -> None:
-        if step <= self._furthest:
-            return
-        if self._reached_at:
-            elapsed = now - self._reached_at
-            if not self.is_disturbed:
-                self._usual.append(elapsed)
-            elif self._usual:
-                expected = (step - self._furthest) * statistics.median(self._usual)
-                self.seconds += max(0.0, elapsed - expected)
-        self._furthest = step
-        self._reached_at = now
-        self.is_disturbed = False
-
-    def pause(self) -> None:
-        """Note that the user stopped the run, so that the time until it resumes is not lost."""
-        self._reached_at = 0.0
+def _expert_summary(block: str, shares: list[float]) -> dict[str, Any]:
+    most = max(shares)
+    return {"block": block, "experts": len(shares), "busiest": shares.index(most), "most": most, "least": min(shares)}
 
 
 class RunSummary:
@@ -86,32 +41,35 @@ class RunSummary:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._curves = {name: _Curve() for name in ("loss", "eval", "throughput")}
-        self._scalar_curves: dict[str, _Curve] = {}  # Their names begin with train/ or eval/.
-        self._serving: deque[tuple[float, int, float | None]] = deque(maxlen=_SERVING_SECONDS)
+        self._curves = {name: Curve(_CURVE_STEPS) for name in ("loss", "eval", "throughput")}
+        self._scalar_curves: dict[str, Curve] = {}  # Their names begin with train/ or eval/.
+        self._serving = ServingCurves()
         self._marks: deque[Event] = deque(maxlen=_MAX_MARKS)
-        self._log: deque[Event] = deque(maxlen=50)
+        self._log: deque[Event] = deque(maxlen=_MAX_LOG_LINES)
         self._throughput = Throughput()
         self._totals: Counter[str] = Counter()
-        self._downtime = _Downtime()
+        self._incidents = Incidents()
         self._active: set[str] = set()
         self._vitals: Event = {}
+        self._samples: Event | None = None
         self.expert_load: dict[str, list[float]] = {}  # Each block has its experts' shares of the last step.
         self._facts: dict[str, Any] = {"state": "starting", "step": 0, "steps": 0, "loss": None, "grad_norm": None}
 
     def add(self, event: Event) -> None:
         with self._lock:
+            self._incidents.add(event)
             self._add(event)
-            self._facts["time"] = event["time"]
+            self._facts["time"] = max(event["time"], self._facts.get("time", 0))
 
     def _add(self, event: Event) -> None:
         facts = self._facts
         match event["event"]:
             case "listening":
-                self._downtime.is_disturbed = True
                 self._throughput.restart()
-                facts["state"] = "starting"
                 self._active.clear()
+                facts.update(state="starting", failure=None)
+                if "state" in event:
+                    facts["token_command"] = f"cat {shlex.quote(str(PurePath(event['state'], 'http.token')))}"
             case "plan":
                 facts["steps"] = event["steps"]
             case "step":
@@ -120,43 +78,65 @@ class RunSummary:
                 self._curves["eval"].add(event["step"], event["loss"])
                 facts["eval_loss"] = event["loss"]
                 self._scalars(event, "eval")
+            case "samples":
+                samples = [sample | {"prompt": prompt_text(sample)} for sample in event["samples"]]
+                self._samples = {"step": event["step"], "samples": samples}
             case "checkpoint":
                 facts["checkpoint"] = event["step"]
                 self._mark(event, "checkpoint", f"checkpoint of step {event['step']}")
             case "best":
-                self._log.append({"time": event["time"], "kind": "notice", "text": f"step {event['step']} is the best"})
+                facts["best"] = {"step": event["step"], "loss": event["loss"]}
+                self._note(event, "notice", f"step {event['step']} has the lowest held-out loss so far")
             case "restore":
-                for curve in (*self._curves.values(), *self._scalar_curves.values()):
-                    curve.truncate(event["step"])
-                self._downtime.is_disturbed = True
-                facts["step"] = event["step"]
-                self._mark(event, "restore", f"continuing after step {event['step']}")
+                self._mark(event, "restore", self._restore_text(event["step"]))
+                self._go_back(event["step"])
             case "worker":
                 self._worker(event)
             case "notice":
-                self._log.append({"time": event["time"], "kind": "notice", "text": event["text"]})
+                self._note(event, "notice", event["text"])
             case "ready":
                 facts["state"] = "serving"
-            case "done" | "stopped" | "failed" as end:
-                facts["state"] = end
-                self._log.append({"time": event["time"], "kind": end, "text": event.get("text", f"the run is {end}")})
-                if end != "failed":
-                    self._downtime.pause()
+            case end if end in _ENDS:
+                facts.update(state=end, failure=event.get("text"))
+                self._note(event, end, event.get("text", f"the run is {end}"))
             case "vitals":
                 self._vitals = event
                 if event["kind"] == "serving":
-                    self._serving.append((event["time"], event["sessions"], event["latency"]))
+                    self._serving.add(event["time"], event["sessions"], event["latency"], event.get("waits", {}))
 
     def _step(self, event: Event) -> None:
         step = event["step"]
+        if step <= self._facts["step"]:  # A coordinator that finds no checkpoint starts over with no `restore`.
+            self._go_back(step - 1)
         tokens_per_second = self._throughput.add(event)
         self._curves["loss"].add(step, event["loss"])
         self._curves["throughput"].add(step, tokens_per_second)
         self._totals["tokens"] += event["tokens"]
-        self._downtime.stepped(step, event["time"])
         self._facts.update(state="training", step=step, loss=event["loss"], grad_norm=event["grad_norm"])
         self._scalars(event, "train")
         self.expert_load = event.get("expert_load", self.expert_load)
+
+    def _restore_text(self, step: int) -> str:
+        if step < self._facts["step"]:
+            return f"went back from step {self._facts['step']} to step {step}"
+        return f"resumed after step {step}, with no steps to repeat"
+
+    def _go_back(self, step: int) -> None:
+        """Forget all that was measured after a step."""
+        facts = self._facts
+        if step < facts["step"]:
+            for curve in (*self._curves.values(), *self._scalar_curves.values()):
+                curve.truncate(step)
+            facts.update(loss=self._curves["loss"].newest, eval_loss=self._curves["eval"].newest, grad_norm=None)
+            facts.pop("scalars", None)
+            self.expert_load = {}
+            if facts.get("checkpoint", 0) > step:
+                del facts["checkpoint"]
+            if "best" in facts and facts["best"]["step"] > step:
+                del facts["best"]
+            if self._samples and self._samples["step"] > step:
+                self._samples = None
+        facts["step"] = step
 
     def _scalars(self, event: Event, kind: str) -> None:
         scalars = plain_scalars(event)
@@ -164,8 +144,10 @@ class RunSummary:
             self._facts["scalars"] = self._facts.get("scalars", {}) | {kind: scalars}
         for name, value in scalars.items():
             key = f"{kind}/{name}"
-            if key in self._scalar_curves or len(self._scalar_curves) < _MAX_SCALAR_CURVES:
-                self._scalar_curves.setdefault(key, _Curve()).add(event["step"], value)
+            if key not in self._scalar_curves and len(self._scalar_curves) < _MAX_SCALAR_CURVES:
+                self._scalar_curves[key] = Curve(_SCALAR_CURVE_STEPS)
+            if key in self._scalar_curves:
+                self._scalar_curves[key].add(event["step"], value)
 
     def _worker(self, event: Event) -> None:
         worker = event["worker"]
@@ -173,12 +155,14 @@ class RunSummary:
         why = f": {event['reason']}" if event["reason"] else ""
         if state in ("lost", "left"):
             self._active.discard(worker)
-            self._downtime.is_disturbed = True
             what = "was lost" if state == "lost" else "left"
             self._mark(event, state, f"{worker} on {event['host']} {what}{why}")
         elif state == "active" and worker not in self._active:
             self._active.add(worker)
             self._mark(event, "join", f"{worker} on {event['host']} joined")
+
+    def _note(self, event: Event, kind: str, text: str) -> None:
+        self._log.append({"time": event["time"], "kind": kind, "text": text})
 
     def _mark(self, event: Event, kind: str, text: str) -> None:
         mark = {"time": event["time"], "step": event.get("step", self._facts["step"]), "kind": kind, "text": text}
@@ -187,15 +171,27 @@ class RunSummary:
         self._log.append(mark)
 
     def figures(self, now: float | None = None) -> dict[str, Any]:
-        """Return the current figures. With `now`, the rates fall while a step is overdue."""
+        """Return the current figures. With `now`, the rates fall and the time lost rises while a step is overdue."""
         with self._lock:
-            return {
-                **self._vitals,
-                **self._facts,
-                "totals": dict(self._totals),
-                **self._speed(now),
-                "lost_seconds": self._downtime.seconds,
-            }
+            return self._figures(now)
+
+    def _figures(self, now: float | None) -> dict[str, Any]:
+        if now:
+            self._incidents.count_time(now)
+        figures = {
+            **self._vitals,
+            **self._facts,
+            "totals": dict(self._totals),
+            **self._speed(now),
+            "lost_seconds": self._incidents.downtime.seconds,
+            "lost_steps": self._incidents.steps_lost,
+            "incident_count": self._incidents.count,
+            "recovery": self._incidents.recovery,
+        }
+        if self._facts["state"] in _ENDS and "workers" in figures:
+            ended = {"state": "ended", "tokens_per_second": 0.0, "busy": 0.0, "memory_used": 0, "sessions": 0}
+            figures["workers"] = [worker | ended for worker in figures["workers"]]
+        return figures
 
     def _speed(self, now: float | None) -> dict[str, float | None]:
         speed: dict[str, float | None] = {"tokens_per_second": None, "mfu": None, "seconds_left": None}
@@ -211,12 +207,42 @@ class RunSummary:
             speed["seconds_left"] = rates.seconds_left(self._facts["step"], self._facts["steps"])
         return speed
 
-    def page(self, now: float | None = None) -> dict[str, Any]:
-        """Return all that the dashboard shows: the figures, with the curves, the marks and the log."""
-        figures = self.figures(now)
+    def page(self, now: float | None = None, view: View = _WHOLE_RUN) -> dict[str, Any]:
+        """Return all that the dashboard shows."""
         with self._lock:
-            curves: dict[str, Any] = {name: curve.points() for name, curve in self._curves.items()}
-            curves["sessions"] = [(at, sessions) for at, sessions, _ in self._serving]
-            curves["latency"] = [(at, 1000 * latency) for at, _, latency in self._serving if latency]
-            figures["scalar_curves"] = {name: curve.points() for name, curve in self._scalar_curves.items()}
-            return figures | {"curves": curves, "marks": list(self._marks), "log": list(self._log)}
+            return {
+                **self._figures(now),
+                **self._charts(view),
+                **self._incident_fields(view),
+                "marks": list(self._marks),
+                "log": list(self._log),
+                "samples": self._samples,
+                "mean_waits": self._serving.means(),
+                "experts": list(itertools.starmap(_expert_summary, self.expert_load.items())),
+            }
+
+    def _charts(self, view: View) -> dict[str, Any]:
+        names = {key: key.partition("/")[2] for key in self._scalar_curves}
+        scalars = {key: self._scalar_curves[key] for key, name in names.items() if view.scalar in (None, name)}
+        curves = {name: curve.points(view.window) for name, curve in self._curves.items()}
+        return {
+            "curves": curves | self._serving.points(),
+            "scalar_names": list(dict.fromkeys(names.values())),
+            "scalar_curves": {key: curve.points(view.window) for key, curve in scalars.items()},
+            "values_per_point": {
+                key: curve.values_per_point(view.window) for key, curve in (self._curves | scalars).items()
+            },
+            "furthest_step": max(self._facts["step"], self._incidents.downtime.furthest_step),
+        }
+
+    def _incident_fields(self, view: View) -> dict[str, Any]:
+        """The newest incidents come first. Each mark has its incident's number, step or else time, and lost steps."""
+        incidents = self._incidents
+        newest = itertools.islice(reversed(incidents.newest), view.incidents)
+        return {
+            "incidents": [incident.as_json(incidents.is_running) for incident in newest],
+            "incident_marks": [
+                (incident.number, incident.time if incident.step is None else incident.step, incident.steps_lost)
+                for incident in incidents.newest
+            ],
+        }

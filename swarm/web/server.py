@@ -6,7 +6,6 @@ import ipaddress
 import socket
 import ssl
 import threading
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import resources
@@ -17,8 +16,8 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from swarm.errors import InputError
+from swarm.web.page_feed import PageFeed
 from swarm.web.prometheus import PrometheusCollector
-from swarm.web.run_summary import RunSummary
 
 MAX_BODY_BYTES = 16 << 20
 _FILES = {
@@ -26,8 +25,11 @@ _FILES = {
     "/dashboard.css": "dashboard.css",
     "/dashboard.js": "dashboard.js",
     "/chart.js": "chart.js",
+    "/charts.js": "charts.js",
     "/chat.js": "chat.js",
     "/page.js": "page.js",
+    "/sections.js": "sections.js",
+    "/token.js": "token.js",
 }
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _OPEN = {*_FILES, "/healthz"}  # These need no token, as they tell nothing of the swarm.
@@ -78,18 +80,17 @@ def _has_token(request: web.Request, token: str) -> bool:
 
 
 class HttpServer:
-    """Serves the metrics and, if it has a summary, the dashboard. A front end adds the API's routes."""
+    """Serves the metrics and, if it has a feed, the dashboard. A front end adds the API's routes."""
 
-    def __init__(self, summary: RunSummary | None, token: Callable[[], str], is_live: bool = True) -> None:
-        self._summary = summary
+    def __init__(self, feed: PageFeed | None, token: Callable[[], str]) -> None:
+        self._feed = feed
         self._token = token
-        self._is_live = is_live
         self._open_routes: set[web.AbstractRoute] = set()
         self.registry = CollectorRegistry()
         self.app = web.Application(middlewares=[self._authenticate], client_max_size=MAX_BODY_BYTES)
         self.app.on_response_prepare.append(self._add_security_headers)
-        if summary:
-            self.registry.register(PrometheusCollector(summary))
+        if feed:
+            self.registry.register(PrometheusCollector(feed.summary))
             for path in _FILES:
                 self.app.router.add_get(path, self._file)
             self.app.router.add_get("/api/state", self._state)
@@ -116,6 +117,8 @@ class HttpServer:
 
     def close(self) -> None:
         if self._runner:
+            if self._feed:
+                asyncio.run_coroutine_threadsafe(self._feed.close(), self.loop).result()
             asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self.loop).result()
             self.loop.call_soon_threadsafe(self.loop.stop)
 
@@ -134,11 +137,10 @@ class HttpServer:
         body = resources.files("swarm.web").joinpath("static", name).read_bytes()
         return web.Response(body=body, content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
 
-    async def _state(self, _: web.Request) -> web.Response:
-        assert self._summary
-        now = time.time()
-        page = self._summary.page(now if self._is_live else None)
-        return web.json_response(page | {"now": now, "live": self._is_live})
+    async def _state(self, request: web.Request) -> web.Response:
+        assert self._feed
+        state = await self._feed.state(request)
+        return web.json_response(state | {"has_token": _has_token(request, self._token())})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

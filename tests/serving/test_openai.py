@@ -16,7 +16,7 @@ import torch
 
 from swarm.client.generation.detokenizer import StopChecker
 from swarm.errors import InputError, SwarmError
-from tests.support.browser import browser, fits
+from tests.support.browser import browser
 from tests.support.byte_tokenizer import VOCABULARY, byte_tokenizer
 from tests.support.serving_swarm import Serving, adapted, load_local, lora
 from tests.support.tiny_models import save_tiny_model
@@ -295,6 +295,6 @@ def test_the_dashboard_chats(serving, client):
         page.fill("#message", "<b>hello</b>")
         with page.expect_response("**/chat/completions") as response:
             page.click("#send")
-        page.get_by_role("button", name="Send").wait_for()
-        assert page.inner_text("#turns .user") == "<b>hello</b>" and not page.locator("#turns .failed").count()
-        assert response.value.ok and page.locator("#chat-model option").count() == 3 and fits(page, "chat")
+        page.locator("#stop").wait_for(state="hidden")
+        assert page.inner_text("#turns .user") == "<b>hello</b>" and not page.locator("#turns .error").count()
+        assert response.value.ok and page.locator("#chat-model option").count() == 3

@@ -24,7 +24,7 @@ def swarm(*arguments, prefix=(), **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
 
 
-def _main(arguments, environment, folder, script):
+def run_main(arguments, environment, folder, script):
     os.environ.update(environment)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), descriptor)
@@ -36,7 +36,7 @@ def forked(*arguments, script=None, **environment):
     """The same, or a script, in a process that has already imported torch."""
     with tempfile.TemporaryDirectory() as folder:
         process = PROCESSES.Process(
-            target=_main, args=(list(map(str, arguments)), os.environ | environment, folder, script)
+            target=run_main, args=(list(map(str, arguments)), os.environ | environment, folder, script)
         )
         process.start()
         process.join(DEADLINE)

@@ -1,18 +1,12 @@
-"""The dashboard, metrics, health checks and trackers."""
+"""The figures, metrics, health checks and trackers. test_dashboard_page.py has the page itself."""
 
 import json
-import os
-import signal
 import ssl
-import subprocess
-import urllib.error
-import urllib.request
 
 import fsspec
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from swarm.errors import SwarmError
 from swarm.model.meta_model import MetaModel
@@ -22,28 +16,12 @@ from swarm.web.app import WebApp
 from swarm.web.run_summary import RunSummary
 from swarm.wire.auth.pki import COORDINATOR
 from swarm.wire.channels import dial
-from tests.support.browser import browser, fits
 from tests.support.byte_tokenizer import VOCABULARY, byte_tokenizer
-from tests.support.cli import SWARM
-from tests.support.reference_trainer import GENTLE, make_settings
+from tests.support.dashboards import get, samples
+from tests.support.reference_trainer import make_settings
 from tests.support.serving_swarm import Serving, prompts
 from tests.support.tiny_models import save_tiny_model, tiny_config
 from tests.support.training_swarm import Swarm, eventually, train
-
-HOSTILE = '<img src=x onerror="throw 1">"\\{x}'
-
-
-def get(url, context=None, **headers):
-    try:
-        with urllib.request.urlopen(urllib.request.Request(url, headers=headers), context=context) as answer:
-            return answer.status, answer.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, ""
-
-
-def samples(url):
-    families = text_string_to_metric_families(get(f"{url}/metrics")[1])
-    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
 def step(number, time):
@@ -96,70 +74,15 @@ def test_a_tokens_operations_are_those_that_torch_counts(family):
 
 
 @pytest.mark.slow
-def test_the_page_follows_a_run_through_a_kill_and_shows_it_afterwards(tmp_path):
-    settings = make_settings(tmp_path, steps=10**4, optimizer=GENTLE, checkpoint={"every": 25})
-    settings["eval"] = {"path": settings["data"]["path"], "every": 20}
-    with browser() as page:
-        with Swarm(settings, [{"host": HOSTILE}, {}, {}], replace=True, site=dashboard, hold_at=30) as run:
-            events = run.events
-            listening = run.events.wait("listening")
-            page.goto(listening["http"])
-            page.get_by_text("step 29 of 10,000").wait_for()
-            held = [worker["blocks"] for worker in events.active()]
-            victim = next(worker for worker in events.active() if held.count(worker["blocks"]) == 2)
-            os.kill(victim["pid"], signal.SIGKILL)
-            events.wait("worker", state="lost")
-            run.release(until=60)
-            events.wait_for(lambda: len(events.active()) == 3)
-            page.get_by_text("step 59 of 10,000").wait_for()
-            for worker in events.active():
-                page.locator("#map .holder.active", has_text=worker["worker"]).wait_for()
-            page.locator("#bottleneck", has_text="bottleneck").wait_for()
-            assert victim["worker"] not in page.inner_text("#map")
-            for chart in ("#first-chart", "#second-chart"):
-                assert victim["worker"] in page.text_content(f"{chart} .mark.lost title")
-                assert page.locator(f"{chart} .mark.join").count() and page.locator(f"{chart} .mark.checkpoint").count()
-            assert HOSTILE in page.text_content("#workers") and not page.locator("img").count()
-            assert fits(page, "training")
-
-            metrics = samples(listening["http"])
-            last = events.of("step")[-1]
-            assert (metrics["swarm_step",], metrics["swarm_loss",]) == (59, last["loss"])
-            assert (metrics["swarm_workers_lost_total",], metrics["swarm_workers", "active"]) == (1, 3)
-            assert metrics["swarm_tokens_total",] == sum(event["tokens"] for event in events.of("step"))
-            assert 0 < metrics["swarm_model_flops_utilization",] < 1 < metrics["swarm_tokens_per_second",]
-            assert any(key[0] == "swarm_worker_memory_used_bytes" and key[2] == HOSTILE for key in metrics)
-
-            # Under another name, the same port is not loopback.
-            page.goto(listening["http"].replace("127.0.0.1", "swarm.test"))
-            page.fill("#token", listening["http_token"])
-            assert page.is_hidden("#main")
-            page.press("#token", "Enter")
-            page.get_by_text("step 59 of 10,000").wait_for()
-            run.coordinator.stop()
-            run.finish()
-            page.get_by_text("no answer since").wait_for()
-        assert not any(listening["http_token"] in path.read_text() for path in (tmp_path / "out").rglob("*.json*"))
-        with subprocess.Popen([*SWARM, "dashboard", settings["output"]], stdout=subprocess.PIPE, text=True) as later:
-            try:
-                page.goto(later.stdout.readline())
-                page.locator("#state.stopped").wait_for()
-                assert page.locator("#workers tr").count() == 3 and page.locator("#first-chart .mark.lost").count() == 1
-            finally:
-                later.kill()
-
-
-@pytest.mark.slow
-def test_a_served_model_shows_sessions_latency_and_gaps_and_reports_its_health(tmp_path):
+def test_a_served_model_reports_its_sessions_latency_and_health(tmp_path):
     model = save_tiny_model(tmp_path / "model")
-    with Serving(model, tmp_path, site=WebApp((None, 0), print)) as serving, browser() as page:
+    with Serving(model, tmp_path, site=WebApp((None, 0), print)) as serving:
         listening = serving.events.wait("listening")
         client = serving.model()
-        page.goto(listening["http"])
         with client.inference_session():
             client.generate(**prompts(), max_new_tokens=3)
-            page.locator("#tiles .card:has-text('open sessions') b:text-is('1')").wait_for()
-            assert samples(listening["http"])["swarm_token_latency_seconds",] > 0 and fits(page, "serving")
+            assert eventually(lambda: samples(listening["http"]).get(("swarm_sessions",)) == 1)
+            assert samples(listening["http"])["swarm_token_latency_seconds",] > 0
 
         trusted = ssl.create_default_context(cafile=tmp_path / "state/authority.crt")
         trusted.verify_flags |= ssl.VERIFY_X509_STRICT
@@ -182,7 +105,6 @@ def test_a_served_model_shows_sessions_latency_and_gaps_and_reports_its_health(t
             with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
                 is_serving("other")
             serving.signal(serving.events.active()[0]["worker"])
-            page.locator("#map .stage.missing").wait_for()
             assert eventually(lambda: not is_serving("swarm.v1.Coordinator")) and is_serving("")
 
 

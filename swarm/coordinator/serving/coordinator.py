@@ -21,7 +21,7 @@ from swarm.coordinator.serving.api_service import ApiService
 from swarm.coordinator.serving.preflight import ResolvedModel
 from swarm.coordinator.state_dir import StateDir
 from swarm.coordinator.worker_stats import serving_capacities, token_latency
-from swarm.errors import InputError, SwarmError
+from swarm.errors import InputError, SwarmError, describe
 from swarm.logs import log_exception
 from swarm.scheduling import decisions as out
 from swarm.scheduling.serving.autoscaler import Autoscaler, ScalingConfig
@@ -76,6 +76,7 @@ class ServingCoordinator:
         self._prober = prober
         self._inbox = Inbox()
         self._reporter = Reporter(show, event_sink.add)
+        self._end_reporter = Reporter(event_sink.add)  # The command's own output ends with its error, if any.
         self._model = ModelFileProxy(served.files)
         self._examiner = ThreadPoolExecutor(1, "examiner")
         self._not_examined_until: dict[str, float] = {}
@@ -134,6 +135,10 @@ class ServingCoordinator:
                         self._scale(autoscaler)
             if self._error:
                 raise self._error
+            self._end_reporter.emit("stopped")
+        except Exception as error:
+            self._end_reporter.emit("failed", text=describe(error))
+            raise
         finally:
             self._examiner.shutdown(wait=False, cancel_futures=True)
             self._api.close()

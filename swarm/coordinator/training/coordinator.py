@@ -179,7 +179,7 @@ class TrainingCoordinator:
                 if self.plane.are_vitals_due:
                     self._publish_vitals()
             return self._report_outcome()
-        except SwarmError as error:
+        except Exception as error:
             Reporter(self._record, self._event_sink.add).emit("failed", text=describe(error))
             raise
         except KeyboardInterrupt:
@@ -231,9 +231,12 @@ class TrainingCoordinator:
 
     def _report_lost_steps(self) -> None:
         saved_step = self._scheduler.saved_step
-        if self._scheduler.step > saved_step:
+        has_unsaved_steps = self._scheduler.step > saved_step
+        if has_unsaved_steps:
             lost = f"steps {saved_step + 1} to {self._scheduler.step} are not saved"
             self._reporter.notice(f"stopped at once, so {lost}; the same command resumes after step {saved_step}")
+        reporter = Reporter(self._record, self._event_sink.add)
+        reporter.emit("stopped", step=saved_step, has_unsaved_steps=has_unsaved_steps)
 
     def _shut_down(self, is_aborted: bool) -> None:
         """Workers stay if they are a newer coordinator's, or hold steps that the next one could take up."""

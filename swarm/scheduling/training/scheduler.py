@@ -353,7 +353,7 @@ class TrainingScheduler:
             self._copies.discard()
         backup = self.newest_backup(self.layout)
         has_backup = bool(backup and backup.progress.step >= self.saved_step)
-        self._cluster.decisions.append(out.RollBack(reason, has_backup))
+        self._cluster.decisions.append(out.RollBack(reason, has_backup, has_checkpoint=self.saved_step > 0))
         self._failures.rolled_back()
 
     def _consider_moving_blocks(self) -> None:
