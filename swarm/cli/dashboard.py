@@ -17,7 +17,7 @@ _REFRESH_SECONDS = 10.0
 
 def dashboard(url: str, port: int | None) -> None:
     output = Output(url)
-    summary = RunSummary()
+    summary = RunSummary(is_caught_up=False)
     if output.record() is None:
         raise InputError(f"{url} holds no run")
     history = EventLogReader(output)

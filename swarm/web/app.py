@@ -47,7 +47,7 @@ class WebApp:
         self._notify = notify
         self._history = history
         self._trackers = list(trackers)
-        self._summary = RunSummary()
+        self._summary = RunSummary(is_caught_up=False)
         self._api = api
         self._checkpoints = checkpoints
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
@@ -83,6 +83,7 @@ class WebApp:
         except Exception as error:
             problem = log_exception(error, "reading the run's earlier events")
             self._summary.add(make_event("notice", text=f"earlier events cannot be read: {problem}"))
+        self._summary.is_caught_up = True
         for event in iter(self._events.get, None):
             if self._api and event["event"] == "vitals":
                 event = event | {"waits": _waits(self._api)}

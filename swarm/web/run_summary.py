@@ -39,7 +39,8 @@ def _expert_summary(block: str, shares: list[float]) -> dict[str, Any]:
 class RunSummary:
     """The state of a swarm, folded from its events. One thread adds events, and any may read."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_caught_up: bool = True) -> None:
+        self.is_caught_up = is_caught_up  # Until it is, the time since its last event may be full of unread steps.
         self._lock = threading.Lock()
         self._curves = {name: Curve(_CURVE_STEPS) for name in ("loss", "eval", "throughput")}
         self._scalar_curves: dict[str, Curve] = {}  # Their names begin with train/ or eval/.
@@ -176,7 +177,7 @@ class RunSummary:
             return self._figures(now)
 
     def _figures(self, now: float | None) -> dict[str, Any]:
-        if now:
+        if now and self.is_caught_up:
             self._incidents.count_time(now)
         figures = {
             **self._vitals,

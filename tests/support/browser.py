@@ -24,7 +24,8 @@ _LAYOUT_FAULTS = """() => {
   const isCut = (node) => node.tagName !== "INPUT" && node.clientWidth && node.scrollWidth > node.clientWidth + 1;
   const isSmall = (node) => node.matches("button, input, select") && Math.min(node.offsetWidth, node.offsetHeight) < 44;
   const sticksOut = (node) => node.getBoundingClientRect().right > innerWidth;
-  return shown.filter((node) => isCut(node) || isSmall(node) || sticksOut(node)).map((node) => node.outerHTML.slice(0, 99));
+  const faulty = shown.filter((node) => isCut(node) || isSmall(node) || sticksOut(node));
+  return faulty.map((node) => node.outerHTML.slice(0, 99));
 }"""
 
 

@@ -93,7 +93,7 @@ def lose_the_last_holder_before_any_checkpoint(page, run):
     says(page, incident(1), victim["worker"], blocks_of(victim), "There was no checkpoint; all 21 steps were lost")
     says(page, incident(1), "No replacement has come yet")
     assert not run.events.said("newest checkpoint")
-    expect(tile(page, "Loss")).to_have_text("–")
+    expect(tile(page, "Loss")).to_have_text("\N{EN DASH}")
     run.release(until=6)
     says(page, "#progress-text", "step 5 of")
     expect(page.locator("#loss-chart .mark.incident")).to_have_attribute("data-x", "21")

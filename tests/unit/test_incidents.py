@@ -99,6 +99,14 @@ def test_the_time_lost_rises_from_the_kill_until_the_steps_are_repeated(fallback
     assert "30 step(s) and 35 s lost" in captured.get() and run.texts()[0] in captured.get()
 
 
+def test_the_clock_adds_no_lost_time_while_earlier_events_are_being_read():
+    run = Run()
+    run.summary.is_caught_up = False
+    run.train(10)
+    run.lose("c")
+    assert run.summary.figures(run.now + 1000)["lost_seconds"] == 0
+
+
 def test_a_step_that_was_committed_before_the_loss_does_not_end_the_incident():
     run = Run()
     run.train(20)

@@ -235,8 +235,9 @@ class TrainingCoordinator:
         if has_unsaved_steps:
             lost = f"steps {saved_step + 1} to {self._scheduler.step} are not saved"
             self._reporter.notice(f"stopped at once, so {lost}; the same command resumes after step {saved_step}")
-        reporter = Reporter(self._record, self._event_sink.add)
-        reporter.emit("stopped", step=saved_step, has_unsaved_steps=has_unsaved_steps)
+        # While the workers have the starting model, the scheduler's step of 0 is not the run's, and is not saved.
+        sinks = [self._record, self._event_sink.add] if self._scheduler.step else [self._event_sink.add]
+        Reporter(*sinks).emit("stopped", step=saved_step, has_unsaved_steps=has_unsaved_steps)
 
     def _shut_down(self, is_aborted: bool) -> None:
         """Workers stay if they are a newer coordinator's, or hold steps that the next one could take up."""

@@ -29,6 +29,7 @@ const nearest = (xs, x) => xs.reduce((best, each) => (Math.abs(each - x) < Math.
 export class Chart {
   #data;
   #xs = []; // The cursor can stand at these.
+  #newest; // The last of them that has a value.
   #cursor = null;
   #dragStart = null;
   #size;
@@ -59,6 +60,7 @@ export class Chart {
     const series = data.series.map((each) => ({ ...each, points: each.points.filter(([x]) => isShown(x)) }));
     this.#data = { ...data, series, marks: data.marks.filter(({ x }) => isShown(x)) };
     const xs = new Set(series.flatMap(({ points }) => points.map(([x]) => x)));
+    this.#newest = xs.size ? Math.max(...xs) : data.last;
     for (const mark of this.#data.marks) {
       if (mark.kind === "incident") xs.add(mark.x);
     }
@@ -151,7 +153,7 @@ export class Chart {
   // Without a cursor, the newest values are named.
   #showCursor() {
     const hasPoints = this.#xs.length > 0;
-    const x = hasPoints ? nearest(this.#xs, this.#cursor ?? this.#data.last) : this.#data.first;
+    const x = hasPoints ? nearest(this.#xs, this.#cursor ?? this.#newest) : this.#data.first;
     const text = hasPoints ? this.#describe(x) : "";
     update(this.readout, text);
     this.svg.ariaValueMin = this.#data.first;
@@ -201,7 +203,7 @@ export class Chart {
   // Beyond either end of a zoomed chart, the window moves on.
   #move(places) {
     if (!this.#xs.length) return this.zoom.pan(Math.sign(places));
-    const from = this.#xs.indexOf(nearest(this.#xs, this.#cursor ?? this.#data.last));
+    const from = this.#xs.indexOf(nearest(this.#xs, this.#cursor ?? this.#newest));
     const to = Math.min(this.#xs.length - 1, Math.max(0, from + places));
     this.#cursor = this.#xs[to];
     this.#showCursor();
