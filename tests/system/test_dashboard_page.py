@@ -86,6 +86,7 @@ def replace_worker(run):
 
 
 def lose_the_last_holder_before_any_checkpoint(page, run):
+    run.events.wait("step", step=21)
     says(page, "#progress-text", "step 21 of")
     says(page, "#map", "would cost every step: there is no checkpoint", "would cost no steps")
     run.release(until=1)
@@ -179,15 +180,16 @@ def test_a_run_through_three_kills_a_stop_and_a_resume_to_its_end(tmp_path, page
         check(page, "done")
 
 
-def test_a_run_on_s3_shows_its_group_scalars_samples_and_best_and_why_it_failed(tmp_path, page, s3_url):
+def test_a_run_on_s3_shows_its_scalars_samples_experts_and_best(tmp_path, page, s3_url):
     changes = {"steps": 6, "stages": 1, "batch_size": 4, "output": s3_url, "optimizer": GENTLE}
     settings = make_settings(tmp_path, "mixtral", {"vocab_size": VOCABULARY}, **changes)
     byte_tokenizer().save_pretrained(settings["model"])
     settings["eval"] = {"path": settings["data"]["path"], "every": 3, "prompts": HOSTILE, "max_completion_length": 4}
+    settings["eval"]["max_sequences"] = 4
     settings["checkpoint"] = {"keep_best": True}
-    with Swarm(settings, [{"parallel": {"expert": 2}}], site=dashboard, hold_at=5) as run:
+    with Swarm(settings, 1, site=dashboard, hold_at=5) as run:
         page.goto(run.events.wait("listening")["http"])
-        says(page, "#map", "expert=2")
+        run.events.wait("eval")
         says(page, "#samples", HOSTILE)
         says(page, "#checkpoints", "best")
         says(page, "#scalars", "expert_imbalance")
@@ -200,12 +202,16 @@ def test_a_run_on_s3_shows_its_group_scalars_samples_and_best_and_why_it_failed(
         is_in_state(page, "done")
         says(page, "#checkpoints", run.events.of("checkpoint")[-1]["path"])
         says(page, "#samples-step", "after step 6")
-        says(page, "#workers", "ended", "expert=2")
+        says(page, "#workers", "ended")
 
-    settings = make_settings(tmp_path / "failing", stages=1, steps=100, optimizer=GENTLE | {"lr": 1e30})
-    with Swarm(settings, 1, site=dashboard, hold_at=1) as run:
+
+def test_a_device_groups_run_that_fails_says_why(tmp_path, page):
+    settings = make_settings(tmp_path, stages=1, steps=100, batch_size=2, optimizer=GENTLE | {"lr": 1e30})
+    with Swarm(settings, [{"parallel": {"tensor": 2}}], site=dashboard, hold_at=1) as run:
         page.goto(run.events.wait("listening")["http"])
-        says(page, "#progress-text", "step 0 of")
+        run.events.wait("worker", state="active")
+        says(page, "#map", "tensor=2")
+        says(page, "#tiles", "2 devices")
         run.release()
         with pytest.raises(SwarmError, match="not finite") as failure:
             run.finish()

@@ -33,7 +33,7 @@ from swarm.scheduling.training.lifecycle import LifecycleConfig, RunLifecycle
 from swarm.scheduling.training.planning.layout import Layout
 from swarm.scheduling.training.planning.links import WorkerLinks
 from swarm.scheduling.training.scheduler import TrainingScheduler
-from swarm.settings import Data, Grpo, Logging
+from swarm.settings import Data, Eval, Grpo, Logging
 from swarm.settings.generation import Reward
 from swarm.storage.output import Superseded
 from swarm.wire import swarm_pb2 as pb
@@ -285,7 +285,8 @@ class TrainingCoordinator:
         settings = run.settings.model_copy(deep=True)
         if caller.role != FLEET:  # Nobody else learns where the data and the output lie.
             settings.model = public_name(run.files)
-            settings.eval = None
+            needs_held_out = settings.early_stopping or settings.keeps_best  # Without any, these would not parse.
+            settings.eval = Eval(path=[_HIDDEN]) if needs_held_out else None
             settings.logging = Logging()
             settings.offload.folder = None
             settings.output = _HIDDEN

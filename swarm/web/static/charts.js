@@ -73,7 +73,7 @@ function scalarButtons({ scalar_names: names, scalars }) {
   const button = (name) => {
     const newest = scalars?.train?.[name] ?? scalars?.eval?.[name];
     const attributes = { class: "plain", "data-key": name, "aria-pressed": name === view.scalar };
-    return element("button", attributes, `${name} ${precise(newest)}`);
+    return element("button", attributes, `${name}: ${precise(newest)}`);
   };
   $("scalars").hidden = !names.length;
   update($("scalars"), ...names.map(button));

@@ -1,7 +1,7 @@
 // The page's tiles, lists and tables. `swarm.isCurrent` is false once the swarm has ended, or has gone silent.
 import { $, changeView, count, duration, element, moment, percent, plural, precise, symbol, update, view, whole } from "./page.js";
 
-const HOLDERS_SHOWN = 6;
+const HOLDERS_SHOWN = 24; // The stages share these, and each shows at least two.
 const ROWS_SHOWN = 16;
 const MORE_INCIDENTS = 50;
 const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
@@ -65,7 +65,7 @@ function incidents(swarm) {
     return element(
       "li",
       { class: isCostly ? "incident" : "harmless", "data-key": incident.number },
-      element("p", "", element("time", "", `${incident.number} · ${moment(incident.time)}`), " ", element("b", "", incident.headline)),
+      element("p", "", element("time", "", `#${incident.number} · ${moment(incident.time)}`), " ", element("b", "", incident.headline)),
       element("p", "", ...incident.details.map((sentence) => element("span", "", `${sentence} `))),
     );
   };
@@ -97,6 +97,7 @@ function map(swarm) {
   const stages = swarm.stages.length ? swarm.stages : [[0, swarm.blocks, 0]];
   const slowest = stages.reduce((a, b) => (b[2] < a[2] ? b : a));
   const hasBottleneck = swarm.isCurrent && stages.length > 1 && slowest[2] > 0;
+  const room = Math.max(2, Math.floor(HOLDERS_SHOWN / stages.length));
   const card = (stage) => {
     const [first, , capacity] = stage;
     const holders = swarm.workers.filter((worker) => worker.blocks.some((span) => span[0] <= first && first < span[1]));
@@ -108,8 +109,8 @@ function map(swarm) {
       hasBottleneck && stage === slowest ? "stage slowest" : "stage",
       element("h3", "", blocks(stage), rate),
       risk && element("p", "risk", costOfLoss(risk, swarm)),
-      ...holders.slice(0, HOLDERS_SHOWN).map((worker) => holder(swarm, worker)),
-      holders.length > HOLDERS_SHOWN && element("p", "dim", `and ${holders.length - HOLDERS_SHOWN} more`),
+      ...holders.slice(0, room).map((worker) => holder(swarm, worker)),
+      holders.length > room && element("p", "dim", `and ${holders.length - room} more`),
     );
   };
   update($("bottleneck"), hasBottleneck && `bottleneck: ${blocks(slowest)}`);
