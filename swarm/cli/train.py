@@ -22,7 +22,7 @@ def train(run_file: Path, overrides: Sequence[str], as_json: bool, listen_option
     on_stop_signals(unwind)
     signals: list[int] = []
     with display(as_json) as show, closing(RayFleets()) as fleets:
-        run = TrainingRun(settings, fleets, show, listen_options)
+        run = TrainingRun(settings, fleets, show, listen_options, recall=show.recall)
 
         def on_signal(number: int) -> None:
             signals.append(number)

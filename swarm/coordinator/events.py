@@ -128,14 +128,15 @@ class Reporter:
                 self.emit("worker", worker=machine.peer.id, state=state, **where, blocks=spans, reason=reason)
             case out.Restored(step):
                 self.emit("restore", step=step)
-            case out.Notice(text):
-                self.notice(text)
-            case out.RollBack(reason, has_backup=True):
-                self._rollback(reason, "backup", "continuing from the backup in the workers' memory")
-            case out.RollBack(reason, has_checkpoint=True):
-                self._rollback(reason, "checkpoint", "returning to the newest checkpoint")
-            case out.RollBack(reason):
-                self._rollback(reason, "start", "there is no checkpoint yet, so the run starts over")
+            case out.Notice():
+                self.emit("notice", text=decision.text, **decision.details)
+            case out.RollBack(step=0):
+                self._rollback(decision, "start", "there is no checkpoint yet, so the run starts over")
+            case out.RollBack(has_backup=True):
+                self._rollback(decision, "backup", "continuing from the backup in the workers' memory")
+            case out.RollBack():
+                self._rollback(decision, "checkpoint", "returning to the newest checkpoint")
 
-    def _rollback(self, cause: str, fallback: str, consequence: str) -> None:
-        self.emit("notice", text=f"{cause}: {consequence}", cause=cause, fallback=fallback)
+    def _rollback(self, rollback: out.RollBack, fallback: str, consequence: str) -> None:
+        cause = rollback.reason
+        self.emit("notice", text=f"{cause}: {consequence}", cause=cause, fallback=fallback, step=rollback.step)

@@ -1,7 +1,9 @@
 """The one place where a training run is put together. The command, `swarm.train` and the tests all call it."""
 
+import itertools
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +15,11 @@ from swarm.coordinator.training.auto_parallel import with_chosen_degrees
 from swarm.coordinator.training.coordinator import TrainingCoordinator
 from swarm.coordinator.training.generation.inference import Inference
 from swarm.coordinator.training.preflight import ResolvedRun, resolve_run
+from swarm.logs import log_exception
 from swarm.runs.listen_options import ListenOptions
 from swarm.runs.process_state import quick_thread_switches
 from swarm.settings import RAY_JOB, TrainSettings
+from swarm.storage.deadline import within
 from swarm.storage.output import EventLogReader
 from swarm.web.app import WebApp
 from swarm.web.checkpoint_list import CheckpointList
@@ -24,6 +28,7 @@ from swarm.wire.channels import split_address
 
 Notify = Callable[[str], None]
 HttpPorts = tuple[int | None, int | None]
+_EVENTS_READ_AT_ONCE = 5000
 
 
 def dashboard(run: ResolvedRun, ports: HttpPorts, notify: Notify) -> EventSink:
@@ -35,6 +40,16 @@ def dashboard(run: ResolvedRun, ports: HttpPorts, notify: Notify) -> EventSink:
         trackers=trackers_of(run),
         checkpoints=CheckpointList(run.settings.output),
     )
+
+
+def _history(run: ResolvedRun, notify: Notify) -> Iterator[Event]:
+    """Yield the events of all earlier coordinators, as far as the store answers."""
+    events = EventLogReader(run.output).news(before=sys.maxsize)
+    try:
+        while some := within(run.settings.timeouts.hang, list, itertools.islice(events, _EVENTS_READ_AT_ONCE)):
+            yield from some
+    except Exception as error:
+        notify(f"earlier incidents are left out here: {log_exception(error, 'reading the earlier events')}")
 
 
 def _lasting(path: str, notify: Notify) -> str:
@@ -64,8 +79,12 @@ class TrainingRun:
         show: Callable[[Event], None],
         options: ListenOptions,
         site: Callable[[ResolvedRun, HttpPorts, Notify], EventSink] | None = dashboard,
+        recall: Callable[[Iterable[Event]], None] | None = None,
     ) -> None:
-        """`show` gets every event, on any thread, and must not block. Without a `site` the run answers no HTTP."""
+        """`show` gets every event, on any thread, and must not block. Without a `site` the run answers no HTTP.
+
+        `recall` gets the events of earlier coordinators, before this one starts.
+        """
         if options.listen:
             split_address(options.listen)
         require_libraries(settings.logging)
@@ -75,6 +94,8 @@ class TrainingRun:
         run = resolve_run(_with_lasting_paths(settings, notify), notify_and_save)
         with ExitStack() as on_error:
             on_error.callback(run.corpus.close)
+            if recall:
+                recall(_history(run, notify))
             inference = on_error.enter_context(closing(Inference(run, offline, notify)))
             if run.settings.parallel == "auto":
                 run = with_chosen_degrees(run, fleets.usable_nodes(run.settings, notify), notify_and_save)

@@ -18,24 +18,22 @@ from swarm.runs.result import TrainResult
 if TYPE_CHECKING:
     from swarm.coordinator.interfaces import FleetSource
     from swarm.coordinator.training.preflight import ResolvedRun
+    from swarm.terminal.display import Display
 
 _RESULT_EVENTS = "step", "eval", "restore", "best", "done", "stopped"
 T = TypeVar("T")
 
 
-def _line_printer() -> Callable[[Event], None]:
+def _print_line(line: str) -> None:
+    with suppress(OSError, ValueError):  # The run goes on if nobody reads its output.
+        print(line, file=sys.stdout, flush=True)
+
+
+def _line_display() -> "Display":
     """A notebook is saved with its output, so the lines hold no invite or token."""
-    from swarm.terminal.display import TerminalSummary
+    from swarm.terminal.display import LineDisplay, TerminalSummary
 
-    summary = TerminalSummary()
-
-    def show(event: Event) -> None:
-        summary.add(event)
-        if line := summary.line(event):
-            with suppress(OSError, ValueError):  # The run goes on if nobody reads its output.
-                print(line, file=sys.stdout, flush=True)
-
-    return show
+    return LineDisplay(TerminalSummary(), _print_line)
 
 
 def _result(run: "ResolvedRun", generation: int, events: list[Event]) -> TrainResult:
@@ -106,14 +104,14 @@ def train(
     with ExitStack() as signals, library_variables_removed(), ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="swarm-rows-", ignore_cleanup_errors=True))
         settings = settings_of(run, overrides | sources, Path(scratch))
-        print_line = None if quiet else _line_printer()
+        lines = None if quiet else _line_display()
         events: list[Event] = []
 
         def show(event: Event) -> None:
             if event["event"] in _RESULT_EVENTS:
                 events.append(event)
-            if print_line:
-                print_line(event)
+            if lines:
+                lines(event)
 
         loop = EventLoop(callbacks, show)
 
@@ -121,7 +119,7 @@ def train(
         from swarm.runs.assembly import TrainingRun
 
         source = fleets or stack.enter_context(closing(DriverProcess()))
-        training = TrainingRun(settings, source, loop.add, options)
+        training = TrainingRun(settings, source, loop.add, options, recall=lines.recall if lines else None)
         generation = training.resolved.output.generation
         signals.enter_context(fatal_signals_put_off(loop.stop))
         loop.train(training)

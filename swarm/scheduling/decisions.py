@@ -156,6 +156,7 @@ class StageRisk:
     blocks: tuple[int, int]
     fallback: Literal["replica", "backup", "checkpoint"]
     steps: int  # This many would be trained again.
+    is_of_node: bool  # The replica shares its node with other workers, which would be lost with it.
 
 
 @dataclass(frozen=True)
@@ -223,8 +224,8 @@ class RollBack:
     """Some weights are lost, so the run returns to its newest backup or checkpoint."""
 
     reason: str
-    has_backup: bool = False
-    has_checkpoint: bool = True
+    has_backup: bool
+    step: int  # It expects to go on after this step. `Restored` has the last word.
 
 
 @dataclass(frozen=True)
@@ -257,9 +258,10 @@ class Ban:
 
 @dataclass(frozen=True)
 class Notice:
-    """Tell the user something."""
+    """Tell the user something. `details` are further fields for the `notice` event."""
 
     text: str
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

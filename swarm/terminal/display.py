@@ -1,14 +1,15 @@
 """Three ways to show a swarm's events: JSON, plain lines, and a live panel."""
 
 import datetime
-import itertools
 import json
 import os
 import sys
+import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
-from typing import Any, TextIO, cast
+from typing import Any, Protocol, TextIO, cast
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -29,6 +30,7 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 _WORKERS_SHOWN = 12
 _SCALARS_SHOWN = 4
 _INCIDENTS_SHOWN = 3
+_RECOVERY_WORDS = {"recovering": "recovering", "repeating": "repeating steps"}
 _STATE_STYLES = {"active": "green", "joined": "yellow", "draining": "magenta"}
 
 
@@ -83,9 +85,21 @@ class TerminalSummary:
         self._incidents = Incidents()
         self._changed_incidents: list[Incident] = []
 
+    def recall(self, events: Iterable[Event]) -> None:
+        """Take in the incidents of the run's earlier coordinators. This comes before the `listening` event."""
+        incidents = Incidents()
+        for event in events:
+            incidents.add(event)
+        self._incidents = incidents
+        self.step = incidents.position.step
+
     def add(self, event: Event) -> None:
         if not self._is_volunteer:  # A volunteer hears only of its own workers.
             self._changed_incidents = self._incidents.add(event)
+        if going_back := self._incidents.going_back:
+            for _ in range(min(self.step - going_back.step, len(self.losses))):
+                self.losses.pop()
+        self.step = self._incidents.position.step
         match event["event"]:
             case "listening":
                 self._throughput.restart()
@@ -100,12 +114,7 @@ class TerminalSummary:
                 self._pauses.pop(event["device"], None)
             case "ready":
                 self._is_serving = True
-            case "restore":
-                for _ in range(min(self.step - event["step"], len(self.losses))):
-                    self.losses.pop()
-                self.step = event["step"]
             case "step":
-                self.step = event["step"]
                 self._throughput.add(event)
                 if event["loss"] is not None:
                     self.losses.append(event["loss"])
@@ -114,13 +123,16 @@ class TerminalSummary:
             case "worker":
                 self.workers[event["worker"]] = event
 
-    @property
-    def speed(self) -> str:
-        rates = self._throughput.rates()
-        if rates is None:
-            return ""
-        left = datetime.timedelta(seconds=round(rates.seconds_left(self.step, self.steps)))
-        return f"{rates.tokens_per_second:,.0f} tokens/s  {left} left"
+    def speed(self, now: float | None = None) -> str:
+        """With `now`, the rate falls and the time left rises while a step is overdue."""
+        is_running = self._incidents.is_running
+        rates = self._throughput.rates(now if is_running else None)
+        parts = [f"{rates.tokens_per_second:,.0f} tokens/s"] if rates else []
+        if recovery := self._incidents.recovery:
+            parts.append(_RECOVERY_WORDS[recovery])
+        elif rates and is_running:
+            parts.append(f"{datetime.timedelta(seconds=round(rates.seconds_left(self.step, self.steps)))} left")
+        return "  ".join(parts)
 
     def line(self, event: Event, with_routine: bool = True) -> str | None:
         """Return the text that reports the event just added and its news of incidents, or None if there is none."""
@@ -160,10 +172,8 @@ class TerminalSummary:
             case "step":
                 loss = _number(event["loss"], ".4f")
                 norm = _number(event["grad_norm"], ".3f")
-                text = (
-                    f"step {event['step']}/{self.steps}  loss {loss}  grad norm {norm}{_scalars(event)}  {self.speed}"
-                )
-                text += _source_losses(event)
+                text = f"step {event['step']}/{self.steps}  loss {loss}  grad norm {norm}{_scalars(event)}"
+                text += f"  {self.speed()}{_source_losses(event)}"
             case "eval":
                 loss = _number(event["loss"], ".4f")
                 text = f"held-out data after step {event['step']}: loss {loss}"
@@ -187,7 +197,7 @@ class TerminalSummary:
                 text = f"continuing after step {event['step']}"
             case "done":
                 text = f"done after step {event['step']}"
-            case "stopped":
+            case "stopped" if not event.get("has_unsaved_steps"):
                 text = f"stopped after step {event['step']}; the same command resumes"
             case "notice":
                 text = event["text"]
@@ -217,7 +227,7 @@ class TerminalSummary:
         fetched = sum(event["fetched_bytes"] for event in self._contributions.values())
         return f"so far: {tokens:,} tokens computed, {fetched / 2**20:,.0f} MiB of weights fetched"
 
-    def panel(self) -> Group:
+    def panel(self, now: float | None = None) -> Group:
         if self._is_volunteer:
             title = Text(f"{self._contribution_line()}; Ctrl-C hands over and leaves", "bold")
             pauses = [Text(self.line(event) or "", "yellow") for event in self._pauses.values()]
@@ -226,29 +236,32 @@ class TerminalSummary:
             return Group(Text("answering the API; Ctrl-C stops", "bold"))
         if self._is_serving:
             title = Text(f"serving with {len(self.workers)} worker(s); Ctrl-C stops", "bold")
-            return Group(title, self._table(), *self._incident_list())
+            return Group(title, self._table(), *self._incident_list(now))
         if not self.steps:
             return Group(Text(f"starting; {len(self.workers)} worker(s) so far", "dim"))
         progress = Table.grid(padding=(0, 2))
-        progress.add_row(f"step {self.step}/{self.steps}", ProgressBar(self.steps, self.step, width=30), self.speed)
+        bar = ProgressBar(self.steps, self.step, width=30)
+        progress.add_row(f"step {self.step}/{self.steps}", bar, self.speed(now))
         loss = Text()
         if losses := list(self.losses):
             low = min(losses)
             spread = (max(losses) - min(losses)) or 1
             loss.append(f"loss {losses[-1]:.4f}  ", "bold")
             loss.append("".join(_SPARKS[round(7 * (value - low) / spread)] for value in losses), "cyan")
-        return Group(progress, loss, self._table(), *self._incident_list())
+        return Group(progress, loss, self._table(), *self._incident_list(now))
 
-    def _incident_list(self) -> list[Text]:
-        """The newest incidents stay in the panel, however many lines scroll past it."""
+    def _incident_list(self, now: float | None) -> list[Text]:
+        """The notable incidents stay in the panel, however many lines scroll past it."""
         incidents = self._incidents
         if not incidents.count:
             return []
+        if now:
+            incidents.count_time(now)
         title = f"{incidents.count:,} incident(s)"
         if self.steps:
             title += f"; {incidents.steps_lost:,} step(s) and {name_duration(incidents.downtime.seconds)} lost"
-        newest = itertools.islice(reversed(incidents.newest), _INCIDENTS_SHOWN)
-        return [Text(title, "bold yellow"), *(Text(self._incident_line(incident)) for incident in newest)]
+        notable = incidents.notable(_INCIDENTS_SHOWN)
+        return [Text(title, "bold yellow"), *(Text(self._incident_line(incident)) for incident in notable)]
 
     def _table(self) -> Group:
         table = Table("blocks", "worker", "state", "host", "device", box=None, header_style="dim", pad_edge=False)
@@ -300,29 +313,61 @@ def _is_routine(event: Event) -> bool:
     return event["event"] in ("step", "contribution")
 
 
+class Display(Protocol):
+    """Shows a swarm's events. Any thread may call it."""
+
+    def __call__(self, event: Event) -> None: ...
+
+    def recall(self, events: Iterable[Event]) -> None:
+        """Take in the events of the run's earlier coordinators, without showing them."""
+
+
+class _JsonDisplay:
+    def __init__(self, output: TextIO) -> None:
+        self._output = output
+
+    def __call__(self, event: Event) -> None:
+        self._output.write(json.dumps(event) + "\n")
+
+    def recall(self, events: Iterable[Event]) -> None:
+        pass
+
+
+class LineDisplay:
+    """Prints a line for each event that has one. Beside a live panel, it leaves out the routine ones."""
+
+    def __init__(self, summary: TerminalSummary, print_line: Callable[[str], object], has_panel: bool = False) -> None:
+        self._summary = summary
+        self._print_line = print_line
+        self._has_panel = has_panel
+        self._lock = threading.Lock()
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            self._summary.add(event)
+            line = self._summary.line(event, with_routine=not self._has_panel)
+        if line:  # Printing takes the live panel's own lock, which is held while `panel` is called.
+            self._print_line(line)
+
+    def recall(self, events: Iterable[Event]) -> None:
+        self._summary.recall(events)
+
+    def panel(self) -> Group:
+        with self._lock:
+            return self._summary.panel(time.time())
+
+
 @contextmanager
-def display(as_json: bool, is_volunteer: bool = False) -> Iterator[Callable[[Event], None]]:
-    """Yield a function that shows an event: as JSON, as a plain line, or on a terminal in a live panel."""
+def display(as_json: bool, is_volunteer: bool = False) -> Iterator[Display]:
+    """Yield what shows each event: as JSON, as a plain line, or on a terminal in a live panel."""
     summary = TerminalSummary(sys.stdout.isatty(), is_volunteer)
     with _queued_output(as_json) as output:
-
-        def print_json(event: Event) -> None:
-            output.write(json.dumps(event) + "\n")
-
-        def print_line(event: Event) -> None:
-            summary.add(event)
-            if line := summary.line(event):
-                output.write(line + "\n")
-
-        if as_json or not output.isatty():
-            yield print_json if as_json else print_line
-            return
-        with Live(summary.panel(), console=Console(file=output, highlight=False), refresh_per_second=4) as live:
-
-            def update(event: Event) -> None:
-                summary.add(event)
-                if line := summary.line(event, with_routine=False):
-                    live.console.print(Text(line), soft_wrap=True)
-                live.update(summary.panel())
-
-            yield update
+        if as_json:
+            yield _JsonDisplay(output)
+        elif not output.isatty():
+            yield LineDisplay(summary, lambda line: output.write(line + "\n"))
+        else:
+            console = Console(file=output, highlight=False)
+            lines = LineDisplay(summary, lambda line: console.print(Text(line), soft_wrap=True), has_panel=True)
+            with Live(console=console, get_renderable=lines.panel, refresh_per_second=4):
+                yield lines

@@ -1,6 +1,7 @@
 """The values behind the dashboard's charts, in bounded memory however long a swarm runs."""
 
 import itertools
+import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -22,6 +23,7 @@ class Curve:
         self._last_steps = array("q")
         self._totals = array("d")
         self._counts = array("I")
+        self._shown_until = math.inf
 
     def add(self, step: int, value: float | None) -> None:
         if value is None:
@@ -44,19 +46,25 @@ class Curve:
         self._counts = array("I", (sum(self._counts[at : at + 2]) for at in pairs))
         self._stride *= 2
 
+    def hide_after(self, step: int) -> None:
+        """Leave out the later values until `truncate` says which of them stay."""
+        self._shown_until = step
+
     def truncate(self, step: int) -> None:
+        self._shown_until = math.inf
         end = bisect_right(self._last_steps, step)
         del self._last_steps[end:], self._totals[end:], self._counts[end:]
 
     @property
     def newest(self) -> float | None:
         """The last value, unless it is known only as part of a mean."""
-        return self._totals[-1] if self._counts and self._counts[-1] == 1 else None
+        end = bisect_right(self._last_steps, self._shown_until)
+        return self._totals[end - 1] if end and self._counts[end - 1] == 1 else None
 
     def _bounds(self, window: tuple[int, int] | None) -> list[int]:
         """Divide the entries within a window. The size of a part is a power of two, so that parts stay as they are."""
         first = bisect_left(self._last_steps, window[0]) if window else 0
-        end = bisect_right(self._last_steps, window[1]) if window else len(self._last_steps)
+        end = bisect_right(self._last_steps, min(window[1], self._shown_until) if window else self._shown_until)
         size = 1
         while end - first > size * _MAX_POINTS_SHOWN:
             size *= 2

@@ -13,6 +13,8 @@ _SUBJECTS = {
     "rollback": "The run had to go back",
 }
 
+_PUBLIC_FIELDS = "number", "kind", "time", "step", "worker", "host", "steps_lost", "seconds_lost", "replacement"
+
 
 class Outcome(enum.StrEnum):
     """What is known so far of an incident's cost."""
@@ -24,13 +26,20 @@ class Outcome(enum.StrEnum):
 
 
 def name_duration(seconds: float) -> str:
+    """The page's `duration` gives the same words."""
     if seconds < 10:
         return f"{seconds:.1f} s"
     if seconds < 90:
         return f"{seconds:.0f} s"
     if seconds < 5400:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:,.1f} h"
+    if seconds < 172_800:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86_400:.1f} days"
+
+
+def name_departure(worker: str, host: str, state: str) -> str:
+    return f"{worker} on {host} {'was lost' if state == 'lost' else 'left'}"
 
 
 @dataclass(eq=False)
@@ -50,15 +59,23 @@ class Incident:
     fallback: str = ""  # The run went back to the `backup`, the `checkpoint` or the `start`.
     restored_step: int | None = None
     steps_lost: int = 0
-    seconds_lost: float | None = None  # It is None if the time is counted with another incident.
+    unsaved_steps: int | None = None  # The run failed, and its checkpoint lacks this many. Workers may keep them.
+    seconds_lost: float | None = None  # It is None if the run never waited for this one.
     counted_with: int | None = None  # The rollback that it led to is that incident's.
     replacement: str = ""
     awaits_replacement: bool = False
 
+    @property
+    def halts_run(self) -> bool:
+        """Whether the run could not go on without some recovery."""
+        return self.was_last_holder or not self.worker
+
+    @property
+    def is_costly(self) -> bool:
+        return bool(self.steps_lost or self.halts_run) and not self.counted_with
+
     def headline(self) -> str:
-        subject = _SUBJECTS.get(self.kind)
-        if subject is None:
-            subject = f"{self.worker} on {self.host} {'was lost' if self.kind == 'lost' else 'left'}"
+        subject = _SUBJECTS.get(self.kind) or name_departure(self.worker, self.host, self.kind)
         when = f" after step {self.step:,}" if self.step else ""
         why = f": {self.reason.rstrip('.')}" if self.reason else ""
         return f"{subject}{when}{why}."
@@ -89,21 +106,24 @@ class Incident:
     def _steps(self, is_running: bool) -> str:
         if self.counted_with:
             return f"The cost is counted with incident {self.counted_with}."
-        if self.outcome in (Outcome.UNDECIDED, Outcome.ROLLING_BACK):
+        if self.outcome is Outcome.UNDECIDED:
             return self._prospect(is_running)
         if self.steps_lost:
             return self._lost_steps(is_running and self.outcome is Outcome.REPEATING)
         if self.fallback in ("backup", "checkpoint"):
-            return f"No steps were lost: the run went on from the {self.fallback} of step {self.restored_step:,}."
+            goes = "goes" if self.outcome is Outcome.ROLLING_BACK else "went"
+            return f"No steps were lost: the run {goes} on from the {self.fallback} of step {self.restored_step:,}."
         return "No steps were lost."
 
     def _prospect(self, is_running: bool) -> str:
-        if not is_running:
+        if self.unsaved_steps == 0:
+            return "No steps were lost: the newest checkpoint has them all."
+        if self.unsaved_steps == 1:
+            return "1 step is in no checkpoint, and may be lost."
+        if self.unsaved_steps:
+            return f"{self.unsaved_steps:,} steps are in no checkpoint, and may be lost."
+        if not (is_running and self.worker):
             return "Any steps since the newest checkpoint may be lost."
-        if self.fallback == "start":
-            return "There is no checkpoint, so the run is starting over."
-        if self.fallback:
-            return f"The run is going back to the newest {self.fallback}."
         if self.was_last_holder:
             return "The run waits, and goes back unless it returns."
         return "No steps have been lost so far."
@@ -139,5 +159,10 @@ class Incident:
         return "No replacement has come yet." if is_running and self.awaits_replacement else "No replacement came."
 
     def as_json(self, is_running: bool) -> dict[str, Any]:
-        blocks = [[span.start, span.stop] for span in self.blocks]
-        return vars(self) | {"blocks": blocks, "headline": self.headline(), "details": self.details(is_running)}
+        return {name: getattr(self, name) for name in _PUBLIC_FIELDS} | {
+            "blocks": [[span.start, span.stop] for span in self.blocks],
+            "is_settled": self.outcome is Outcome.SETTLED,
+            "is_costly": self.is_costly,
+            "headline": self.headline(),
+            "details": self.details(is_running),
+        }

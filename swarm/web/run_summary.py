@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from swarm.coordinator.events import Event, plain_scalars, prompt_text
 from swarm.web.curves import Curve, ServingCurves
+from swarm.web.incident import name_departure
 from swarm.web.incidents import Incidents
+from swarm.web.position import GoingBack
 from swarm.web.throughput import Throughput
 
 _CURVE_STEPS = 1 << 18  # A curve keeps each step's value for this long.
@@ -24,7 +26,7 @@ class View(NamedTuple):
     """The part of a long run that a page shows."""
 
     window: tuple[int, int] | None = None  # The charts' first and last step.
-    incidents: int = 20  # This many of the newest are given in full.
+    incidents: int = 20  # About this many of the most notable are given in full.
     scalar: str | None = None  # Only this scalar's curves are given. By default all are.
 
 
@@ -34,6 +36,12 @@ _WHOLE_RUN = View()
 def _expert_summary(block: str, shares: list[float]) -> dict[str, Any]:
     most = max(shares)
     return {"block": block, "experts": len(shares), "busiest": shares.index(most), "most": most, "least": min(shares)}
+
+
+def _restore_text(going_back: GoingBack) -> str:
+    if going_back.steps_lost:
+        return f"went back from step {going_back.origin} to step {going_back.step}"
+    return f"resumed after step {going_back.step}, with no steps to repeat"
 
 
 class RunSummary:
@@ -59,6 +67,8 @@ class RunSummary:
     def add(self, event: Event) -> None:
         with self._lock:
             self._incidents.add(event)
+            if going_back := self._incidents.going_back:
+                self._go_back(going_back)
             self._add(event)
             self._facts["time"] = max(event["time"], self._facts.get("time", 0))
 
@@ -88,9 +98,8 @@ class RunSummary:
             case "best":
                 facts["best"] = {"step": event["step"], "loss": event["loss"]}
                 self._note(event, "notice", f"step {event['step']} has the lowest held-out loss so far")
-            case "restore":
-                self._mark(event, "restore", self._restore_text(event["step"]))
-                self._go_back(event["step"])
+            case "restore" if going_back := self._incidents.going_back:
+                self._mark(event, "restore", _restore_text(going_back))
             case "worker":
                 self._worker(event)
             case "notice":
@@ -107,8 +116,6 @@ class RunSummary:
 
     def _step(self, event: Event) -> None:
         step = event["step"]
-        if step <= self._facts["step"]:  # A coordinator that finds no checkpoint starts over with no `restore`.
-            self._go_back(step - 1)
         tokens_per_second = self._throughput.add(event)
         self._curves["loss"].add(step, event["loss"])
         self._curves["throughput"].add(step, tokens_per_second)
@@ -117,27 +124,27 @@ class RunSummary:
         self._scalars(event, "train")
         self.expert_load = event.get("expert_load", self.expert_load)
 
-    def _restore_text(self, step: int) -> str:
-        if step < self._facts["step"]:
-            return f"went back from step {self._facts['step']} to step {step}"
-        return f"resumed after step {step}, with no steps to repeat"
-
-    def _go_back(self, step: int) -> None:
+    def _go_back(self, going_back: GoingBack) -> None:
         """Forget all that was measured after a step."""
         facts = self._facts
-        if step < facts["step"]:
-            for curve in (*self._curves.values(), *self._scalar_curves.values()):
+        was_earlier = facts["step"] < going_back.origin
+        step = facts["step"] = going_back.step
+        for curve in (*self._curves.values(), *self._scalar_curves.values()):
+            if going_back.is_final:
                 curve.truncate(step)
-            facts.update(loss=self._curves["loss"].newest, eval_loss=self._curves["eval"].newest, grad_norm=None)
-            facts.pop("scalars", None)
-            self.expert_load = {}
-            if facts.get("checkpoint", 0) > step:
-                del facts["checkpoint"]
-            if "best" in facts and facts["best"]["step"] > step:
-                del facts["best"]
-            if self._samples and self._samples["step"] > step:
-                self._samples = None
-        facts["step"] = step
+            else:
+                curve.hide_after(step)
+        if not (going_back.steps_lost or was_earlier):
+            return
+        facts.update(loss=self._curves["loss"].newest, eval_loss=self._curves["eval"].newest, grad_norm=None)
+        facts.pop("scalars", None)
+        self.expert_load = {}
+        if facts.get("checkpoint", 0) > step:
+            del facts["checkpoint"]
+        if "best" in facts and facts["best"]["step"] > step:
+            del facts["best"]
+        if self._samples and self._samples["step"] > step:
+            self._samples = None
 
     def _scalars(self, event: Event, kind: str) -> None:
         scalars = plain_scalars(event)
@@ -156,8 +163,7 @@ class RunSummary:
         why = f": {event['reason']}" if event["reason"] else ""
         if state in ("lost", "left"):
             self._active.discard(worker)
-            what = "was lost" if state == "lost" else "left"
-            self._mark(event, state, f"{worker} on {event['host']} {what}{why}")
+            self._mark(event, state, name_departure(worker, event["host"], state) + why)
         elif state == "active" and worker not in self._active:
             self._active.add(worker)
             self._mark(event, "join", f"{worker} on {event['host']} joined")
@@ -239,9 +245,8 @@ class RunSummary:
     def _incident_fields(self, view: View) -> dict[str, Any]:
         """The newest incidents come first. Each mark has its incident's number, step or else time, and lost steps."""
         incidents = self._incidents
-        newest = itertools.islice(reversed(incidents.newest), view.incidents)
         return {
-            "incidents": [incident.as_json(incidents.is_running) for incident in newest],
+            "incidents": [incident.as_json(incidents.is_running) for incident in incidents.notable(view.incidents)],
             "incident_marks": [
                 (incident.number, incident.time if incident.step is None else incident.step, incident.steps_lost)
                 for incident in incidents.newest

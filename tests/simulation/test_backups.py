@@ -76,6 +76,7 @@ def test_rarer_backups_cost_more_steps(backup, repeated):
     world.crash("w2")
     finish(world)
     assert repeated_steps(world) == repeated and {risk.steps for risk in risks} == {repeated}
+    assert [rollback.step for _, rollback in world.logged(out.RollBack)] == [9 - repeated]
 
 
 @pytest.mark.parametrize("delay", [0.0, 1.0], ids=["during a refresh", "between two"])

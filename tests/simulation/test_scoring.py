@@ -106,6 +106,16 @@ def test_the_starting_model_is_never_saved_over_the_trained_one(monkeypatch):
     assert stopped_during_a_visit()[1] == [3, 0], "without its rule, this scenario must go wrong"
 
 
+def test_a_loss_while_the_workers_have_the_starting_model_goes_back_to_the_checkpoint():
+    simulated = small_world(2)
+    run_to_step(simulated, STEPS_SCORED_AT_ONCE)
+    simulated.clock.run(1000, lambda: visits(simulated) and simulated.scheduler.step == 0)
+    simulated.crash("w2")
+    simulated.clock.run(2000, lambda: decisions(simulated, out.RollBack))
+    (rollback,) = decisions(simulated, out.RollBack)
+    assert (rollback.has_backup, rollback.step, simulated.lifecycle.saved_step) == (False, 3, 3)
+
+
 def test_losses_of_workers_during_a_long_reference_pass_do_not_end_the_run():
     simulated = small_world(3, steps=1)
     scored = simulated.inputs.scored

@@ -45,6 +45,7 @@ def driver():
     if not shutil.which("chromium"):
         pytest.skip("needs `chromium` on PATH")
     api = pytest.importorskip("playwright.sync_api")
+    pytest.importorskip("axe_playwright_python")
     api.expect.set_options(timeout=PATIENCE_MILLISECONDS)
     with api.sync_playwright() as playwright:
         yield playwright
@@ -91,7 +92,9 @@ def check(page, name):
 
     SWARM_SCREENSHOTS names a folder for pictures.
     """
-    axe = pytest.importorskip("axe_playwright_python.sync_playwright").Axe()
+    from axe_playwright_python.sync_playwright import Axe
+
+    axe = Axe()
     for width, scheme in ((PHONE, "dark"), (DESKTOP, "light")):
         page.emulate_media(color_scheme=scheme)
         resize(page, width)

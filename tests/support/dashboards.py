@@ -49,10 +49,10 @@ def dashboard_command(output):
 
 
 @contextmanager
-def showing(summary, is_live=True):
+def showing(summary):
     """Serve a summary's page, and yield its URL."""
     listener = bind("127.0.0.1", None)
-    with closing(HttpServer(PageFeed(summary, is_live=is_live), lambda: "token")) as server:
+    with closing(HttpServer(PageFeed(summary), lambda: "token")) as server:
         server.start([(listener, None)])
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
@@ -91,4 +91,10 @@ def long_run(steps, incidents, workers, now):
     rows = [{"worker": name, "blocks": held, **where, **load} for name, held in blocks.items()]
     stages = [[first, first + 2, 1000.0 + first] for first in range(0, 32, 2)]
     overview = {"model": HOSTILE, "blocks": 32, "missing": 0, "flops_per_token": 1e3}
+    overview["has_checkpoint"] = False
+    overview["risks"] = [
+        {"blocks": [0, 2], "fallback": "backup", "steps": 2, "is_of_node": True},
+        {"blocks": [2, 4], "fallback": "backup", "steps": 0, "is_of_node": False},
+        {"blocks": [4, 6], "fallback": "checkpoint", "steps": steps - 1, "is_of_node": False},
+    ]
     yield event("vitals", workers=rows, stages=stages, **overview) | {"kind": "training"}

@@ -363,13 +363,31 @@ class Events:
 class Swarm:
     """A run on a thread of its own. With `hold_at`, that step's batch is withheld until `release`."""
 
-    def __init__(self, settings, workers=1, faults=(), replace=False, hold_at=None, state=None, site=None, listen=None):
+    def __init__(
+        self,
+        settings,
+        workers=1,
+        faults=(),
+        replace=False,
+        hold_at=None,
+        state=None,
+        site=None,
+        listen=None,
+        display=None,
+    ):
         self._folder = Path(settings["data"].get("path") or settings["output"]).parent
         self.events = Events()
         self._faults = faults
         self.fleet = ProcessFleet(workers, faults, self._folder, replace)
         options = ListenOptions(listen, state=state or self._folder / f"state-{uuid.uuid4().hex}")
-        self.run = TrainingRun(parse_settings(settings), OneFleet(self.fleet), self.events.add, options, site)
+
+        def show(event):
+            if display:
+                display(event)
+            self.events.add(event)
+
+        recall = display and display.recall
+        self.run = TrainingRun(parse_settings(settings), OneFleet(self.fleet), show, options, site, recall)
         self.coordinator = self.run.coordinator
         self.hold_at = hold_at
         batches = self.coordinator._batches

@@ -34,7 +34,9 @@ def step(number, time):
 def test_time_lost_is_what_failures_add_and_not_what_a_pause_does():
     summary = RunSummary()
     lost = {"event": "worker", "worker": "w", "state": "lost", "host": "h", "reason": ""}
-    events = [step(1, 1), step(2, 2), step(3, 3), lost | {"time": 3.5}, step(4, 7)]  # 3 s
+    active = lost | {"state": "active", "blocks": [[0, 1]]}
+    events = [active | {"time": 0}, active | {"time": 0, "worker": "v"}, step(1, 1), step(2, 2), step(3, 3)]
+    events += [lost | {"time": 3.5, "worker": "v"}, step(4, 7)]  # 3 s
     events += [lost | {"time": 7.5}, {"event": "restore", "step": 2, "time": 9}, step(3, 10), step(4, 11), step(5, 12)]
     events += [{"event": "stopped", "time": 13}, {"event": "listening", "time": 900}, step(6, 1000), step(7, 1001)]
     for event in events:

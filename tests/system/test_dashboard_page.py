@@ -8,9 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from swarm.errors import SwarmError
 from swarm.runs.assembly import dashboard
+from swarm.terminal.display import LineDisplay, TerminalSummary
+from swarm.web.incident import name_duration
 from swarm.web.run_summary import RunSummary
 from tests.support.browser import DESKTOP, PHONE, check, driver, launch, new_page, resize
 from tests.support.byte_tokenizer import VOCABULARY, byte_tokenizer
@@ -63,6 +66,10 @@ def tile(page, label):
 
 def incident(number):
     return f"#incidents [data-key='{number}']"
+
+
+def state_of(page):
+    return json.loads(get(f"{page.url}api/state")[1])
 
 
 def kill_holder(run, replicas):
@@ -123,8 +130,10 @@ def lose_the_last_holder_after_a_checkpoint(page, run):
 
     name = page.locator(f"{incident(3)} b")
     name.select_text()
-    for rising in (tile(page, "Lost to failures"), page.locator(incident(3))):
-        expect(rising).not_to_have_text(rising.text_content())
+    before = state_of(page)
+    eventually(lambda: state_of(page)["lost_seconds"] > before["lost_seconds"])
+    assert state_of(page)["incidents"][0]["seconds_lost"] > before["incidents"][0]["seconds_lost"]
+    says(page, incident(3), "Time lost so far")
     check(page, "repeating")
     assert page.evaluate("getSelection().toString()") == name.inner_text()
     run.release(until=125)
@@ -136,13 +145,17 @@ def lose_the_last_holder_after_a_checkpoint(page, run):
 def test_a_run_through_three_kills_a_stop_and_a_resume_to_its_end(tmp_path, page):
     settings = make_settings(tmp_path, steps=130, batch_size=4, optimizer=GENTLE, checkpoint={"every": 40, "keep": 2})
     state = tmp_path / "state"
-    with Swarm(settings, [{"host": HOSTILE}] * 3, site=dashboard, hold_at=22, state=state) as run:
+    lines = []
+    terminal = LineDisplay(TerminalSummary(), lines.append)
+    with Swarm(settings, [{"host": HOSTILE}] * 3, site=dashboard, hold_at=22, state=state, display=terminal) as run:
         listening = run.events.wait("listening")
         page.goto(listening["http"])
         lose_the_last_holder_before_any_checkpoint(page, run)
         lose_one_of_two_holders(page, run)
         lose_the_last_holder_after_a_checkpoint(page, run)
         says(page, "#workers", HOSTILE)
+        for each in state_of(page)["incidents"]:
+            assert f"incident {each['number']}: {each['headline']} {' '.join(each['details'])}" in "\n".join(lines)
 
         metrics = samples(listening["http"])
         steps = run.events.of("step")
@@ -157,8 +170,12 @@ def test_a_run_through_three_kills_a_stop_and_a_resume_to_its_end(tmp_path, page
     expect(tile(page, "Newest checkpoint")).to_have_text("step 124")
     assert "left" not in page.inner_text("#progress-text")
 
-    with Swarm(settings, 2, site=dashboard, hold_at=126, state=state) as run:  # The same tab finds it again.
-        says(page, "#log", "resumed after step 124, with no steps to repeat")
+    terminal = LineDisplay(TerminalSummary(), lines.append)
+    with Swarm(settings, 2, site=dashboard, hold_at=126, state=state, display=terminal) as run:
+        says(page, "#log", "resumed after step 124, with no steps to repeat")  # The same tab finds it again.
+        console = Console(width=500, record=True)
+        console.print(terminal.panel())
+        assert "3 incident(s); 51 step(s)" in console.export_text()
         is_in_state(page, "training")
         expect(page.locator("#workers .pill.active")).to_have_count(2)
         run.release()
@@ -217,6 +234,7 @@ def test_a_device_groups_run_that_fails_says_why(tmp_path, page):
             run.finish()
     is_in_state(page, "failed")
     says(page, "#banner", str(failure.value))
+    says(page, incident(1), "The run failed", "No steps were lost: the newest checkpoint has them all")
     assert "left" not in page.inner_text("#progress-text")
     check(page, "failed")
 
@@ -238,7 +256,12 @@ def test_a_long_run_can_be_read_step_by_step_and_goes_grey_when_its_server_does(
         summary.add(event)
     with showing(summary) as url:
         page.goto(url)
-        says(page, "#incident-count", "the newest 3 of 200")
+        says(page, "#incident-count", "3 of 200")
+        says(page, "#map", "Losing a worker's node now would cost 2 steps, back to the backup")
+        says(page, "#map", "Losing a worker now would cost no steps: the backup has them all", "there is no checkpoint")
+        seconds = [0, 9.9, 89, 100, 5400, 170_000, 200_000, 10**7]
+        durations = page.evaluate("async (all) => all.map((await import('./page.js')).duration)", seconds)
+        assert durations == list(map(name_duration, seconds))
         for selector in ("#model", "#incidents", "#samples dd", "#scalars"):
             says(page, selector, HOSTILE)
         assert get(f"{url}/api/state?first=x")[0] == get(f"{url}/api/state?wait=999")[0] == 400
@@ -351,7 +374,8 @@ def interrupt_a_reply(page, chat):
     page.evaluate("turns.scrollTop = 0")
     chat.length = 4
     chat.say("Go on.")
-    says(page, "#chat-status", "will be sent when the reply ends")
+    says(page, "#chat-status", "Go on.", "will be sent when the reply ends")
+    page.keyboard.type("Half a tho")
     chat.await_more_text()
     assert page.evaluate("turns.scrollTop") == 0 and chat.sent[-1][-1] == "Tell a story."
 
@@ -361,7 +385,7 @@ def interrupt_a_reply(page, chat):
     says(page, "#turns .assistant:last-child", "reached the length limit")
     partial = page.text_content("#turns .assistant:nth-last-child(3) .text")
     assert chat.sent[-1][-3:] == ["Tell a story.", partial, "Go on."]
-    expect(page.locator("#message")).to_have_value("")
+    expect(page.locator("#message")).to_have_value("Half a tho")
     expect(page.locator("#message")).to_be_focused()
 
 
@@ -410,12 +434,13 @@ def test_a_served_models_token_chat_waits_keys_and_incidents(tmp_path, page):
     chat.say("Anybody there?")
     chat.shows_error("The swarm does not answer")
 
-    delta = {"choices": [{"delta": {"content": HOSTILE}}]}
+    delta = {"choices": [{"delta": {"content": HOSTILE, "reasoning_content": HOSTILE}}]}
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": HOSTILE}]}))
     page.route("**/chat/completions", lambda route: route.fulfill(body=f"data: {json.dumps(delta)}\n\n"))
     chat.say("And a reply that is markup, and ends early?")
     chat.shows_error("The reply was cut off")
     assert chat.last_reply.locator(".text").text_content() == HOSTILE and not page.locator("img").count()
+    assert chat.last_reply.locator(".reasoning").text_content() == f"Reasoning: {HOSTILE}"
 
 
 def test_the_https_page_from_behind_another_router(tmp_path, playwright):

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from swarm.cli.status import read_status
+from swarm.web.run_summary import RunSummary
 from tests.support.cli import Command, Training, is_running, swarm
 from tests.support.reference_trainer import GENTLE, make_settings, train_alone
 from tests.support.training_swarm import Swarm, eventually
@@ -40,7 +41,10 @@ def test_a_group_on_ray_is_replaced_as_one_when_a_follower_is_killed(tmp_path):
         replacement = events.wait_for(lambda: [e for e in events.of("worker", devices=2) if e["pid"] != leader.pid])[0]
         assert replacement["parallel"] == {"tensor": 2}
         events.wait("worker", state="active", worker=replacement["worker"])
-        assert "its device group failed: the process of rank 1 ended" in str(events.all)
+        summary = RunSummary()
+        for event in list(events.all):
+            summary.add(event)
+        assert "its device group failed: the process of rank 1 ended" in summary.page()["incidents"][-1]["headline"]
         events.more_steps()
         workers = read_status(events.wait("listening")["connect"])["workers"]
         assert sorted(worker["devices"] for worker in workers) == [1, 2]

@@ -141,6 +141,7 @@ def test_workers_outlive_a_sigterm_to_all_and_a_second_ctrl_c_ends_their_stuck_c
         assert process.exitcode == 130
     last_step = recorded(settings, "step")[-1]["step"]
     assert f"steps 1 to {last_step} are not saved; the same command resumes after step 0" in log.read_text()
+    assert f"The run was stopped at once after step {last_step}. There was no checkpoint; all" in log.read_text()
     assert not any(map(is_running, processes))
 
 

@@ -81,7 +81,8 @@ def test_rows_and_every_way_of_stopping_give_the_result_of_one_run_on_the_file(t
 
 
 @pytest.mark.slow
-def test_a_second_interrupt_does_not_wait_for_the_checkpoint(tmp_path):
+def test_a_second_interrupt_does_not_wait_for_the_checkpoint(tmp_path, capsys):
+    settings = make_settings(tmp_path)
     events = []
 
     def interrupt(event):
@@ -92,8 +93,14 @@ def test_a_second_interrupt_does_not_wait_for_the_checkpoint(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train(make_settings(tmp_path), timeouts={"silence": 100}, callbacks=interrupt)
-    assert "steps 1 to 1 are not saved" in events[-1]["text"]
+        train(settings, timeouts={"silence": 100}, callbacks=interrupt)
+    assert "steps 1 to 1 are not saved" in events[-2]["text"] and events[-1]["has_unsaved_steps"]
+
+    train(settings)
+    assert (
+        "incident 1: The run was stopped at once after step 1. There was no checkpoint; 1 step was lost. Time lost"
+        in capsys.readouterr().out
+    )
 
 
 def test_overrides_change_only_the_keys_that_they_name(tmp_path):

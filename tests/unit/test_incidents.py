@@ -1,11 +1,17 @@
 """Events fold into incidents, which the terminal and the dashboard put in the same words."""
 
+import os
 import random
+import re
+import select
+import time
 
 import pytest
 from rich.console import Console
 
-from swarm.terminal.display import TerminalSummary
+from swarm.coordinator.events import Reporter
+from swarm.scheduling import decisions as out
+from swarm.terminal.display import TerminalSummary, display
 from swarm.web.curves import Curve, ServingCurves, Timings
 from swarm.web.run_summary import RunSummary, View
 
@@ -16,6 +22,7 @@ class Run:
     def __init__(self, is_serving=False):
         self.summary = RunSummary()
         self.terminal = TerminalSummary()
+        self.events = []
         self.lines = []
         self.now = 1000.0
         self.step = 0
@@ -23,6 +30,7 @@ class Run:
 
     def emit(self, kind, **fields):
         event = {"event": kind, "time": self.now, **fields}
+        self.events.append(event)
         self.summary.add(event)
         self.terminal.add(event)
         self.lines += (self.terminal.line(event) or "").splitlines()
@@ -30,7 +38,7 @@ class Run:
     def start(self, is_serving=False):
         self.emit("listening", address="here", state="folder")
         if not is_serving:
-            self.emit("plan", steps=1000, stages=[[0, 2], [2, 4]], precision="fp32")
+            self.emit("plan", steps=1000, seconds=1.0, stages=[[0, 2], [2, 4]], precision="fp32")
         for name, first in (("a", 0), ("b", 0), ("c", 2)):
             self.hold(name, first)
 
@@ -49,9 +57,30 @@ class Run:
             self.now += 1
             self.emit("step", step=self.step, loss=1 / self.step, grad_norm=1.0, tokens=10, seconds=1.0)
 
+    def decide(self, decision):
+        Reporter(lambda event: self.emit(event.pop("event"), **event | {"time": self.now})).decision(decision)
+
+    def roll_back(self, step, has_backup=False):
+        self.decide(out.RollBack("a cause", has_backup, step))
+
+    def resume(self):
+        """The new coordinator has a new terminal."""
+        self.terminal = TerminalSummary()
+        self.terminal.recall(self.events)
+        self.start()
+
+    def panel(self):
+        console = Console(width=500, color_system=None)
+        with console.capture() as captured:
+            console.print(self.terminal.panel(self.now))
+        return captured.get()
+
+    def seconds_lost(self):
+        return [each["seconds_lost"] for each in reversed(self.page()["incidents"])]
+
     def restore(self, step, fallback=None):
         if fallback:
-            self.emit("notice", text="going back", cause="a cause", fallback=fallback)
+            self.roll_back(step, fallback == "backup")
         self.step = step
         self.emit("restore", step=step)
 
@@ -93,10 +122,187 @@ def test_the_time_lost_rises_from_the_kill_until_the_steps_are_repeated(fallback
     run.train(200)
     assert (run.page()["recovery"], run.page()["lost_seconds"]) == (None, 35)
     assert "30 steps were lost and repeated" in run.texts()[0] and "Time lost: 35 s." in run.texts()[0]
-    console = Console(width=500, color_system=None)
-    with console.capture() as captured:
-        console.print(run.terminal.panel())
-    assert "30 step(s) and 35 s lost" in captured.get() and run.texts()[0] in captured.get()
+    assert "30 step(s) and 35 s lost" in run.panel() and run.texts()[0] in run.panel()
+
+
+def test_steps_are_lost_as_the_rollback_begins_though_no_worker_can_load_the_checkpoint():
+    run = Run()
+    run.train(110)
+    run.lose("c")
+    run.roll_back(80)
+    run.now += 60
+    page = run.page()
+    assert (page["step"], page["lost_steps"], page["loss"], page["recovery"]) == (80, 30, 1 / 80, "recovering")
+    assert page["curves"]["loss"][-1][0] == 80
+    assert "30 steps were lost, back to the checkpoint of step 80. Time lost so far: 59 s" in run.texts()[0]
+    assert all(text in run.panel() for text in ("step 80/1000", "recovering", run.texts()[0]))
+    assert "left" not in run.panel()
+
+
+@pytest.mark.parametrize(("expected", "restored"), [(80, 40), (0, 80)])  # The newest is damaged, or was deleted.
+def test_the_restore_corrects_the_step_that_the_rollback_expected(expected, restored):
+    run = Run()
+    run.train(110)
+    run.lose("c")
+    run.roll_back(expected)
+    run.restore(restored)
+    page = run.page()
+    assert (page["lost_steps"], page["loss"], len(page["curves"]["loss"])) == (110 - restored, 1 / restored, restored)
+    assert f"{110 - restored} steps are being repeated, from the checkpoint of step {restored}" in run.texts()[0]
+    assert page["log"][-1]["text"] == f"went back from step 110 to step {restored}"
+
+
+def test_a_stop_has_the_step_of_its_event():
+    run = Run()
+    run.train(110)
+    run.lose("c")
+    run.emit("stopped", step=80)  # Release 0.1.0 did not say where a rollback led.
+    assert (run.page()["step"], run.page()["lost_steps"]) == (80, 30) and "30 steps were lost" in run.texts()[0]
+
+
+def test_a_node_that_dies_charges_its_sole_holder_and_not_its_replica():
+    run = Run()
+    run.train(110)
+    run.lose("a")
+    run.lose("c")
+    run.now += 600
+    run.restore(80, "checkpoint")
+    run.hold("d", 2)
+    run.train(120)
+    assert run.seconds_lost() == [0, 630]
+
+
+def test_a_second_loss_in_a_replay_has_its_own_wait_and_its_own_steps():
+    run = Run()
+    run.train(110)
+    for name, replacement, wait, until in (("c", "d", 10, 95), ("d", "e", 600, 120)):
+        run.lose(name)
+        run.now += wait
+        run.restore(80, "checkpoint")
+        run.hold(replacement, 2)
+        run.train(until)
+    assert run.seconds_lost() == [10 + 30, 600 + 15]
+
+
+def test_a_worker_that_is_lost_during_a_rollback_keeps_its_blocks_and_shares_the_cost():
+    run = Run()
+    run.train(110)
+    run.lose("c")
+    run.worker("a", "joined")
+    run.worker("b", "joined")
+    run.roll_back(80)
+    run.lose("a")
+    assert (
+        "after step 110: its connection closed. It held blocks 0-1. The cost is counted with incident 1"
+        in run.texts()[1]
+    )
+
+
+def test_harmless_incidents_crowd_out_neither_the_unsettled_nor_the_costly():
+    run = Run()
+    run.train(10)
+    run.lose("c")
+    run.restore(8, "checkpoint")
+    run.hold("d", 2)
+    run.train(20)
+    run.lose("d")
+    for name in "pqrst":
+        run.worker(name, "joined")
+        run.lose(name)
+    assert [each["number"] for each in run.summary.page(view=View(incidents=3))["incidents"]] == [7, 2, 1]
+    assert re.findall(r"incident (\d):", run.panel()) == ["7", "2", "1"]
+    run.lose("a")
+    run.lose("b")
+    assert [each["number"] for each in run.summary.page(view=View(incidents=1))["incidents"]] == [9, 8, 2]
+
+
+def test_the_time_lost_rises_again_when_a_stopped_replay_resumes():
+    run = Run()
+    run.train(110)
+    run.lose("c")
+    run.restore(80, "checkpoint")
+    run.train(90)
+    run.emit("stopped", step=90)
+    run.now += 500
+    run.resume()
+    run.now += 20
+    run.restore(90)
+    run.train(120)
+    assert run.seconds_lost() == [pytest.approx(30, abs=1)] and run.texts()[0] in run.panel()
+
+
+def test_a_loss_before_the_first_step_costs_time():
+    run = Run()
+    run.lose("c")
+    run.now += 60
+    assert run.page()["lost_seconds"] == 59
+    run.restore(0, "start")
+    run.train(5)
+    assert run.seconds_lost() == [60]
+
+
+def test_an_idle_spare_costs_no_time():
+    run = Run()
+    run.train(10)
+    run.worker("spare", "joined")
+    run.lose("spare")
+    run.now += 600  # An evaluation.
+    run.train(11)
+    assert run.page()["lost_seconds"] == 0 and run.texts()[0].endswith("It held no blocks. No steps were lost.")
+
+
+def test_a_rollback_from_the_last_step_is_settled_by_that_step():
+    run = Run()
+    run.train(1000)
+    run.lose("c")
+    run.restore(990, "checkpoint")
+    run.train(1000)
+    run.now += 600
+    assert run.page()["recovery"] is None and "lost and repeated" in run.texts()[0] and run.seconds_lost() == [10]
+
+
+def test_a_device_groups_later_word_is_the_reason():
+    run = Run()
+    run.train(10)
+    run.lose("a")
+    run.decide(out.Notice("worker a ended", {"worker": "a", "cause": "rank 1 ended"}))
+    assert run.lines[-1].startswith("incident 1: a on h was lost after step 10: rank 1 ended.")
+    assert not run.page()["incidents"][0].keys() & {"outcome", "awaits_replacement", "counted_with"}
+
+
+def test_an_incident_cannot_steer_the_terminal():
+    run = Run()
+    run.train(10)
+    run.worker("a", "lost", reason="[red]\x1b[2J\nstep 11")
+    for text in (run.lines[-1], run.panel()):
+        assert r"a on h was lost after step 10: [red]\x1b[2J\nstep 11." in text and "\x1b" not in text
+
+
+def test_the_time_left_rises_in_the_panel_while_a_step_is_overdue():
+    run = Run()
+    run.train(10)
+    assert "0:16:30 left" in run.panel()
+    run.now += 11
+    assert "0:33:00 left" in run.panel()
+
+
+def test_a_live_panel_counts_the_time_lost_while_no_event_comes(monkeypatch, capfd):
+    monkeypatch.setenv("TERM", "xterm")
+    run = Run()
+    run.train(10)
+    run.lose("c")
+    screen, terminal = os.openpty()
+    os.dup2(terminal, 1)  # `capfd` puts it back.
+    shown = b""
+    with display(as_json=False) as show:
+        shift = time.time() - run.now - 1
+        for event in run.events:
+            show(event | {"time": event["time"] + shift})
+        while len(set(re.findall(rb"and ([\d.]+ s) lost", shown))) < 3:
+            assert select.select([screen], [], [], 10)[0] and len(shown) < 100_000
+            shown += os.read(screen, 1 << 16)
+    os.close(terminal)
+    os.close(screen)
 
 
 def test_the_clock_adds_no_lost_time_while_earlier_events_are_being_read():
@@ -141,24 +347,42 @@ def test_a_stop_is_no_incident_but_a_crash_is():
     run.train(20)
     assert (run.texts(), run.page()["lost_seconds"]) == ([], 0)
     run.now += 60
-    run.start()
+    run.resume()
     run.step = 0
     run.train(1)
     (text,) = run.texts()
     assert text.startswith("The coordinator ended without warning after step 20. There was no checkpoint; all 20")
+    assert run.lines[-1] == f"incident 1: {text}"
     assert run.page()["curves"]["loss"] == [(1, 1)]
 
 
-@pytest.mark.parametrize("end", [{"kind": "failed", "text": "x"}, {"kind": "stopped", "has_unsaved_steps": True}])
-def test_an_end_that_saves_nothing_costs_what_the_resume_repeats(end):
+@pytest.mark.parametrize(
+    ("end", "cost"),
+    [
+        ({"kind": "failed", "text": "x", "step": 8}, "2 steps are in no checkpoint, and may be lost."),
+        ({"kind": "failed", "text": "x"}, "Any steps since the newest checkpoint may be lost."),  # Release 0.1.0.
+        ({"kind": "stopped", "step": 8, "has_unsaved_steps": True}, "2 steps were lost, back to the checkpoint"),
+    ],
+)
+def test_an_end_that_saves_nothing_costs_what_the_resume_repeats(end, cost):
     run = Run()
     run.train(10)
-    run.emit(**end, step=8)
+    run.emit(**end)
     run.now += 500
-    assert "may be lost" in run.texts()[0] and run.page()["lost_seconds"] == 0
-    run.start()
+    assert cost in run.texts()[0] and cost in run.lines[-1] and run.page()["lost_seconds"] == 0
+    run.resume()
     run.restore(8)
-    assert "2 steps are being repeated" in run.texts()[0]
+    (text,) = run.texts()
+    assert "2 steps are being repeated" in text and run.lines[-1] == f"incident 1: {text}"
+
+
+def test_a_run_that_fails_after_a_checkpoint_of_its_last_step_loses_none():
+    run = Run()
+    run.train(10)
+    run.emit("failed", text="a bad file", step=10)
+    assert run.texts() == [
+        "The run failed after step 10: a bad file. No steps were lost: the newest checkpoint has them all."
+    ]
 
 
 def test_a_served_model_loses_time_only_while_a_block_has_no_worker():
@@ -197,7 +421,7 @@ def test_the_incidents_add_up_to_what_was_lost(seed):
     assert page["lost_steps"] == sum(each["steps_lost"] for each in page["incidents"]) == repeated
     assert page["lost_seconds"] == sum(each["seconds_lost"] or 0 for each in page["incidents"])
     assert page["lost_seconds"] == run.now - 1000 - run.step
-    assert [each["outcome"] for each in page["incidents"]] == ["settled"] * 30
+    assert [each["is_settled"] for each in page["incidents"]] == [True] * 30
 
 
 def test_a_full_curve_keeps_its_means_and_a_window_has_its_detail():

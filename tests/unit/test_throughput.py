@@ -18,4 +18,4 @@ def test_the_terminal_and_the_dashboard_count_the_time_between_steps_but_not_bet
         dashboard.add(event)
     figures = dashboard.figures()
     assert (figures["tokens_per_second"], figures["seconds_left"]) == (300, 14)
-    assert terminal.speed == "300 tokens/s  0:00:14 left"
+    assert terminal.speed() == "300 tokens/s  0:00:14 left"

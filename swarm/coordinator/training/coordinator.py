@@ -180,7 +180,7 @@ class TrainingCoordinator:
                     self._publish_vitals()
             return self._report_outcome()
         except Exception as error:
-            Reporter(self._record, self._event_sink.add).emit("failed", text=describe(error))
+            self._reporter.emit("failed", text=describe(error), step=self._lifecycle.saved_step)
             raise
         except KeyboardInterrupt:
             is_aborted = True
@@ -219,7 +219,7 @@ class TrainingCoordinator:
                 self._lifecycle.abort(Superseded())
 
     def _report_outcome(self) -> bool:
-        saved_step = self._scheduler.saved_step
+        saved_step = self._lifecycle.saved_step
         if self._lifecycle.error:
             raise self._lifecycle.error
         if self._scheduler.step > saved_step:
@@ -230,14 +230,12 @@ class TrainingCoordinator:
         return is_done
 
     def _report_lost_steps(self) -> None:
-        saved_step = self._scheduler.saved_step
+        saved_step = self._lifecycle.saved_step
         has_unsaved_steps = self._scheduler.step > saved_step
         if has_unsaved_steps:
             lost = f"steps {saved_step + 1} to {self._scheduler.step} are not saved"
             self._reporter.notice(f"stopped at once, so {lost}; the same command resumes after step {saved_step}")
-        # While the workers have the starting model, the scheduler's step of 0 is not the run's, and is not saved.
-        sinks = [self._record, self._event_sink.add] if self._scheduler.step else [self._event_sink.add]
-        Reporter(*sinks).emit("stopped", step=saved_step, has_unsaved_steps=has_unsaved_steps)
+        self._reporter.emit("stopped", step=saved_step, has_unsaved_steps=has_unsaved_steps)
 
     def _shut_down(self, is_aborted: bool) -> None:
         """Workers stay if they are a newer coordinator's, or hold steps that the next one could take up."""
@@ -262,8 +260,8 @@ class TrainingCoordinator:
         stages = [Capacity(*span, rate) for span, rate in self._scheduler.tokens_per_second.items()]
         name = public_name(self._run.files)
         overview = {"kind": "training", "model": name, "stages": stages, "flops_per_token": self._flops_per_token}
-        risks = self._publish_risks()
-        vitals = self.plane.publish_vitals(overview | {"risks": list(map(vars, risks))})
+        risks = {"risks": list(map(vars, self._publish_risks())), "has_checkpoint": self._lifecycle.saved_step > 0}
+        vitals = self.plane.publish_vitals(overview | risks)
         if stages:
             self._writer.keep_vitals(vitals)
 

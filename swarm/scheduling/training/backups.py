@@ -292,12 +292,13 @@ class BackupScheduler:
         for stage, replicas in enumerate(cluster.replicas):
             blocks = cluster.layout.spans[stage]
             lost = self._lost_with(next(iter(replicas.values()))) if replicas else []
+            is_of_node = len(lost) > 1
             if not set(replicas.values()) <= set(lost):
-                risks.append(StageRisk(blocks, "replica", 0))
+                risks.append(StageRisk(blocks, "replica", 0, is_of_node))
             elif (
                 backup := self._copies.newest(cluster.layout.part_sizes, lost)
             ) and backup.progress.step >= saved_step:
-                risks.append(StageRisk(blocks, "backup", step - backup.progress.step))
+                risks.append(StageRisk(blocks, "backup", step - backup.progress.step, is_of_node))
             else:
-                risks.append(StageRisk(blocks, "checkpoint", step - saved_step))
+                risks.append(StageRisk(blocks, "checkpoint", step - saved_step, is_of_node))
         return risks

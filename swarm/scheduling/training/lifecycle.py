@@ -137,6 +137,11 @@ class RunLifecycle:
         return self._scheduler.step >= self._config.steps or self._judge.is_out_of_patience
 
     @property
+    def saved_step(self) -> int:
+        """The step of the newest checkpoint, also while the workers have the starting model."""
+        return self._hidden_saved_step or self._scheduler.saved_step
+
+    @property
     def workers_have_unsaved_steps(self) -> bool:
         scheduler = self._scheduler
         if self._phase is not Phase.STARTING:
@@ -188,6 +193,8 @@ class RunLifecycle:
     def take(self) -> list[Decision]:
         """Return the scheduler's decisions and its own, in order."""
         for decision in self._scheduler.take():
+            if isinstance(decision, out.RollBack) and self._hidden_saved_step:
+                decision = replace(decision, has_backup=False, step=self._hidden_saved_step)
             self._decisions.append(decision)
             if not isinstance(decision, out.Send):
                 self._observe(decision)

@@ -177,7 +177,8 @@ class Membership:
         if member := cluster.members.get(worker):
             self.lose(member, cause)
         elif cause.startswith(GROUP_FAILED) and worker in self._histories:
-            cluster.notice(f"worker {worker} ended, as {cause}")
+            details = {"worker": worker, "cause": cause}
+            cluster.decisions.append(out.Notice(f"worker {worker} ended, as {cause}", details))
         self._recovery.forget(worker)
         if history := self._histories.pop(worker, None):
             counts = not history.is_draining

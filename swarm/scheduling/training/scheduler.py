@@ -353,7 +353,8 @@ class TrainingScheduler:
             self._copies.discard()
         backup = self.newest_backup(self.layout)
         has_backup = bool(backup and backup.progress.step >= self.saved_step)
-        self._cluster.decisions.append(out.RollBack(reason, has_backup, has_checkpoint=self.saved_step > 0))
+        step = max(backup.progress.step if backup else 0, self.saved_step)
+        self._cluster.decisions.append(out.RollBack(reason, has_backup, step))
         self._failures.rolled_back()
 
     def _consider_moving_blocks(self) -> None:

@@ -5,10 +5,10 @@ import { ask, closeLogin, focusLogin, forgetToken, hasToken, offerLogin } from "
 const LONG_QUESTION = 200; // A question of more characters scrolls within its own box.
 const NEAR_END_PIXELS = 8;
 
-// Each exchange has a `question` and a `reply`, and perhaps a `note` or an `error` about the reply.
+// Each exchange has a `question` and a `reply`, and perhaps the model's `reasoning`, and a `note` or an `error`.
 let exchanges = JSON.parse(sessionStorage.exchanges ?? "[]");
 let running; // This aborts the reply that is being written.
-let isQueued = false; // The message in the field is to be sent when that reply ends.
+let queued = []; // These messages are sent in turn when that reply ends.
 let modelsToken; // The list of models was fetched with this token.
 let tokenCommand;
 
@@ -39,11 +39,17 @@ function showEnding(box, exchange) {
   if (isUnanswered(exchange)) box.append(element("p", "dim small", "This question is left out of the conversation."));
 }
 
+function showReasoning(box, text) {
+  if (!box.querySelector(".reasoning")) box.prepend(element("p", "reasoning dim small", element("b", "", "Reasoning: ")));
+  box.querySelector(".reasoning").append(text);
+}
+
 // Returns the box of the reply.
 function showExchange(exchange) {
   const isLong = exchange.question.length > LONG_QUESTION;
   const question = element("div", isLong ? { class: "user long", tabindex: 0 } : "user", exchange.question);
   const box = element("div", "assistant", element("p", "text", exchange.reply));
+  if (exchange.reasoning) showReasoning(box, exchange.reasoning);
   $("turns").hidden = false;
   $("turns").append(question, box);
   return box;
@@ -102,11 +108,20 @@ async function receive(messages, exchange, box) {
   let isAtLimit = false;
   for await (const { delta, finish_reason } of choices(response)) {
     isAtLimit = finish_reason === "length";
+    if (delta.reasoning_content) {
+      exchange.reasoning += delta.reasoning_content;
+      following(() => showReasoning(box, delta.reasoning_content));
+    }
     if (!delta.content) continue;
     exchange.reply += delta.content;
-    following(() => box.firstChild.append(delta.content));
+    following(() => box.querySelector(".text").append(delta.content));
   }
   exchange.note = isAtLimit ? "The reply reached the length limit." : exchange.reply ? "" : "The reply is empty.";
+}
+
+function showQueued() {
+  const messages = queued.map((question) => `“${question}”`).join(", ");
+  $("chat-status").textContent = messages && `${messages} will be sent when the reply ends.`;
 }
 
 function setRunning(controller) {
@@ -114,12 +129,12 @@ function setRunning(controller) {
   if (!running && document.activeElement === $("stop")) $("message").focus();
   $("stop").hidden = !running;
   $("turns").ariaBusy = Boolean(running);
-  $("chat-status").textContent = "";
+  showQueued();
 }
 
 async function send(question) {
   const messages = messagesBefore(question);
-  const exchange = { question, reply: "", note: "Stopped." }; // The note stands unless the reply gets to its end.
+  const exchange = { question, reply: "", reasoning: "", note: "Stopped." }; // The note stands unless the reply gets to its end.
   exchanges.push(exchange);
   const box = showExchange(exchange);
   setRunning(new AbortController());
@@ -137,9 +152,7 @@ async function send(question) {
   setRunning(undefined);
   save();
   if (exchange.error) showFailure(exchange);
-  const isDue = isQueued && !exchange.error;
-  isQueued = false;
-  if (isDue) submit();
+  if (queued.length) send(queued.shift());
 }
 
 function showFailure(exchange) {
@@ -158,13 +171,10 @@ function submit() {
   const question = $("message").value.trim();
   if (!question) return;
   if (!hasToken()) return askForToken();
-  if (running) {
-    isQueued = true;
-    $("chat-status").textContent = "This message will be sent when the reply ends.";
-    return;
-  }
   $("message").value = "";
-  send(question);
+  if (!running) return send(question);
+  queued.push(question);
+  showQueued();
 }
 
 export function showChat(swarm) {
@@ -189,7 +199,7 @@ $("chat-form").addEventListener("submit", (event) => {
 });
 $("stop").addEventListener("click", () => running?.abort());
 $("clear").addEventListener("click", () => {
-  isQueued = false;
+  queued = [];
   running?.abort();
   exchanges = [];
   save();

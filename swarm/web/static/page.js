@@ -86,10 +86,11 @@ export function moment(seconds) {
   return isToday ? clock(seconds) : dayAndTime.format(1000 * seconds);
 }
 
+// The incidents' sentences come with `name_duration`, which gives the same words.
 export function duration(seconds) {
   if (seconds < 90) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
   if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
-  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${count(seconds / 86400)} days`;
+  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} days`;
 }
 
 // What the user has chosen to see. `changeView` has the page fetch and draw it.

@@ -61,10 +61,9 @@ function tiles(swarm) {
 
 function incidents(swarm) {
   const item = (incident) => {
-    const isCostly = incident.steps_lost || incident.was_last_holder || !incident.worker;
     return element(
       "li",
-      { class: isCostly ? "incident" : "harmless", "data-key": incident.number },
+      { class: incident.is_costly ? "incident" : "harmless", "data-key": incident.number },
       element("p", "", element("time", "", `#${incident.number} · ${moment(incident.time)}`), " ", element("b", "", incident.headline)),
       element("p", "", ...incident.details.map((sentence) => element("span", "", `${sentence} `))),
     );
@@ -72,15 +71,17 @@ function incidents(swarm) {
   const shown = swarm.incidents.length;
   $("incidents-card").hidden = !swarm.incident_count;
   $("more-incidents").hidden = shown >= swarm.incident_marks.length;
-  update($("incident-count"), shown < swarm.incident_count && `the newest ${whole(shown)} of ${whole(swarm.incident_count)}`);
+  update($("incident-count"), shown < swarm.incident_count && `${whole(shown)} of ${whole(swarm.incident_count)}: the unsettled, the costly and the newest`);
   update($("incidents"), ...swarm.incidents.map(item));
   $("more-incidents").onclick = () => changeView({ incidents: Math.min(shown + MORE_INCIDENTS, swarm.incident_marks.length) });
 }
 
-function costOfLoss({ fallback, steps }, swarm) {
-  if (fallback === "replica") return "Losing a worker now would cost no steps: another replica goes on.";
-  if (fallback === "checkpoint" && steps >= swarm.step) return "Losing a worker now would cost every step: there is no checkpoint.";
-  return `Losing a worker now would cost ${plural(steps, "step")}, back to the ${fallback}.`;
+function costOfLoss({ fallback, steps, is_of_node }, swarm) {
+  const start = `Losing a worker${is_of_node ? "'s node" : ""} now would cost`;
+  if (fallback === "replica") return `${start} no steps: another replica goes on.`;
+  if (fallback === "checkpoint" && !swarm.has_checkpoint) return `${start} every step: there is no checkpoint.`;
+  if (!steps) return `${start} no steps: the ${fallback} has them all.`;
+  return `${start} ${plural(steps, "step")}, back to the ${fallback}.`;
 }
 
 function holder(swarm, worker) {
