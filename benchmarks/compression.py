@@ -23,8 +23,6 @@ import transformers
 import swarm
 from benchmarks.common import MIB, SMALL_LLAMA, SMOL, Command, interpreter, peak_of, report, spread
 from benchmarks.serve_llama_cpp import DEFAULT_FOLDER, LlamaCppBuild, llama_cpp_perplexity
-from swarm.compress.gptq import round_to_nearest
-from swarm.compress.grid import Scheme
 from swarm.model.layers.grad_accum_linear import product
 
 WINDOWS = 24
@@ -83,13 +81,20 @@ def plain_perplexity(name, text, change=None):
     return math.exp(statistics.mean(model(row[None], labels=row[None]).loss.item() for row in windows(text)))
 
 
+def to_nearest(weight):
+    """Round each 32 weights to 16 values over their range, with a scale in bf16 and a zero point."""
+    groups = weight.reshape(-1, 32)
+    low = groups.amin(1, keepdim=True).clamp(max=0)
+    high = groups.amax(1, keepdim=True).clamp(min=0)
+    scales = ((high - low) / 15).bfloat16().float()
+    zeros = (-low / scales).round().clamp(0, 15)
+    return ((groups / scales).round().clamp(-zeros, 15 - zeros) * scales).view_as(weight)
+
+
 def int4(options):
     result = compress(options, "int4", "--quantize", "int4")
     report("bits for each quantized weight", f"{result['bits_per_weight']:.3f}", "target: 5 at most, and +10% at most")
-    scheme = Scheme(4, 32, False, torch.bfloat16)
-    found = plain_perplexity(
-        SMOL, options.text, lambda weight: round_to_nearest(weight.T.contiguous(), scheme).values().T
-    )
+    found = plain_perplexity(SMOL, options.text, to_nearest)
     report_perplexity("rounded to nearest, in the same groups", found, result["perplexity_before"])
 
 

@@ -2,7 +2,6 @@
 
 import datetime
 import hashlib
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from swarm.compress.options import MAX_TOKENS, CompressOptions
+from swarm.compress.overlap import HeldOutPassages
 from swarm.coordinator.training.data_preflight import READING, DataOpener, RunData, find_data
 from swarm.coordinator.training.data_report import describe_warnings
 from swarm.coordinator.training.model_preflight import DEFAULT_SEQ_LEN
@@ -26,10 +26,11 @@ from swarm.settings import TrainSettings, parse_settings
 from swarm.storage.model_files import ModelFiles
 
 DATA_OPTIONS = "columns", "prompt_template", "chat_template", "split", "subset"
+EVAL_OPTIONS = "eval.split", "eval.subset"
 _MOST_HELD_OUT = 0.2  # Of data that is too short for both, at most this share is held out.
 _SHORT_ROW = 16  # Enough held-out rows are read to fill the sequences, if they have this many tokens each.
-_ROWS_AT_ONCE = 64
 _FLAGS = {"data.path": "--data", "eval.path": "--eval-data", "data.seq_len": "--seq-len"}
+_ONLY_OF_RUNS = "eval.max_sequences", "not that of held-out data"  # Notices with these words are not true here.
 
 
 class Tokens(NamedTuple):
@@ -54,7 +55,7 @@ def read_tokens(
     """Rows are joined end to end, so no padding is calibrated on. None is in both sets, or twice in one."""
 
     def notify_with_flags(text: str) -> None:
-        if "eval.max_sequences" not in text:
+        if not any(words in text for words in _ONLY_OF_RUNS):
             notify(_with_flags(text))
 
     length = _sequence_length(meta_model, options)
@@ -67,7 +68,7 @@ def read_tokens(
         with closing(data.corpus):
             for warning in describe_warnings(data.corpus.sources[0].corpus.sample):
                 notify_with_flags(f"warning: {warning}")
-            tokens = _divide(data, options, length)
+            tokens = _divide(data, options, length, notify)
     except InputError as error:
         raise InputError(_with_flags(str(error))) from None
     if len(tokens.held_out) < options.eval_samples:
@@ -81,6 +82,8 @@ def _with_flags(text: str) -> str:
     """The readers name the keys of a run file."""
     for key, flag in _FLAGS.items():
         text = text.replace(key, flag)
+    for key in EVAL_OPTIONS:
+        text = re.sub(rf"(?<![\w/]){re.escape(key)}\b", f"--data-option {key}", text)
     return re.sub(rf"(?<![\w/])data\.({'|'.join(DATA_OPTIONS)})\b", r"--data-option \1", text)
 
 
@@ -100,19 +103,26 @@ def _run_settings(files: ModelFiles, options: CompressOptions, length: int) -> T
     if options.eval_data:
         rows = options.eval_samples * math.ceil(length / _SHORT_ROW)
         values["eval"] = {"path": options.eval_data, "max_sequences": rows}
+    overrides = []
     for option in options.data_option:
-        if "=" not in option or re.split("[.=]", option)[0] not in DATA_OPTIONS:
+        key, equals, _ = option.partition("=")
+        if not equals or not (key in EVAL_OPTIONS or key.partition(".")[0] in DATA_OPTIONS):
             raise InputError(f"--data-option is KEY=VALUE, with one of {', '.join(DATA_OPTIONS)}, not {option!r}")
-    return parse_settings(values, [f"data.{option}" for option in options.data_option])
+        if key in EVAL_OPTIONS and not options.eval_data:
+            raise InputError(f"{key} needs --eval-data")
+        overrides.append(option if key in EVAL_OPTIONS else f"data.{option}")
+    settings = parse_settings(values, overrides)
+    if settings.eval and not settings.eval.subset and set(options.eval_data) <= set(options.data):
+        settings.eval.subset = settings.data.subset
+    return settings
 
 
-def _divide(data: RunData, options: CompressOptions, length: int) -> Tokens:
+def _divide(data: RunData, options: CompressOptions, length: int, notify: Callable[[str], None]) -> Tokens:
     seen: set[bytes] = set()
     corpus = data.corpus.sources[0].corpus
-    batches = data.corpus.batches(_ROWS_AT_ONCE)
-    epoch = itertools.islice((row for batch in batches for row in batch.examples), math.ceil(corpus.sequences))
+    epoch = _unseen(corpus.first_epoch(), seen)
     if data.held_out:
-        held_out = _joined(_unseen(data.held_out.examples, seen), options.eval_samples, length)
+        held_out, labels = _joined(_unseen(data.held_out.examples, seen), options.eval_samples, length)
         if not len(held_out):
             raise InputError(
                 f"--eval-data does not fill one sequence of {length} tokens; give more, or lower --seq-len"
@@ -122,30 +132,34 @@ def _divide(data: RunData, options: CompressOptions, length: int) -> Tokens:
         count = options.eval_samples
         if available < options.samples + count:
             count = max(1, min(count, int(_MOST_HELD_OUT * available)))
-        held_out = _joined(_unseen(epoch, seen), count, length)
-    calibration = _joined(_unseen(epoch, seen), options.samples, length)
+        held_out, labels = _joined(epoch, count, length)
+    passages = HeldOutPassages(held_out.flatten(), labels.flatten())
+    calibration, _ = _joined(passages.rows_without(epoch), options.samples, length)
+    if passages.left_out:
+        notify(f"{passages.left_out:,} sequence(s) of --data share a passage with the held-out data, and are left out")
     if not len(calibration):
         raise InputError(
             f"there is too little calibration data: beside what is held out, --data does not fill one sequence of "
             f"{length} tokens; give more, or lower --seq-len"
         )
-    return Tokens(calibration, held_out)
+    return Tokens(torch.from_numpy(calibration).long(), torch.from_numpy(held_out).long())
 
 
-def _unseen(rows: Iterable[Example], seen: set[bytes]) -> Iterator[np.ndarray]:
+def _unseen(rows: Iterable[Example], seen: set[bytes]) -> Iterator[Example]:
     for row in rows:
         key = hashlib.sha256(row.ids.tobytes()).digest()
         if key not in seen:
             seen.add(key)
-            yield row.ids
+            yield row
 
 
-def _joined(rows: Iterator[np.ndarray], count: int, length: int) -> Tensor:
-    """Return up to `count` full sequences."""
-    taken = [np.empty(0, np.int32)]
+def _joined(rows: Iterator[Example], count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids and the labels of up to `count` full sequences."""
+    taken = [np.empty((2, 0), np.int32)]
     tokens = 0
     while tokens < count * length and (row := next(rows, None)) is not None:
-        taken.append(row)
-        tokens += len(row)
+        taken.append(np.stack([row.ids, row.labels]))
+        tokens += len(row.ids)
     full = min(count, tokens // length)
-    return torch.from_numpy(np.concatenate(taken)[: full * length]).long().view(full, length)
+    ids, labels = np.concatenate(taken, 1)[:, : full * length].reshape(2, full, length)
+    return ids, labels

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -22,6 +23,7 @@ from swarm.storage.safetensors_io import BadTensorFile, StoredTensor, read_heade
 RECORD = "swarm-compress.json"
 _SCRATCH = ".unfinished"
 _LOCK = ".lock"
+_OWN_WEIGHTS = re.compile(r"model-[a-z][\w-]*\.safetensors")  # Each is named after a part, and not by a number.
 
 
 @dataclass
@@ -90,18 +92,29 @@ class Destination:
                 f"{self.path} holds another compression, whose {key} was different; choose an empty folder"
             )
         sizes = self._folder.sizes()
+        if self.record.report is None and (foreign := list(filter(self._is_foreign, sizes))):
+            raise InputError(
+                f"{self.path} holds {min(foreign)}, which its unfinished compression did not write; move that away, "
+                f"or choose an empty folder"
+            )
         for file, size in self.record.files.items():
             if sizes.get(file) != size:
                 raise InputError(f"{self.path / file} has changed since it was written; choose an empty folder")
+
+    def _is_foreign(self, file: str) -> bool:
+        if file == RECORD or file.startswith("."):
+            return False
+        return not (self.record.tasks_done and _OWN_WEIGHTS.fullmatch(file))
 
     def require_space(self, total: int) -> None:
         """Refuse to start unless the folder can grow to this many bytes."""
         needed = total - sum(self._folder.sizes().values()) - sum(self._scratch.sizes().values())
         free = shutil.disk_usage(self.path).free
         if free < needed:
+            other_way = "move the folder to a larger disk" if self.record.tasks_done else "lower --samples"
             raise SwarmError(
                 f"{self.path} needs {needed / 2**20:,.0f} MiB more, and its disk has {free / 2**20:,.0f} MiB free: "
-                f"make room, or lower --samples"
+                f"make room, or {other_way}"
             )
 
     def _replace(self, file: str, content: bytes) -> None:
@@ -148,12 +161,12 @@ class Destination:
     def finish(self, assets: Mapping[str, bytes], config: dict[str, Any], report: dict[str, Any]) -> None:
         """Make the folder a model. One that is a model already keeps its files, which its owner may have edited."""
         if not self._has("config.json"):
+            self.record.report = report
+            self._save()
             weights = self.weights()
             index = {"metadata": {"total_size": weights.nbytes()}, "weight_map": weights.files}
             for file, content in {**assets, WEIGHTS_INDEX: json.dumps(index, indent=2).encode()}.items():
                 self._replace(file, content)
-            self.record.report = report
-            self._save()
             self._replace("config.json", without_remote_code(json.dumps(config, indent=2).encode()))
         shutil.rmtree(self._scratch.path)
         with contextlib.suppress(OSError):  # Windows does not remove a file that is open.

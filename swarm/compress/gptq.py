@@ -22,11 +22,6 @@ class Quantized(NamedTuple):
         return self.grid.values(self.steps)
 
 
-def round_to_nearest(weights: Tensor, scheme: Scheme) -> Quantized:
-    grid = fit_grid(weights, scheme, None)
-    return Quantized(grid, grid.steps(weights))
-
-
 def quantize(weights: Tensor, hessian: Tensor, scheme: Scheme, keeps_zeros: bool) -> Quantized:
     """With `keeps_zeros`, a weight that is zero stays so."""
     grid = fit_grid(weights, scheme, hessian.diagonal().contiguous())

@@ -60,13 +60,11 @@ class Grid(NamedTuple):
         return (grouped * self.scales[:, None]).view_as(steps)
 
 
-def fit_grid(weights: Tensor, scheme: Scheme, importance: Tensor | None) -> Grid:
-    """Return the grid with the least squared error, weighted by each input's importance; without that, the widest."""
+def fit_grid(weights: Tensor, scheme: Scheme, importance: Tensor) -> Grid:
+    """Return the grid with the least squared error, weighted by each input's importance."""
     inputs, outputs = weights.shape
     size = scheme.group_size or inputs
     grouped = weights.view(-1, size, outputs)
-    if importance is None:
-        return _grid_of_range(grouped.amin(1), grouped.amax(1), scheme, 1.0)
     count = max(1, _SEARCHED_WEIGHTS // (size * outputs)) if weights.is_cpu else len(grouped)
     slabs = zip(grouped.split(count), importance.view(-1, 1, size).split(count), strict=True)
     grids = [_search(slab, slab_importance, scheme) for slab, slab_importance in slabs]

@@ -33,6 +33,7 @@ from swarm.compress.width import narrowed
 from swarm.coordinator.events import Reporter
 from swarm.errors import InputError, SwarmError
 from swarm.model.meta_model import MetaModel, block_part
+from swarm.model.rescaled import RESCALED_KEY, name_digest
 from swarm.model.side_inputs import stream_width
 from swarm.model.weight_names import WeightNameMapper
 from swarm.model.weights import Pretrained
@@ -65,7 +66,7 @@ class Compression:
                     raise InputError(f"--sparsity 2:4 does not divide the {width} inputs of {name}")
         date = datetime.date.fromisoformat(self._folder.record.date)
         self._tokens = read_tokens(source.files, source.shape.meta_model, options, date, reporter.notice)
-        self._needed_bytes = self._most_bytes(narrow, quantization)
+        self._weight_bytes = self._estimate_weight_bytes(narrow, quantization)
         self._blocks = len(source.shape.meta_model.blocks)
 
     def run(self) -> None:
@@ -74,7 +75,7 @@ class Compression:
         with self._folder.locked(identity), torch.no_grad():
             record = self._folder.record
             if record.report is None:
-                self._folder.require_space(self._needed_bytes)
+                self._folder.require_space(self._most_bytes())
                 self._run_tasks()
             report = record.report or self._report()
             self._folder.finish(self._source.assets, self._written_config(), report)
@@ -132,7 +133,8 @@ class Compression:
         if self._quantization is None:
             return self._small.config
         described = quantization_config(self._small.meta_model, self._quantization)
-        return self._small.config | {"quantization_config": described}
+        rescaled = self._small.changed({RESCALED_KEY: name_digest(self._source.files.name)})
+        return rescaled.config | {"quantization_config": described}
 
     @cached_property
     def _written(self) -> tuple[MetaModel, Pretrained]:
@@ -170,7 +172,13 @@ class Compression:
         if self._options.changes_matrices:
             ends = read_ends(source.weights, original, old, for_scoring=False)
             compressor = BlockCompressor(self._shallow.meta_model, small, block, tensors, ends, self._device)
-            compressor.compress(lambda: self._batches("calibration", block), self._options, self._quantization)
+            try:
+                compressor.compress(lambda: self._batches("calibration", block), self._options, self._quantization)
+            except torch.linalg.LinAlgError:
+                raise SwarmError(
+                    f"a Hessian of block {old} cannot be inverted even when damped, so the folder is left without a "
+                    f"config.json: try more or other data, in an empty folder"
+                ) from None
             if block < len(self._kept) - 1:
                 self._folder.write_hidden("calibration", compressor.outputs(self._batches("calibration", block)))
             record = self._folder.record
@@ -218,8 +226,19 @@ class Compression:
         width = stream_width(self._source.shape.meta_model.config)
         return zip(batches, self._folder.read_hidden(stream, ([*ids.shape, width] for ids in batches)), strict=True)
 
-    def _most_bytes(self, narrow: ModelShape, quantization: Quantization | None) -> int:
-        """Return about the most that the folder holds: the weights, and two tasks' hidden states."""
+    def _most_bytes(self) -> int:
+        """Return about the most that the folder holds from here on: the weights, and two tasks' hidden states."""
+        record = self._folder.record
+        token_bytes = 2 * 4 * stream_width(self._source.shape.meta_model.config)
+        calibration, held_out = (token_bytes * ids.numel() for ids in self._tokens)
+        if record.tasks_done >= 2 * self._blocks - self._options.drop_blocks:  # Only verifying is left.
+            return sum(record.files.values()) + held_out
+        most = self._weight_bytes + max(held_out, calibration if self._options.changes_matrices else 0)
+        if record.tasks_done < self._blocks and self._options.drop_blocks:
+            return max(most, calibration + held_out)
+        return most
+
+    def _estimate_weight_bytes(self, narrow: ModelShape, quantization: Quantization | None) -> int:
         meta_model = narrow.meta_model
         weights = float(narrow.parameters * self._source.dtype.itemsize)
         if quantization:
@@ -230,7 +249,7 @@ class Compression:
         if meta_model.layout:  # The rest of its files are the towers.
             decoder = self._source.shape.parameters * self._source.dtype.itemsize
             weights += max(0, self._source.files.stored_bytes() - decoder)
-        return int(weights) + 2 * 4 * stream_width(meta_model.config) * max(ids.numel() for ids in self._tokens)
+        return int(weights)
 
     def _report(self) -> dict[str, Any]:
         weights = self._folder.weights()

@@ -1,7 +1,9 @@
 """The model that is compressed, and the parts of it that pass into the output unchanged."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from swarm.compress.model_shape import ModelShape
@@ -21,6 +23,7 @@ from swarm.storage.output import model_digest
 
 _LICENSES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
 _TOWER_FILE_BYTES = 512 << 20
+_SAMPLED_VALUES = 1024
 
 
 class Source:
@@ -36,6 +39,11 @@ class Source:
             )
         if config.get(NO_HEAD_KEY):
             raise InputError(f"model {without_secrets(name)} has no LM head, so its perplexity cannot be measured")
+        if meta_model.layout and not self.files.is_plain_folder:
+            raise InputError(
+                f"the checkpoints of {without_secrets(name)} lack the multimodal model's towers: compress what "
+                f"`swarm export` writes"
+            )
         self.weights = Pretrained(meta_model, self.files)
         self.weights.check(self.files.known_shapes())
         check_training_parity(meta_model.config)
@@ -45,7 +53,13 @@ class Source:
         self.assets = self._read_assets()
 
     def digest(self) -> str:
-        return model_digest(self.shape.config, self.files.weights_fingerprint())
+        """Every tensor is sampled, since a merged LoRA changes only some of them."""
+        if self.files.is_on_hub:
+            return model_digest(self.shape.config, self.files.revision)
+        samples = hashlib.sha256()
+        for name in sorted(self.files.names()):
+            samples.update(self.files.sample(name, _SAMPLED_VALUES).view(torch.uint8).numpy().data)
+        return model_digest(self.shape.config, samples.hexdigest())
 
     def named_as_stored(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """A multimodal model's decoder gets the prefix that its files have, which goes with the towers'."""

@@ -105,6 +105,13 @@ class Corpus:
     def stream(self, cursor: str = "") -> "SequenceStream":
         return SequenceStream(self._windows(Cursor(**json.loads(cursor or "{}"))))
 
+    def first_epoch(self) -> Iterator[Example]:
+        """Yield each sequence once, in the order of `stream`."""
+        for window in self._windows(Cursor()):
+            if window.start.epoch:
+                return
+            yield from window.examples
+
     def _windows(self, at: Cursor) -> Iterator["_Window"]:
         """Yield windows without end, from a cursor's on."""
         while True:

@@ -311,7 +311,7 @@ class ModelFiles:
             return self.revision
         digest = hashlib.sha256()
         for file in sorted(set(self._files_by_tensor.values())):
-            with self._folder.open(file) as stream:
+            with self._folder_of(file).open(file) as stream:
                 tensors = list(self._header(file).values())
                 for stored in tensors[:: max(1, len(tensors) // 8)]:
                     stream.seek(stored.offset + stored.nbytes // 2)

@@ -1,4 +1,4 @@
-"""`swarm compress` from its flags to a served model: data, resuming, a full disk and memory."""
+"""`swarm compress` from its flags to a served model: runs, adapters, resuming, a full disk and memory."""
 
 import errno
 import gc
@@ -8,26 +8,28 @@ import signal
 import weakref
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from swarm.cli.compress import compress as run_command
+from swarm.client.generation.lora_loader import read_adapter
 from swarm.compress import destination
 from swarm.compress.block_runner import BlockRunner
-from swarm.compress.calibration import read_tokens
+from swarm.compress.hessian import Hessian
 from swarm.compress.options import CompressOptions
-from swarm.compress.source import Source
-from swarm.errors import InputError, SwarmError
+from swarm.errors import BadCall, InputError, SwarmError
 from swarm.model.kernels import cpu
 from swarm.model.layers.frozen_linear import PanelLinear
 from swarm.model.meta_model import parse_config
 from swarm.model.serving.span import SpanModel
 from swarm.model.weights import Pretrained
+from swarm.storage.checkpoint_as_model import open_model
 from swarm.storage.model_config import served_config
 from swarm.storage.model_files import ModelFiles
-from tests.models.parity import assert_serves_through_a_kill
+from tests.models.parity import assert_serves_through_a_kill, exported, run_settings
 from tests.models.test_quantized import held_bytes
 from tests.support.byte_tokenizer import VOCABULARY, byte_tokenizer
 from tests.support.cli import forked
@@ -36,11 +38,14 @@ from tests.support.compression import (
     compress,
     contents,
     open_with_transformers,
+    perplexity,
     random_rows,
     save_model,
     write_rows,
+    write_text_rows,
 )
-from tests.support.serving_swarm import assert_close
+from tests.support.serving_swarm import Serving, adapted, assert_close, lora
+from tests.support.training_swarm import train
 
 OPTIONS = {"quantize": "int4", "sparsity": "0.5", "drop_blocks": 1}
 WIDE = {"hidden_size": 64, "intermediate_size": 128}  # The fastest CPU kernels take these.
@@ -72,11 +77,6 @@ def text_model(tmp_path_factory):
     name = save_model(tmp_path_factory.mktemp("text-model"), vocab_size=VOCABULARY, **WIDE)
     byte_tokenizer().save_pretrained(name)
     return name
-
-
-def write_text_rows(path, count, column="text"):
-    path.write_text("".join(json.dumps({column: f"Row {row} says {row**3}."}) + "\n" for row in range(count)))
-    return str(path)
 
 
 @pytest.mark.slow
@@ -176,6 +176,119 @@ def test_a_disk_that_is_too_small_is_refused_at_the_start(tmp_path, model, monke
         compress(model, tmp_path / "out", lambda event: pytest.fail("it started"), drop_blocks=1)
 
 
+def stop_after(phase, block):
+    def stop(event):
+        if (event.get("phase"), event.get("done")) == (phase, block):
+            raise KeyboardInterrupt
+
+    return stop
+
+
+def test_a_resume_needs_room_only_for_what_is_left(tmp_path, model, monkeypatch):
+    """The calibration's hidden states take 256 KiB here, and those of the held-out data 16 KiB."""
+    data = [write_rows(tmp_path / "rows.jsonl", random_rows(80, 0))]
+    options = {"data": data, "samples": 64, "quantize": "int8"}
+    with pytest.raises(KeyboardInterrupt):
+        compress(model, tmp_path / "out", stop_after("compress", 4), **options)
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(SwarmError, match=r"make room, or move the folder to a larger disk$"):
+        compress(model, tmp_path / "out", **options)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=40_000))
+    assert compress(model, tmp_path / "out", **options)[-1]["event"] == "done"
+
+
+@pytest.mark.parametrize(("tasks_done", "file"), [(0, "model-head.safetensors"), (0, "notes"), (1, "config.json")])
+def test_an_unfinished_folder_that_has_gained_other_files_is_refused(tmp_path, model, tasks_done, file):
+    with pytest.raises(KeyboardInterrupt):
+        compress(model, tmp_path / "out", stop_after("survey", 1) if tasks_done else stop_after(None, None), **OPTIONS)
+    assert json.loads((tmp_path / "out" / destination.RECORD).read_text())["tasks_done"] == tasks_done
+    (tmp_path / "out" / file).write_text("mine")
+    with pytest.raises(InputError, match=f"holds {file}, which"):
+        compress(model, tmp_path / "out", **OPTIONS)
+    assert (tmp_path / "out" / file).read_text() == "mine"
+
+
+def test_a_model_that_differs_in_one_matrix_is_another_compression(tmp_path, model):
+    file = Path(shutil.copytree(model, tmp_path / "model"), "model.safetensors")
+    with pytest.raises(KeyboardInterrupt):
+        compress(file.parent, tmp_path / "out", stop_after("survey", 1), drop_blocks=1)
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.0.self_attn.v_proj.weight"] += 0.01
+    save_file(tensors, file, {"format": "pt"})
+    assert ModelFiles(str(file.parent)).weights_fingerprint() == ModelFiles(model).weights_fingerprint()
+    with pytest.raises(InputError, match="whose model was different"):
+        compress(file.parent, tmp_path / "out", drop_blocks=1)
+
+
+def test_a_hessian_that_cannot_be_inverted_is_a_clear_error(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(Hessian, "damp", lambda hessian, _: -hessian._sum)
+    with pytest.raises(SwarmError, match="Hessian of block 0 cannot be inverted"):
+        compress(model, tmp_path / "out", sparsity="0.5")
+    assert not (tmp_path / "out" / "config.json").exists()
+
+
+@pytest.mark.slow
+def test_a_pruned_model_is_healed_and_the_runs_output_is_quantized(tmp_path, model):
+    compress(model, tmp_path / "pruned", drop_blocks=1, width=0.5)
+    data = {"path": str(tmp_path / "held-out.jsonl"), "seq_len": SEQ_LEN}
+    settings = run_settings(tmp_path, str(tmp_path / "pruned"), data=data, stages=1)
+    train(settings, workers=1)
+    report = compress(settings["output"], tmp_path / "small", quantize="int8")[-1]
+    healed = perplexity(open_with_transformers(exported(settings, "healed")))
+    assert healed < 0.99 * perplexity(open_with_transformers(tmp_path / "pruned"))
+    assert report["perplexity_before"] == pytest.approx(healed, rel=1e-4)
+    assert report["perplexity_after"] == pytest.approx(perplexity(open_with_transformers(tmp_path / "small")), rel=1e-4)
+    assert open_model(settings["output"], "main").weights_fingerprint()
+
+
+@pytest.mark.slow
+def test_a_multimodal_runs_output_is_refused(tmp_path):
+    settings = run_settings(tmp_path, save_model(tmp_path / "model", "gemma3"), steps=1, stages=1)
+    train(settings, workers=1)
+    with pytest.raises(InputError, match="towers: compress what `swarm export` writes"):
+        compress(settings["output"], tmp_path / "small", quantize="int8")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_quantized_model_takes_only_the_adapters_that_name_it(tmp_path, family):
+    original = save_model(tmp_path / "whole" / "small", family, num_hidden_layers=2, layer_types=None)
+    compress(original, tmp_path / "small", quantize="int8")
+    adapter = adapted(open_with_transformers(original), lora(target_modules=["up_proj"]))
+    files = ModelFiles(str(tmp_path / "small"))
+
+    def read(base):
+        adapter.save_pretrained(tmp_path / "adapter")
+        path = tmp_path / "adapter" / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": base}))
+        return read_adapter(tmp_path / "adapter", parse_config(served_config(files)), files)
+
+    for base in (original, "someone/mirror", None):
+        with pytest.raises(InputError, match="merge the adapter into its base"):
+            read(base)
+    for base in (str(tmp_path / "small"), "small/", "/on/another/machine/small"):
+        assert read(base)[0].entries
+
+
+@pytest.mark.slow
+def test_the_sdk_takes_a_lora_that_was_trained_on_a_quantized_model_but_not_its_originals(tmp_path, model):
+    compress(model, tmp_path / "small", quantize="int8")
+    adapted(open_with_transformers(model), lora()).save_pretrained(tmp_path / "originals")
+    settings = run_settings(tmp_path, str(tmp_path / "small"), lora={"r": 2}, steps=1, stages=1)
+    train(settings, workers=1)
+    with Serving(tmp_path / "small", tmp_path, workers=(4,)) as serving:
+        remote = serving.model()
+        with pytest.raises(BadCall, match="merge the adapter into its base"):
+            remote.load_adapter(tmp_path / "originals")
+        remote.load_adapter(exported(settings, "own"))
+        remote.add_adapter(lora(), "new")
+        remote.load_state_dict(remote.state_dict())
+        with pytest.raises(BadCall, match="merge the adapter into its base"):
+            peft.PeftModel.from_pretrained(serving.model(), tmp_path / "originals")
+        peft.get_peft_model(serving.model(), lora()).save_pretrained(tmp_path / "saved")
+        peft.PeftModel.from_pretrained(serving.model(), tmp_path / "saved")
+
+
 def test_only_one_block_is_in_memory(tmp_path, monkeypatch):
     """With the collector off, as its full collections are rare, no earlier block's weights are alive."""
     name = save_model(tmp_path / "model", "mixtral", num_local_experts=2)
@@ -239,32 +352,6 @@ def test_a_much_worse_model_is_warned_of_if_pruned_and_refused_if_only_quantized
     with pytest.raises(SwarmError, match="over 10 times"):
         compress(model, tmp_path / "b", quantize="int8")
     assert not (tmp_path / "b" / "config.json").exists()
-
-
-def test_calibration_and_held_out_tokens_never_share_a_row(tmp_path, model, text_model):
-    notices = []
-
-    def read(name, data, **options):
-        source = Source(name, "main", notices.append)
-        chosen = CompressOptions([data], **{"seq_len": SEQ_LEN, "quantize": "int8"} | options)
-        return read_tokens(source.files, source.shape.meta_model, chosen, None, notices.append)
-
-    rows = random_rows(10, 0)
-    tokens = read(model, write_rows(tmp_path / "twice.jsonl", torch.cat([rows, rows])))
-    assert sorted(torch.cat(tokens).tolist()) == sorted(rows.tolist())
-    assert "of the 16 samples to score" in notices[-2]
-    assert f"fills only {len(tokens.calibration)} of the 128 samples" in notices[-1]
-    tokens = read(model, str(tmp_path / "twice.jsonl"), eval_data=[write_rows(tmp_path / "some.jsonl", rows[:3])])
-    assert sorted(tokens.calibration.tolist()) == sorted(rows[3:].tolist())
-    with pytest.raises(InputError, match="too little calibration data"):
-        read(model, write_rows(tmp_path / "one.jsonl", rows[:1]))
-    other_column = write_text_rows(tmp_path / "other.jsonl", 50, "remark")
-    with pytest.raises(InputError, match="--data-option columns"):
-        read(text_model, other_column)
-    tokens = read(text_model, other_column, data_option=["columns.text=remark"], samples=4, eval_samples=2)
-    assert [len(ids) for ids in tokens] == [4, 2] and " says " in byte_tokenizer().decode(tokens.held_out[0])
-    with pytest.raises(InputError, match="longer than the model's context"):
-        read(model, other_column, seq_len=65)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,14 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from swarm.compress import scaling
 from swarm.compress.block_runner import BlockRunner
+from swarm.compress.matrices import as_stack, matrix_names
 from swarm.errors import InputError
+from swarm.model.meta_model import block_part, parse_config
+from swarm.model.serving.embed_head import EmbeddingAndHead
+from swarm.model.serving.span import ForwardArgs, SpanModel
+from swarm.model.weights import Pretrained
+from swarm.storage.model_config import served_config
+from swarm.storage.model_files import ModelFiles
 from tests.support.compression import (
     HELD_OUT,
     compress,
@@ -20,6 +27,7 @@ from tests.support.compression import (
 )
 from tests.support.serving_swarm import assert_close
 
+CPU = torch.device("cpu")
 EVERYTHING = {"quantize": "int4", "sparsity": "2:4", "width": 0.5, "drop_blocks": 1}
 # Between them these have biases, fused matrices, offset norms, recurrent state, towers and each form of experts.
 CHANGED_OPTIONS = {
@@ -35,7 +43,7 @@ def texts(events):
 
 
 @pytest.mark.parametrize("family", CHANGED_OPTIONS)
-def test_all_methods_together_give_the_model_that_is_reported(tmp_path, family):
+def test_all_methods_together_give_the_model_that_is_reported_and_served(tmp_path, family):
     changes = {"hidden_size_per_layer_input": 8} if family == "gemma4_small" else {}
     name = save_model(tmp_path / "model", family, **changes)
     options = EVERYTHING | CHANGED_OPTIONS[family]
@@ -50,11 +58,26 @@ def test_all_methods_together_give_the_model_that_is_reported(tmp_path, family):
     stored = [path.read_bytes() for path in (tmp_path / "out").glob("*.safetensors")]
     assert report["bytes_after"] == sum(len(file) - 8 - int.from_bytes(file[:8], "little") for file in stored)
     assert ("stay as they are" in texts(events)) == (family == "gemma4")
-    has_packed_experts = any(b"experts.1." in file and b"weight_packed" in file for file in stored)
+    names = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())["weight_map"]
+    has_packed_experts = any(".experts.1." in key and key.endswith(".weight_packed") for key in names)
     assert has_packed_experts == (family in ("mixtral", "nemotron_h", "llama4", "qwen3_5_moe"))
-    layers = [layer for key, layer in small.named_modules() if key.endswith("q_proj") and "vision" not in key]
-    for layer in layers:
-        assert ((layer.weight.reshape(-1, 4) == 0).sum(1) >= 2).all()
+    files = ModelFiles(str(tmp_path / "out"))
+    span = SpanModel(parse_config(served_config(files)), CPU, "fp32")
+    weights = Pretrained(span.meta_model, files)
+    blocks = len(span.meta_model.blocks)
+    for block in range(blocks):
+        matrices = dict(weights.read(matrix_names(span.meta_model, block)))
+        assert len(matrices) >= 2
+        for key, matrix in matrices.items():
+            runs = as_stack(span.meta_model, key, matrix).unflatten(1, (-1, 4))
+            assert ((runs == 0).sum(2) >= 2).all(), key
+        span.hold(block, weights.narrow_tensors(span.meta_model.parts[block_part(block)]))
+    ends = EmbeddingAndHead(span.meta_model.config, files, CPU, torch.float32, returns_tuples=False)
+    ids = HELD_OUT[:1]
+    positions = torch.arange(ids.shape[1])[None]
+    with torch.no_grad():
+        hidden = span.run(ForwardArgs(0, blocks, ends.embed(ids, positions), positions))
+        assert_close(ends.logits(hidden[0])[:-1].log_softmax(-1), log_probs(small, ids)[0])
 
 
 @pytest.mark.parametrize(

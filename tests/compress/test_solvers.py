@@ -5,7 +5,7 @@ import torch
 
 from swarm.compress import gptq, sparsegpt, width
 from swarm.compress.grid import Scheme, fit_grid
-from swarm.compress.hessian import ROUNDING_DAMPING, Hessian
+from swarm.compress.hessian import PRUNING_DAMPING, ROUNDING_DAMPING, Hessian
 from swarm.compress.options import Sparsity
 
 INPUTS = 160  # This is more than one batch of inputs.
@@ -15,6 +15,7 @@ SCHEMES = [
     Scheme(4, 16, True, torch.float16),
     Scheme(8, None, True, torch.bfloat16),
 ]
+SINGULAR = ["one token", "one token many times", "dead inputs", "a huge input"]
 
 
 def problem(seed, tokens=2000, damping=0.01):
@@ -63,7 +64,7 @@ def test_each_refinement_lowers_the_error_and_codes_stay_in_range(scheme, seed):
     weights[:, 1] = weights[:, 1].abs()
     grid = fit_grid(weights, scheme, hessian.diagonal().contiguous())
     first = gptq.gptq(weights, hessian, grid, torch.arange(INPUTS))
-    results = gptq.round_to_nearest(weights, scheme), first, gptq.descend(weights, hessian, first)
+    results = gptq.Quantized(grid, grid.steps(weights)), first, gptq.descend(weights, hessian, first)
     nearest, swept, descended = (cost(result.values(), weights, hessian) for result in results)
     assert descended < swept < 0.7 * nearest
     for result in results:
@@ -98,8 +99,8 @@ def test_the_kept_units_get_the_least_squares_weights(units):
     torch.testing.assert_close(changed[inputs], best_with(inputs, weights, hessian)[inputs], atol=2e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["one token", "one token many times", "dead inputs", "a huge input"])
-def test_a_singular_hessian_still_gives_weights_near_the_original(kind):
+def singular_problem(kind):
+    """Weights, inputs whose Hessian is singular, and that Hessian before it is damped."""
     torch.manual_seed(0)
     rows = {
         "one token": torch.randn(1, INPUTS),
@@ -109,7 +110,22 @@ def test_a_singular_hessian_still_gives_weights_near_the_original(kind):
     }[kind]
     hessian = Hessian(INPUTS, torch.device("cpu"))
     hessian.add(rows)
-    weights = torch.randn(INPUTS, OUTPUTS)
+    return torch.randn(INPUTS, OUTPUTS), rows, hessian
+
+
+@pytest.mark.parametrize("kind", SINGULAR)
+def test_a_singular_hessian_still_gives_weights_near_the_original(kind):
+    weights, rows, hessian = singular_problem(kind)
     rounded = gptq.quantize(weights, hessian.damp(ROUNDING_DAMPING), SCHEMES[0], keeps_zeros=False).values()
     sizes = rows.std(0, correction=0).clamp(min=1)[:, None]  # Each input counts, and a huge one the most.
     assert (sizes * (rounded - weights)).norm() < 0.12 * (sizes * weights).norm()
+
+
+@pytest.mark.parametrize("kind", SINGULAR)
+def test_pruning_with_a_singular_hessian_keeps_the_outputs_and_makes_no_large_weight(kind):
+    weights, rows, hessian = singular_problem(kind)
+    damped = hessian.damp(PRUNING_DAMPING)
+    _, narrowed = width.remove_units(weights, damped, INPUTS, INPUTS // 2)
+    for pruned in (sparsegpt.prune(weights, damped, Sparsity(0.5)), narrowed):
+        assert (rows @ (pruned - weights)).norm() < 0.5 * (rows @ weights).norm()
+        assert pruned.abs().max() < 1.5 * weights.abs().max()

@@ -27,6 +27,11 @@ def write_rows(path, rows):
     return str(path)
 
 
+def write_text_rows(path, count, column="text"):
+    path.write_text("".join(json.dumps({column: f"Row {row} says {row**3}."}) + "\n" for row in range(count)))
+    return str(path)
+
+
 def save_model(folder, family="llama", **changes):
     """Its norms and biases are random too, so that a mistake in scaling or cutting them shows."""
     name = save_tiny_model(folder, family, **changes)

@@ -13,6 +13,7 @@ from swarm.client.hf.peft_adapters import ActiveAdapters, check_config
 from swarm.client.hf.stub_blocks import stub_blocks
 from swarm.errors import InputError
 from swarm.model.meta_model import MetaModel
+from swarm.model.rescaled import adapter_mismatch
 from swarm.model.weights import Pretrained
 from swarm.storage.model_files import ModelFiles
 
@@ -37,6 +38,8 @@ def read_adapter(
     if peft_config.is_prompt_learning:
         raise InputError("only LoRA can be served by name; use this one through the SDK")
     check_config(peft_config)
+    if mismatch := adapter_mismatch(config, files.name, peft_config):
+        raise InputError(mismatch)
     meta_model = MetaModel(config)
     if meta_model.layout:
         peft_config, stored = for_text_decoder(peft_config, stored, meta_model)

@@ -14,6 +14,7 @@ from swarm.client.hf.peft_adapters import check_config
 from swarm.errors import BadCall
 from swarm.model.meta_model import MetaModel
 from swarm.model.multimodal import layout_of
+from swarm.model.rescaled import adapter_mismatch
 from swarm.model.weights import with_new_rows
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -49,9 +50,16 @@ def refuse_unplaced(unexpected_keys: Iterable[str]) -> None:
         raise BadCall(f"this model has no place for {len(unplaced)} of the adapter's tensors, such as {unplaced[0]}")
 
 
+def refuse_other_base(model: Any) -> None:
+    for config in getattr(model, "peft_config", {}).values():
+        if mismatch := adapter_mismatch(model.config, model.name_or_path, config):
+            raise BadCall(mismatch)
+
+
 def check_loaded_adapter(model: Any, result: Any) -> None:
     """Run after `load_state_dict`, by which a `PeftModel` loads an adapter whose config we cannot rename."""
     refuse_unplaced(result.unexpected_keys)
+    refuse_other_base(model)
     configs = getattr(model, "peft_config", {}).values()
     patterns = [pattern for config in configs for pattern in getattr(config, "alpha_pattern", None) or ()]
     if patterns and layout_of(model.config) and (lost := lost_alpha_pattern(patterns, MetaModel(model.swarm.config))):

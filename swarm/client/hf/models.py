@@ -22,6 +22,7 @@ from swarm.client.client import DEFAULT_TIMEOUT, Client
 from swarm.client.hf.adapter_loading import (
     check_loaded_adapter,
     make_room_for_added_tokens,
+    refuse_other_base,
     refuse_unplaced,
     with_renamed_adapter,
 )
@@ -193,6 +194,7 @@ class _DistributedModel:
         result = super().load_adapter(peft_model_id, adapter_name, **options)  # type: ignore[misc]
         try:
             refuse_unplaced(result.unexpected_keys)
+            refuse_other_base(self)
         except BadCall:
             for name in set(self.peft_config) - earlier:
                 self.delete_adapter(name)
