@@ -200,8 +200,12 @@ def test_a_resume_needs_room_only_for_what_is_left(tmp_path, model, monkeypatch)
 
 @pytest.mark.parametrize(("tasks_done", "file"), [(0, "model-head.safetensors"), (0, "notes"), (1, "config.json")])
 def test_an_unfinished_folder_that_has_gained_other_files_is_refused(tmp_path, model, tasks_done, file):
+    def stop(event):
+        if event["event"] == ("progress" if tasks_done else "start"):
+            raise KeyboardInterrupt
+
     with pytest.raises(KeyboardInterrupt):
-        compress(model, tmp_path / "out", stop_after("survey", 1) if tasks_done else stop_after(None, None), **OPTIONS)
+        compress(model, tmp_path / "out", stop, **OPTIONS)
     assert json.loads((tmp_path / "out" / destination.RECORD).read_text())["tasks_done"] == tasks_done
     (tmp_path / "out" / file).write_text("mine")
     with pytest.raises(InputError, match=f"holds {file}, which"):

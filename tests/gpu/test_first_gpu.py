@@ -71,7 +71,8 @@ def test_a_serving_worker_turns_cudnn_attention_off():
     torch.backends.cuda.enable_cudnn_sdp(True)
     settings = ServeSettings(model="m").model_dump_json()
     spec = pb.RunSpec(settings=settings, config=tiny_config().to_json_string(), served={"precision": "fp32"})
-    ServingRole(spec, pb.Machine(is_volunteer=True), find_device(1 << 26, kind="cpu"), SimpleNamespace(note_progress=0))
+    services = SimpleNamespace(note_progress=0, group=None)
+    ServingRole(spec, pb.Machine(is_volunteer=True), find_device(1 << 26, kind="cpu"), services)
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from swarm.client.connection import WorkerConnection
+from swarm.client.generation.results import Results
 from swarm.client.retry import CallTooLarge
 from swarm.errors import MissingBlocks, SwarmError
 from swarm.wire import serving_pb2 as sv
@@ -151,14 +152,26 @@ def test_unpaged_caches_and_changing_frequencies_are_replayed(tmp_path, family):
 
 
 @pytest.mark.parametrize("where", ["blocks", "decode"])
-def test_a_cheating_volunteer_is_caught_before_its_result_is_shown_and_never_samples(name, local, tmp_path, where):
+def test_a_cheating_volunteer_is_caught_before_its_result_is_shown_and_never_samples(
+    name, local, tmp_path, where, monkeypatch
+):
+    """A route of fleet workers alone may sample, so each round is looked at."""
+    sampled_with_volunteers = []
+    take = Results.take
+
+    def record(results, route, sent):
+        if any(hop.worker in ids for hop in route.hops):
+            sampled_with_volunteers.append(sent.result.HasField("samples"))
+        take(results, route, sent)
+
+    monkeypatch.setattr(Results, "take", record)
     cheat = Cheat(where, "noise")
     with Serving(name, tmp_path, [{"max_blocks": 2, "delay": 0.005}] * 2, checks={"rate": 1}) as serving:
         ids = [serving.volunteer(max_blocks=2, **options)[1] for options in ({"cheat": cheat}, {})]
         with FrontEnd(serving) as front_end:
             assert_unbroken(front_end, local, prompts=PROMPTS[:2], count=6)
             assert cheat.fired(tmp_path) and front_end.client._failed_checks == {ids[0]}
-            assert ids[1] in front_end.client._checked and not front_end.stats.sampled_on_workers
+            assert ids[1] in front_end.client._checked and set(sampled_with_volunteers) == {False}
 
 
 def test_a_volunteer_that_withholds_its_answers_is_left(name, local, tmp_path):

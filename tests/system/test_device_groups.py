@@ -44,7 +44,7 @@ def test_a_group_on_ray_is_replaced_as_one_when_a_follower_is_killed(tmp_path):
         summary = RunSummary()
         for event in list(events.all):
             summary.add(event)
-        assert "its device group failed: the process of rank 1 ended" in summary.page()["incidents"][-1]["headline"]
+        assert "its device group failed: the process of its rank 1 ended" in summary.page()["incidents"][-1]["headline"]
         events.more_steps()
         workers = read_status(events.wait("listening")["connect"])["workers"]
         assert sorted(worker["devices"] for worker in workers) == [1, 2]
