@@ -43,8 +43,10 @@ BATCH = 16
 STEPS = 900
 RATES = 3e-3, 2e-3, 5e-3  # Exact training tries each. Every other run has the first.
 SPARSE = {"local_steps": {"every": 16, "lr": 1.5}, "compression": {"gradients": "topk"}}
+# By replicas. Each synchronises as often as 500 times fewer bytes allow.
+OFTEN = {2: {"every": 6, "lr": 1.25}, 4: {"every": 12, "lr": 1.5}}
 HOME = 20e6, 0.1  # bits a second, and the round trip's seconds
-LINK_BATCH = 256
+LINK_BATCHES = 256, 512  # Each step waits a round trip, so the length of a step decides the result.
 LINK_STEPS = 15, 45  # before the kill, and after it
 
 
@@ -136,8 +138,8 @@ def exact(text):
 
 @_isolated()
 def sparse(text):
-    for replicas in (4, 2):
-        result = _train(text, replicas, **SPARSE)
+    for replicas, local_steps in OFTEN.items():
+        result = _train(text, replicas, **SPARSE | {"local_steps": local_steps})
         _report_loss(f"sparse local steps on {replicas} replicas", result)
         _report_bytes(result, _train(text, replicas, counted=20), "; target 500x")
 
@@ -201,11 +203,17 @@ class _FarVolunteer:
 def link(text):
     """A fleet worker is beside the coordinator, and a volunteer across the link. Its checks are on."""
     wire = network.Link()
-    wire.shape(*HOME)
     sys.setswitchinterval(0.0005)
+    with ray_cluster() as cluster:
+        for batch in LINK_BATCHES:
+            _over_link(text, cluster, wire, batch)
+
+
+def _over_link(text, cluster, wire, batch):
+    wire.shape(*HOME)
     seconds = []
-    with ray_cluster() as cluster, tempfile.TemporaryDirectory() as folder:
-        changes = {"workers": 1, "batch_size": LINK_BATCH, "microbatch_size": 8, "eval": None, **SPARSE}
+    with tempfile.TemporaryDirectory() as folder:
+        changes = {"workers": 1, "batch_size": batch, "microbatch_size": 8, "eval": None, **SPARSE}
         with closing(PacedSwarm(cluster, _settings(folder, text, LINK_LLAMA, **changes), f"{network.NEAR}:0")) as swarm:
             volunteer = _FarVolunteer(wire, swarm, folder)
             try:
@@ -225,8 +233,8 @@ def link(text):
             finally:
                 volunteer.kill()
     (steady, whole), (unshaped_steady, unshaped_whole) = seconds
-    rate = sum(LINK_STEPS) * LINK_BATCH * SEQ_LEN / whole
-    name = "20 Mb/s and 100 ms through a kill and a join, against unshaped"
+    rate = sum(LINK_STEPS) * batch * SEQ_LEN / whole
+    name = f"batches of {batch} at 20 Mb/s and 100 ms, against unshaped"
     report(name, f"{unshaped_whole / whole:.0%}", f"{rate:,.0f} tokens/s for {whole:.0f} s; target 90%")
     report("  before the kill", f"{unshaped_steady / steady:.0%}", f"a step takes {steady / LINK_STEPS[0]:.2f} s")
 

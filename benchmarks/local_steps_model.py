@@ -51,6 +51,7 @@ VARIANTS = [
     "replicas=4 outer_lr=0.7 momentum=0.9",
     "replicas=4 momentum=0.5",
     "replicas=4",
+    "replicas=4 every=8",
     "replicas=4 density=0.125 fragments=6 resets=true",
     "replicas=4 density=0.125 fragments=6",
     "replicas=4 density=0.03125 every=10 fragments=2",
