@@ -80,6 +80,8 @@ function costOfLoss({ fallback, steps, is_of_node }, swarm) {
   const start = `Losing a worker${is_of_node ? "'s node" : ""} now would cost`;
   if (fallback === "replica") return `${start} no steps: another replica goes on.`;
   if (fallback === "checkpoint" && !swarm.has_checkpoint) return `${start} every step: there is no checkpoint.`;
+  // The risks come once a second, and the step and the checkpoint that the page shows may be newer.
+  if (fallback === "checkpoint" && swarm.checkpoint) steps = swarm.step - swarm.checkpoint;
   if (!steps) return `${start} no steps: the ${fallback} has them all.`;
   return `${start} ${plural(steps, "step")}, back to the ${fallback}.`;
 }
