@@ -33,7 +33,7 @@ from swarm.compress.width import narrowed
 from swarm.coordinator.events import Reporter
 from swarm.errors import InputError, SwarmError
 from swarm.model.meta_model import MetaModel, block_part
-from swarm.model.rescaled import RESCALED_KEY, name_digest
+from swarm.model.rescaled import RESCALED_KEY, last_name
 from swarm.model.side_inputs import stream_width
 from swarm.model.weight_names import WeightNameMapper
 from swarm.model.weights import Pretrained
@@ -56,6 +56,11 @@ class Compression:
         self._reporter = reporter
         self._folder = Destination(destination)
         self._source = source = Source(model, options.revision, reporter.notice)
+        if options.quantize and self._folder.path.name == last_name(source.files.name):
+            raise InputError(
+                f"give the quantized model a name of its own, such as {self._folder.path.name}-{options.quantize}: "
+                f"the original's LoRAs would give wrong results on it, and are told apart by that name"
+            )
         if options.drop_blocks:
             depth.check_droppable(source.shape, options.drop_blocks)
         narrow = narrowed(source.shape, options.width)
@@ -133,7 +138,7 @@ class Compression:
         if self._quantization is None:
             return self._small.config
         described = quantization_config(self._small.meta_model, self._quantization)
-        rescaled = self._small.changed({RESCALED_KEY: name_digest(self._source.files.name)})
+        rescaled = self._small.changed({RESCALED_KEY: True})
         return rescaled.config | {"quantization_config": described}
 
     @cached_property

@@ -106,7 +106,7 @@ class Incident:
     def _steps(self, is_running: bool) -> str:
         if self.counted_with:
             return f"The cost is counted with incident {self.counted_with}."
-        if self.outcome is Outcome.UNDECIDED:
+        if self.outcome is Outcome.UNDECIDED or (self.outcome is Outcome.ROLLING_BACK and self.unsaved_steps):
             return self._prospect(is_running)
         if self.steps_lost:
             return self._lost_steps(is_running and self.outcome is Outcome.REPEATING)

@@ -262,6 +262,8 @@ class Incidents:
             cause.fallback = "start"
         elif cause.fallback == "start":
             cause.fallback = "checkpoint"
+        elif going_back.is_final and cause.fallback == "backup" and going_back.step != cause.restored_step:
+            cause.fallback = ""  # It may have been an older backup, or a checkpoint.
         cause.restored_step = going_back.step
         self.steps_lost += going_back.steps_lost - cause.steps_lost
         cause.steps_lost = going_back.steps_lost
@@ -305,6 +307,9 @@ class Incidents:
         if "step" in event and (event["step"] or not self.position.is_resuming):
             for incident in self._with(Outcome.UNDECIDED):
                 incident.unsaved_steps = max(0, self.position.step - event["step"])
+            if (cause := self._rollback()) and self.position.step > event["step"]:
+                cause.unsaved_steps = self.position.step + cause.steps_lost - event["step"]
+                self._changed[cause.number] = cause
 
     def _stopped(self) -> None:
         self.is_running = False

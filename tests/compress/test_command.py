@@ -256,7 +256,10 @@ def test_a_multimodal_runs_output_is_refused(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_a_quantized_model_takes_only_the_adapters_that_name_it(tmp_path, family):
-    original = save_model(tmp_path / "whole" / "small", family, num_hidden_layers=2, layer_types=None)
+    original = save_model(tmp_path / "whole", family, num_hidden_layers=2, layer_types=None)
+    (tmp_path / "int8").mkdir()
+    with pytest.raises(InputError, match="a name of its own, such as whole-int8"):
+        compress(original, tmp_path / "int8" / "whole", quantize="int8")
     compress(original, tmp_path / "small", quantize="int8")
     adapter = adapted(open_with_transformers(original), lora(target_modules=["up_proj"]))
     files = ModelFiles(str(tmp_path / "small"))
@@ -289,7 +292,10 @@ def test_the_sdk_takes_a_lora_that_was_trained_on_a_quantized_model_but_not_its_
         remote.load_state_dict(remote.state_dict())
         with pytest.raises(BadCall, match="merge the adapter into its base"):
             peft.PeftModel.from_pretrained(serving.model(), tmp_path / "originals")
-        peft.get_peft_model(serving.model(), lora()).save_pretrained(tmp_path / "saved")
+        wrapped = peft.get_peft_model(serving.model(), lora())
+        wrapped.add_adapter("second", lora())
+        peft.set_peft_model_state_dict(wrapped, peft.get_peft_model_state_dict(wrapped))
+        wrapped.save_pretrained(tmp_path / "saved")
         peft.PeftModel.from_pretrained(serving.model(), tmp_path / "saved")
 
 

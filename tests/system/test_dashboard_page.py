@@ -389,6 +389,20 @@ def interrupt_a_reply(page, chat):
     expect(page.locator("#message")).to_be_focused()
 
 
+def fail_with_a_message_queued(page, chat):
+    held = []
+    page.route("**/chat/completions", lambda route: held.append(route), times=1)
+    chat.say("First.")
+    chat.say("Second.")
+    says(page, "#chat-status", "Second.")
+    eventually(lambda: page.is_visible("#stop") and held)
+    held[0].abort()
+    chat.shows_error("does not answer")
+    expect(page.locator("#message")).to_have_value("First. Second.")
+    expect(page.locator("#chat-status")).to_be_empty()
+    page.fill("#message", "")
+
+
 def test_a_served_models_token_chat_waits_keys_and_incidents(tmp_path, page):
     workers = [{"max_blocks": 2, "delay": 0.01}] * 2
     with Serving(save_chat_model(tmp_path / "model"), tmp_path, workers, api={}) as serving:
@@ -397,6 +411,7 @@ def test_a_served_models_token_chat_waits_keys_and_incidents(tmp_path, page):
         page.goto(listening["http"])
         give_the_token_on_a_phone(page, chat, listening)
         interrupt_a_reply(page, chat)
+        fail_with_a_message_queued(page, chat)
 
         conversation = page.text_content("#turns")
         page.evaluate("sessionStorage.removeItem('token')")

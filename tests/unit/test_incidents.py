@@ -376,6 +376,19 @@ def test_an_end_that_saves_nothing_costs_what_the_resume_repeats(end, cost):
     assert "2 steps are being repeated" in text and run.lines[-1] == f"incident 1: {text}"
 
 
+def test_a_run_that_fails_on_its_way_to_a_backup_has_only_its_checkpoint():
+    run = Run()
+    run.train(110)
+    run.lose("c")
+    run.roll_back(110, has_backup=True)
+    run.emit("failed", text="no worker came", step=80)
+    assert "30 steps are in no checkpoint" in run.texts()[0]
+    assert any("30 steps are in no checkpoint" in line for line in run.lines)
+    run.resume()
+    run.restore(80)
+    assert "30 steps are being repeated, from the weights of step 80" in run.texts()[0]
+
+
 def test_a_run_that_fails_after_a_checkpoint_of_its_last_step_loses_none():
     run = Run()
     run.train(10)

@@ -52,7 +52,8 @@ def refuse_unplaced(unexpected_keys: Iterable[str]) -> None:
 
 def refuse_other_base(model: Any) -> None:
     for config in getattr(model, "peft_config", {}).values():
-        if mismatch := adapter_mismatch(model.config, model.name_or_path, config):
+        is_new = not (config.base_model_name_or_path or config.inference_mode)  # PEFT names its base as it saves it.
+        if not is_new and (mismatch := adapter_mismatch(model.config, model.name_or_path, config)):
             raise BadCall(mismatch)
 
 

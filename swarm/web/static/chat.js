@@ -152,11 +152,15 @@ async function send(question) {
   setRunning(undefined);
   save();
   if (exchange.error) showFailure(exchange);
-  if (queued.length) send(queued.shift());
+  else if (queued.length) send(queued.shift());
 }
 
 function showFailure(exchange) {
-  if (isUnanswered(exchange)) $("message").value ||= exchange.question;
+  // What was queued goes back into the field, as it would fail too, or lack this turn as its context.
+  const typed = $("message").value;
+  const unsent = [isUnanswered(exchange) && !typed && exchange.question, ...queued.splice(0), typed];
+  $("message").value = unsent.filter(Boolean).join(" ");
+  showQueued();
   scrollToEnd();
   $("chat").scrollIntoView({ block: "nearest" });
   if (!hasToken()) askForToken();
