@@ -13,7 +13,7 @@ from swarm.cli.plan_prices import Goal, Mix, cheapest_mix, used_mix
 from swarm.coordinator.training.degree_choice import DegreeChoice, DegreePlanner, Node, Placed
 from swarm.coordinator.training.degree_reasons import reasons
 from swarm.coordinator.training.model_preflight import resolve_model
-from swarm.coordinator.training.planning import summary
+from swarm.coordinator.training.plan_summary import summary
 from swarm.errors import InputError
 from swarm.model.training.parallel.support import check_parallel_settings
 from swarm.scheduling.training.planning.layout import in_units

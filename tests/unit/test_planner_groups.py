@@ -13,7 +13,8 @@ import torch
 from swarm.cli.main import app
 from swarm.coordinator.training import auto_parallel, degree_choice
 from swarm.coordinator.training.model_preflight import resolve_model
-from swarm.coordinator.training.planning import Planner, summary
+from swarm.coordinator.training.plan_summary import summary
+from swarm.coordinator.training.planning import Planner
 from swarm.coordinator.training.preflight import resolve_run
 from swarm.coordinator.validation import validate_report
 from swarm.errors import InputError

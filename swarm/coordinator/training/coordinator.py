@@ -20,7 +20,8 @@ from swarm.coordinator.state_dir import StateDir
 from swarm.coordinator.training.batch_sources import open_batch_source
 from swarm.coordinator.training.generation.inference import Inference
 from swarm.coordinator.training.output_writer import OutputWriter
-from swarm.coordinator.training.planning import Planner, make_scheduler_config, summary
+from swarm.coordinator.training.plan_summary import summary
+from swarm.coordinator.training.planning import Planner, make_scheduler_config
 from swarm.coordinator.training.preflight import ResolvedRun
 from swarm.coordinator.worker_stats import Capacity
 from swarm.data.totals import all_warnings
