@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from tests.support.cli import write_run_file
+from tests.support.ray_cluster import ray_nodes
 from tests.support.reference_trainer import make_settings, train_alone
 from tests.support.training_swarm import DEADLINE
 
@@ -38,6 +39,21 @@ def test_an_interrupt_and_a_resume_around_the_users_own_ray_leave_the_process_as
         pytest.skip("the rest passed, but the check that a run contacts only loopback needs `strace` on PATH")
     hosts = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', log.read_text()))
     assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_workers_run_on_the_cluster_that_the_user_has_joined(tmp_path):
+    settings = make_settings(tmp_path, workers=1, threads=1, steps=2)
+    with ray_nodes() as nodes:
+        nodes.order("add", 1)
+        environment = os.environ | nodes.environment
+        address = environment.pop("RAY_ADDRESS")
+        command = [sys.executable, "-m", "tests.support.cluster_script", address, write_run_file(settings)]
+        printed = subprocess.check_output(command, env=environment, text=True, timeout=2 * DEADLINE)
+    facts = json.loads(printed.splitlines()[-1])
+    (worker,) = facts["workers"]
+    assert worker in facts["actors"]
+    assert facts["losses"] == pytest.approx(train_alone(settings).losses, rel=1e-4)
 
 
 def test_asking_for_train_loads_neither_torch_nor_ray():
