@@ -78,12 +78,15 @@ class TerminalSummary:
         self._contributions: dict[str, Event] = {}
         self._pauses: dict[str, Event] = {}  # A volunteer's, by device.
         self.steps = 0
-        self.step = 0
         self.losses: deque[float] = deque(maxlen=48)
         self.workers: dict[str, Event] = {}
         self._throughput = Throughput()
         self._incidents = Incidents()
         self._changed_incidents: list[Incident] = []
+
+    @property
+    def step(self) -> int:
+        return self._incidents.position.step
 
     def recall(self, events: Iterable[Event]) -> None:
         """Take in the incidents of the run's earlier coordinators. This comes before the `listening` event."""
@@ -91,15 +94,14 @@ class TerminalSummary:
         for event in events:
             incidents.add(event)
         self._incidents = incidents
-        self.step = incidents.position.step
 
     def add(self, event: Event) -> None:
+        previous_step = self.step
         if not self._is_volunteer:  # A volunteer hears only of its own workers.
             self._changed_incidents = self._incidents.add(event)
         if going_back := self._incidents.going_back:
-            for _ in range(min(self.step - going_back.step, len(self.losses))):
+            for _ in range(min(previous_step - going_back.step, len(self.losses))):
                 self.losses.pop()
-        self.step = self._incidents.position.step
         match event["event"]:
             case "listening":
                 self._throughput.restart()
