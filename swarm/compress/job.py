@@ -80,7 +80,6 @@ class Compression:
         with self._folder.locked(identity), torch.no_grad():
             record = self._folder.record
             if record.report is None:
-                self._folder.require_space(self._most_bytes())
                 self._run_tasks()
             report = record.report or self._report()
             self._folder.finish(self._source.assets, self._written_config(), report)
@@ -103,6 +102,7 @@ class Compression:
         ]
         tasks = [(phase, work, block, blocks) for phase, work, blocks in phases for block in range(blocks)]
         done = self._folder.record.tasks_done
+        self._folder.require_space(self._most_bytes({phase for phase, *_ in tasks[done:]}))
         samples, length = self._tokens.calibration.shape
         sizes = {"samples": samples, "eval_samples": len(self._tokens.held_out), "seq_len": length}
         self._reporter.emit("start", device=str(self._device), **sizes, tasks=len(tasks), tasks_done=done)
@@ -231,15 +231,14 @@ class Compression:
         width = stream_width(self._source.shape.meta_model.config)
         return zip(batches, self._folder.read_hidden(stream, ([*ids.shape, width] for ids in batches)), strict=True)
 
-    def _most_bytes(self) -> int:
+    def _most_bytes(self, phases_left: set[str]) -> int:
         """Return about the most that the folder holds from here on: the weights, and two tasks' hidden states."""
-        record = self._folder.record
         token_bytes = 2 * 4 * stream_width(self._source.shape.meta_model.config)
         calibration, held_out = (token_bytes * ids.numel() for ids in self._tokens)
-        if record.tasks_done >= 2 * self._blocks - self._options.drop_blocks:  # Only verifying is left.
-            return sum(record.files.values()) + held_out
+        if "compress" not in phases_left:
+            return sum(self._folder.record.files.values()) + held_out
         most = self._weight_bytes + max(held_out, calibration if self._options.changes_matrices else 0)
-        if record.tasks_done < self._blocks and self._options.drop_blocks:
+        if "survey" in phases_left and self._options.drop_blocks:
             return max(most, calibration + held_out)
         return most
 
