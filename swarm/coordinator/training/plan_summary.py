@@ -7,9 +7,7 @@ from typing import Any
 
 from swarm.scheduling.training.backups import TIME_SHARE
 from swarm.scheduling.training.planning.layout import Layout
-from swarm.scheduling.training.planning.search import (
-    Estimate,
-)
+from swarm.scheduling.training.planning.search import Estimate
 from swarm.settings import TrainSettings
 from swarm.wire.degrees import group_fields
 from swarm.wire.sizes import gradient_bytes

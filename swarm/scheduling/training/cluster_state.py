@@ -166,8 +166,8 @@ class ClusterState:
     def send(self, member: Member, command: Any) -> None:
         self.decisions.append(Send(member.id, command))
 
-    def notice(self, text: str) -> None:
-        self.decisions.append(Notice(text))
+    def notice(self, text: str, **details: str) -> None:
+        self.decisions.append(Notice(text, details))
 
     def announce(self, member: Member, state: str | None = None, reason: str = "") -> None:
         state = state or member.state

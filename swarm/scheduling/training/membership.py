@@ -177,8 +177,7 @@ class Membership:
         if member := cluster.members.get(worker):
             self.lose(member, cause)
         elif cause.startswith(GROUP_FAILED) and worker in self._histories:
-            details = {"worker": worker, "cause": cause}
-            cluster.decisions.append(out.Notice(f"worker {worker} ended, as {cause}", details))
+            cluster.notice(f"worker {worker} ended, as {cause}", worker=worker, cause=cause)
         self._recovery.forget(worker)
         if history := self._histories.pop(worker, None):
             counts = not history.is_draining
